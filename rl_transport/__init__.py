@@ -1,0 +1,43 @@
+"""Carries reinforcement-learning rollouts to trainers, and weights back, over Redis."""
+
+from rl_transport._codec import register_type
+from rl_transport._episodes import RolloutPublisher, TrainerFetcher
+from rl_transport._errors import (
+    CodecError,
+    ConfigMismatch,
+    Finished,
+    Full,
+    Gone,
+    LeaseLost,
+    Timeout,
+    TransportError,
+    Unavailable,
+    WorkerFailed,
+)
+from rl_transport._items import Batch, Item
+from rl_transport._run.run import Run, connect
+from rl_transport._server.local import LocalServer, local_server
+from rl_transport._weights import Weights
+
+__all__ = [
+    "Batch",
+    "CodecError",
+    "ConfigMismatch",
+    "Finished",
+    "Full",
+    "Gone",
+    "Item",
+    "LeaseLost",
+    "LocalServer",
+    "RolloutPublisher",
+    "Run",
+    "Timeout",
+    "TrainerFetcher",
+    "TransportError",
+    "Unavailable",
+    "Weights",
+    "WorkerFailed",
+    "connect",
+    "local_server",
+    "register_type",
+]

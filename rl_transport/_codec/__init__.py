@@ -1,0 +1,8 @@
+"""Values to frames and back. docs/format.md describes the bytes."""
+
+from rl_transport._codec.decoder import decode
+from rl_transport._codec.encoder import encode
+from rl_transport._codec.frame import Bytes, Frame
+from rl_transport._codec.registry import register_type
+
+__all__ = ["Bytes", "Frame", "decode", "encode", "register_type"]

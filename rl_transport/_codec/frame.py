@@ -1,0 +1,83 @@
+"""The layout of a frame: a prefix, a msgpack header, host buffers, then GPU buffers."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_transport._codec import buffers, gpu
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+MAGIC = b"RLT"
+FORMAT = 1
+PREFIX = struct.Struct("<3sBI")  # magic, format, header length
+SECTION_ALIGNMENT = 64
+MAX_DEPTH = 100
+MAX_HEADER = 256 * 2**20
+MAX_FRAME = 64 * 2**30
+
+# A header node is a msgpack scalar, or an array that starts with one of these tags.
+LIST, TUPLE, DICT, ORDERED_DICT, PLAIN_LIST = range(5)
+ARRAY, SCALAR, TENSOR, PARAMETER = range(5, 9)
+BYTES, TEXT, BIG_INTEGER, REGISTERED, PICKLE = range(9, 14)
+
+
+def padding(offset: int, size: int) -> int:
+    """Zero bytes that go before a buffer of `size` bytes. Small buffers are packed closer."""
+    return -offset % (16 if size < 4096 else SECTION_ALIGNMENT)
+
+
+class Frame:
+    """An encoded value whose buffers have not been copied anywhere yet.
+
+    `parts` are flat bytes that make up the first `host_size` bytes. `gpu_parts` are flat uint8 GPU
+    tensors, each with its offset in the frame.
+    """
+
+    __slots__ = ("gpu_parts", "host_size", "parts", "size")
+
+    def __init__(
+        self, parts: list[Any], host_size: int, gpu_parts: list[tuple[int, Any]], size: int
+    ) -> None:
+        self.parts = parts
+        self.host_size = host_size
+        self.gpu_parts = gpu_parts
+        self.size = size
+
+    @classmethod
+    def of(cls, data: Any) -> "Frame":
+        """A frame from bytes that are already laid out."""
+        return cls([data], len(data), [], len(data))
+
+    def pieces(self) -> Iterator[Any]:
+        """The whole frame as host bytes, in order. A piece is valid until the next is asked for."""
+        yield from self.parts
+        position = self.host_size
+        for offset, tensor in self.gpu_parts:
+            yield bytes(offset - position)
+            yield from gpu.download(tensor)
+            position = offset + len(tensor)
+
+    def to_bytes(self) -> bytes:
+        return b"".join(map(bytes, self.pieces()) if self.gpu_parts else self.parts)
+
+    def write_into(self, target: Bytes) -> None:
+        view = target.data
+        position = 0
+        for piece in self.pieces():
+            end = position + len(piece)
+            if end - position > 2**20:  # NumPy lets other threads run while it copies
+                target[position:end] = np.frombuffer(piece, np.uint8)
+            else:
+                view[position:end] = piece
+            position = end
+
+    def detach(self) -> None:
+        """Copy what still belongs to the caller, who may then change it."""
+        self.parts = [
+            buffers.copy_of(part) if isinstance(part, np.ndarray) else part for part in self.parts
+        ]
+        self.gpu_parts = [(offset, gpu.snapshot(tensor)) for offset, tensor in self.gpu_parts]

@@ -1,0 +1,6 @@
+-- Ends the requests of every publisher that is open now. A repeat only moves the time.
+
+call('HSET', STATE, 'finished_at', int(now()))
+announce()
+wake('data')
+return {'ok'}

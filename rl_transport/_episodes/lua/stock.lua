@@ -1,0 +1,108 @@
+-- What is stored, and which numbers have been freed.
+-- Numbers travel padded to 15 digits, so that they sort as text. A part is one agent's episode.
+
+local STATE = OBJECT .. 'state'
+local INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent entry size steps payload;"
+local FREED = OBJECT .. 'freed' -- ranges: first number -> last number, as the score
+local PART = '(%d+) (%S+) (%S+) (%d+) (%S+) ([^;]+);'
+
+-- Loaded before each script: round (restarts so far), needed (the agents of a whole episode),
+-- num_workers, max_bytes, finished_at and short (arrivals until a waiting fetch can return).
+local state = {}
+
+local function pad(number) return string.format('%015d', number) end
+local function stream(worker) return OBJECT .. 'stream:' .. worker end
+local function unfinished(worker) return OBJECT .. 'unfinished:' .. worker end
+
+local function parts_of(listed)
+  local parts = {}
+  for worker, agent, entry, size, steps, payload in string.gmatch(listed or '', PART) do
+    parts[#parts + 1] = {worker = worker, agent = agent, entry = entry, size = size, steps = steps,
+      payload = payload}
+  end
+  return parts
+end
+
+local function part_of(parts, worker, agent)
+  for _, part in ipairs(parts) do
+    if part.worker == worker and part.agent == agent then return part end
+  end
+end
+
+-- The first complete set of one worker's parts, in the order of the needed agents.
+local function whole(parts)
+  for _, first in ipairs(parts) do
+    if first.agent == state.needed[1] then
+      local set = {first}
+      for i = 2, #state.needed do
+        set[i] = part_of(parts, first.worker, state.needed[i])
+        if not set[i] then set = nil break end
+      end
+      if set then return set end
+    end
+  end
+end
+
+local function stored_parts(number) return parts_of(call('HGET', INDEX, number)) end
+
+local unlinked = {} -- worker -> stream entries, deleted together at the end
+local function remove_part(part, outcome)
+  local entries = unlinked[part.worker] or {}
+  unlinked[part.worker], entries[#entries + 1] = entries, part.entry
+  free(part.payload)
+  count('items', -1)
+  count('bytes', -tonumber(part.size))
+  count(outcome, 1)
+end
+
+-- Removes the parts of a number that are one worker's (`mine`), or those that are not.
+local function remove_parts(number, worker, mine, outcome)
+  local kept = {}
+  for _, part in ipairs(stored_parts(number)) do
+    if (part.worker == worker) == mine then
+      remove_part(part, outcome)
+      call('SREM', unfinished(part.worker), number)
+    else
+      kept[#kept + 1] = table.concat(
+        {part.worker, part.agent, part.entry, part.size, part.steps, part.payload}, ' ') .. ';'
+    end
+  end
+  if #kept > 0 then call('HSET', INDEX, number, table.concat(kept)) else call('HDEL', INDEX, number) end
+end
+
+-- The end of the freed range that holds a number, or false. One lookup serves a run of numbers.
+local looked_from, range_first, range_last = math.huge, 0, 0
+local function freed_until(number)
+  if number < looked_from or number > range_last then
+    local range = call('ZRANGEBYSCORE', FREED, int(number), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    looked_from = number
+    range_first, range_last = tonumber(range[1] or '') or math.huge, tonumber(range[2] or '') or math.huge
+  end
+  return number >= range_first and range_last
+end
+
+local function mark_freed(first, last)
+  while true do
+    local range = call('ZRANGEBYSCORE', FREED, int(first - 1), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    if not range[1] or tonumber(range[1]) > last + 1 then break end
+    call('ZREM', FREED, range[1])
+    first, last = math.min(first, tonumber(range[1])), math.max(last, tonumber(range[2]))
+  end
+  call('ZADD', FREED, int(last), pad(first))
+  looked_from = math.huge
+end
+
+-- A worker's lowest own number that is neither freed nor stored, from its cursor on.
+local CURSORS = OBJECT .. 'cursors' -- "worker agent" -> number
+local function next_number(worker, agent, from)
+  local number, index = from, tonumber(worker)
+  while true do
+    number = number + (index - number) % state.num_workers
+    local last = freed_until(number)
+    if not last then
+      local parts = stored_parts(pad(number))
+      if not (part_of(parts, worker, agent) or whole(parts)) then return number end
+    end
+    number = (last or number) + 1
+  end
+end

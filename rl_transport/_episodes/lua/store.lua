@@ -1,0 +1,109 @@
+-- Stores episodes in order, for as long as the budget or a waiting fetch lets them in.
+-- Each entry's extras are its number (none: the worker's next), its origin and its steps. The
+-- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
+-- <ok | blocked | room | audience | finished | no_numbers> <taken> <last number> <next number>
+-- <numbering> <how many were stale> <whether the trainer has finished>
+
+local cursor_field, current, finished = worker .. ' ' .. agent, numbering(), is_finished(opened)
+local alone = #state.needed == 1 and state.needed[1] == agent
+local demand = call('EXISTS', WANTED) == 1
+local room, key = state.max_bytes - counter('bytes'), stream(worker)
+local cursor, last, taken, stale, arrived = nil, '-', 0, 0, 0
+
+local function own_next()
+  cursor = next_number(worker, agent, cursor or tonumber(call('HGET', CURSORS, cursor_field) or 0))
+  return cursor
+end
+
+local function is_stale(number, origin)
+  if origin == '' or string.sub(origin, 2) == current then return false end
+  if string.sub(origin, 1, 1) == 'c' then return string.match(origin, '%d+') ~= state.round end
+  return tonumber(number) ~= own_next()
+end
+
+-- Why an entry will not be kept, and the parts that its number has.
+local function objection(number, origin)
+  if is_stale(number, origin) then return 'dropped_stale' end
+  if freed_until(tonumber(number)) then return 'dropped_duplicate' end
+  local listed = call('HGET', INDEX, number)
+  if not listed then return nil, '' end
+  local parts = parts_of(listed)
+  local winner = whole(parts)
+  if part_of(parts, worker, agent) or (winner and winner[1].worker ~= worker) then
+    return 'dropped_duplicate'
+  end
+  return nil, listed
+end
+
+local function keep(number, listed, size, location, record, steps)
+  local entry = call('XADD', key, '*', 'r', record)
+  local parts = listed .. cursor_field .. ' ' .. entry .. ' ' .. size .. ' ' .. steps .. ' '
+    .. adopt(location) .. ';'
+  call('HSET', INDEX, number, parts)
+  count('items', 1)
+  count('bytes', tonumber(size))
+  room = room - tonumber(size)
+  if not (alone or whole(parts_of(parts))) then return call('SADD', unfinished(worker), number) end
+  if listed ~= '' then
+    call('SREM', unfinished(worker), number)
+    remove_parts(number, worker, false, 'dropped_duplicate')
+  end
+  if demand and call('ZREM', WANTED, number) == 1 then
+    arrived = arrived + call('ZREM', AWAITED, number)
+    call('HDEL', FAILURES, number)
+  end
+end
+
+local function store_all()
+  if audience_changed(audience) then return 'audience' end
+  for i = REST, #ARGV, 6 do
+    local size, location, number, origin = ARGV[i], ARGV[i + 1], ARGV[i + 3], ARGV[i + 4]
+    if number == '' then
+      if finished then return 'finished' end
+      if tonumber(worker) >= state.num_workers then return 'no_numbers' end
+      number = pad(own_next())
+    end
+    local dropped, listed = objection(number, origin)
+    if not dropped and tonumber(size) > room
+      and not (call('ZSCORE', AWAITED, number) or owes(worker, helps == 1)) then
+      if not finished then
+        call('ZADD', BLOCKED, size, worker)
+        return 'blocked'
+      end
+      dropped = 'dropped_discarded' -- nobody will make room any more
+    end
+    if location == ASKING then return 'room' end
+    if dropped then
+      free(adopt(location))
+      count(dropped, 1)
+      if dropped == 'dropped_stale' then stale = stale + 1 end
+    else
+      keep(number, listed, size, location, ARGV[i + 2], ARGV[i + 5])
+    end
+    if cursor and origin ~= '' and tonumber(number) == cursor then cursor = cursor + state.num_workers end
+    last, taken = number, taken + 1
+  end
+  return 'ok'
+end
+
+if counts_itself == 1 then own_next() end
+local status = store_all()
+if taken > 0 then
+  count('produced', taken)
+  call('HSET', PREFIX .. 'seat:' .. ME, 'last', last)
+  if not alone then
+    call('HSET', PREFIX .. 'seat:' .. ME, 'attempt', call('HGET', worker_key(worker), 'attempt') or 0)
+  end
+  if helps == 0 then call('SREM', HELPERS, cursor_field) end
+  if status == 'ok' then call('ZREM', BLOCKED, worker) end
+end
+if cursor then call('HSET', CURSORS, cursor_field, int(own_next())) end
+if arrived > 0 and state.short then
+  if arrived < state.short then
+    call('HINCRBY', STATE, 'short', -arrived)
+  else
+    call('HDEL', STATE, 'short')
+    wake('data')
+  end
+end
+return {status, taken, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0}

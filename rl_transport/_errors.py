@@ -1,0 +1,54 @@
+"""Everything that can go wrong, apart from bad arguments (ValueError and TypeError)."""
+
+from collections.abc import Sequence
+
+
+class TransportError(Exception):
+    """Base of every error of this library."""
+
+    unconfirmed: Sequence[int] = ()
+    """Where writes with `confirm=False` have failed: which ones the server has not confirmed."""
+
+
+class Timeout(TransportError, TimeoutError):
+    """A wait ran out. The message says what was awaited; nothing was consumed."""
+
+
+class Finished(TransportError):
+    """The normal end: no more data will come, or none is accepted."""
+
+
+class WorkerFailed(TransportError):
+    """Those who could end the wait have failed or died. The message has their tracebacks."""
+
+
+class Full(TransportError):
+    """A budget, the server's memory or shared memory cannot hold what was asked."""
+
+
+class Gone(TransportError):
+    """What was asked for has been freed."""
+
+
+class LeaseLost(TransportError):
+    """What this handle held has passed to another."""
+
+
+class Unavailable(TransportError):
+    """The server cannot be reached or used. A write that raises this may have been stored."""
+
+
+class ConfigMismatch(TransportError):
+    """Two processes disagree about a stored setting or the stored format."""
+
+
+class CodecError(TransportError):
+    """A value cannot be encoded, or stored bytes cannot be decoded."""
+
+
+class Overdue(Timeout, Unavailable):
+    """The caller's timeout ran out while the server was away."""
+
+
+class Damaged(CodecError):
+    """The stored bytes are at fault, so no reader will ever decode them."""

@@ -1,0 +1,32 @@
+"""What a forked child must forget: its parent's threads, sockets, locks and leases."""
+
+import os
+import weakref
+from typing import Protocol
+
+
+class ForkAware(Protocol):
+    def _after_fork(self) -> None: ...
+
+
+_watchers: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
+
+forks = 0
+"""Goes up on both sides of every fork."""
+
+
+def reset_in_children(watcher: ForkAware) -> None:
+    _watchers.add(watcher)
+
+
+def _count() -> None:
+    global forks
+    forks += 1
+
+
+def _reset() -> None:
+    for watcher in list(_watchers):
+        watcher._after_fork()
+
+
+os.register_at_fork(before=_count, after_in_child=_reset)

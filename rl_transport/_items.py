@@ -1,0 +1,113 @@
+"""What reads return."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, TypeVar, overload
+
+from rl_transport._collate import stack
+from rl_transport._errors import TransportError
+from rl_transport._text import log
+
+_BatchT = TypeVar("_BatchT", bound="Batch")
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """One value, and what its writer said about it.
+
+    `key` is the episode number, row or entry id. `attempt` counts from 1. `via` names the carrier
+    that brought the bytes: "inline", "redis", "shm" or "cuda".
+    """
+
+    value: Any = field(repr=False)
+    key: Any
+    worker: int | None = None
+    version: int | None = None
+    steps: int | None = None
+    attempt: int = 1
+    via: str = "inline"
+
+
+class Batch(Sequence[Item]):
+    """Items that stay stored until they are acknowledged.
+
+    `with batch:` acknowledges when the block succeeds and releases when it raises. Whichever of
+    `ack` and `release` comes first decides; later calls do nothing, and so do calls in a forked
+    child.
+    """
+
+    def __init__(
+        self,
+        items: list[Item],
+        ack: Callable[[], object] | None = None,
+        release: Callable[[], object] | None = None,
+    ) -> None:
+        self._items = items
+        self._ack = ack
+        self._release = release
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+
+    @property
+    def values(self) -> list[Any]:
+        return [item.value for item in self._items]
+
+    @property
+    def keys(self) -> list[Any]:
+        return [item.key for item in self._items]
+
+    def stack(self) -> Any:
+        """The values as one value of the same structure, each leaf with a new first axis."""
+        return stack(self.values)
+
+    def ack(self) -> None:
+        """Say that the items have been used, so that they can be freed."""
+        self._settle(self._ack)
+
+    def release(self) -> None:
+        """Give the items back unused, so that they can be read again."""
+        self._settle(self._release)
+
+    def _settle(self, action: Callable[[], object] | None) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if action is not None and (self._ack or self._release):
+                action()
+            self._ack = self._release = None
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._items)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)} items>"
+
+    def __enter__(self: _BatchT) -> _BatchT:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.ack()
+            return
+        try:
+            self.release()
+        except TransportError as failure:  # the block's own error is the one to raise
+            log.warning("could not release a batch: %s", failure)

@@ -1,0 +1,77 @@
+"""The redis carrier: a payload in plain keys of about 1 MiB, which never pass through Lua."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rl_transport._codec import Bytes, Frame, buffers
+from rl_transport._payload.record import Location
+from rl_transport._run.member import Member
+from rl_transport._server import bulk
+
+# Leaves room for Redis's own header within one of its allocator's size classes. Also in Lua.
+CHUNK_BYTES = 2**20 - 128
+_WRITE_WINDOW = 8 * 2**20
+
+
+def _keys(member: Member, location: Location) -> list[bytes]:
+    stem = member.keys.chunk_prefix + str(location).encode()
+    return [b"%b:%d" % (stem, index) for index in range(math.ceil(location.size / CHUNK_BYTES))]
+
+
+def location_of(member: Member, key: bytes) -> bytes:
+    return key.removeprefix(member.keys.chunk_prefix).rpartition(b":")[0]
+
+
+def _cut(frame: Frame) -> Iterator[list[Any]]:
+    """The frame's pieces, grouped into chunks."""
+    if frame.size <= CHUNK_BYTES and not frame.gpu_parts:
+        yield frame.parts
+        return
+    chunk: list[Any] = []
+    room = CHUNK_BYTES
+    for index, piece in enumerate(frame.pieces()):
+        view = memoryview(piece if index < len(frame.parts) else bytes(piece))
+        while len(view) >= room:
+            yield [*chunk, view[:room]]
+            view, chunk, room = view[room:], [], CHUNK_BYTES
+        if view:
+            chunk.append(view)
+            room -= len(view)
+    if chunk:
+        yield chunk
+
+
+def write(member: Member, payloads: Sequence[tuple[Location, Frame]], deadline: float) -> None:
+    window: list[tuple[bytes, list[Any]]] = []
+    size = 0
+    for location, frame in payloads:
+        for key, pieces in zip(_keys(member, location), _cut(frame), strict=True):
+            window.append((key, pieces))
+            size += min(location.size, CHUNK_BYTES)
+            if size >= _WRITE_WINDOW:
+                bulk.write(member.server, window, deadline)
+                window, size = [], 0
+    bulk.write(member.server, window, deadline)
+
+
+def read(member: Member, locations: Sequence[Location], deadline: float) -> list[Bytes | None]:
+    """Each payload in private memory, or None if a chunk of it is missing."""
+    targets = []
+    results: list[Bytes | None] = []
+    owners = []
+    for owner, location in enumerate(locations):
+        data = buffers.allocate(location.size)
+        results.append(data)
+        for index, key in enumerate(_keys(member, location)):
+            targets.append((key, data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]))
+            owners.append(owner)
+    for owner, filled in zip(owners, bulk.read_into(member.server, targets, deadline), strict=True):
+        if not filled:
+            results[owner] = None
+    return results
+
+
+def delete(member: Member, locations: Sequence[Location]) -> None:
+    keys = [key for location in locations for key in _keys(member, location)]
+    bulk.delete(member.server, keys, member.server.short_deadline())

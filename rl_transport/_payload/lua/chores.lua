@@ -1,0 +1,20 @@
+-- Takes note of deleted chunks and of a finished sweep, frees some doomed payloads, and lists what
+-- is left to do. One member at a time gets the sweep that is due after a death.
+-- ok <more to free> <files to check> <garbage> <moves> <deaths to sweep for, or 0>
+
+in_pieces('SREM', GARBAGE, rest())
+for _, id in ipairs(call('SPOP', DOOMED, 500)) do forget_payload(id) end
+if swept then call('HSET', RUN, 'swept', int(swept), 'sweeper', '') end
+
+local sweep = 0
+local state = call('HMGET', RUN, 'deaths', 'swept', 'sweeper')
+if may_sweep == 1 and state[1] and state[1] ~= state[2] then
+  if state[3] == ME or not is_alive(state[3] or '') then
+    call('HSET', RUN, 'sweeper', ME)
+    sweep = tonumber(state[1])
+  end
+end
+local files = litter == 2 and 1 or 0
+litter = 0
+return {'ok', call('EXISTS', DOOMED), files, call('SRANDMEMBER', GARBAGE, 500),
+  call('SRANDMEMBER', PREFIX .. 'member:' .. ME .. ':moves', 100), sweep}

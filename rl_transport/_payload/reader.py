@@ -1,0 +1,156 @@
+"""The one way in which records become items, wherever their bytes have got to."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rl_transport._codec import Bytes, decode
+from rl_transport._errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._items import Item
+from rl_transport._payload import chunks, scripts, shm
+from rl_transport._payload.record import Location, parse_location, unpack_record
+from rl_transport._payload.service import Payloads
+from rl_transport._run.handle import Handle
+from rl_transport._run.member import Member
+from rl_transport._run.waiting import Signal, Wait
+
+
+class Lost(TransportError):
+    """A stored record whose bytes nobody can reach any more."""
+
+
+class Reading(NamedTuple):
+    """How a caller wants its values."""
+
+    copy: bool = True
+    device: Any = None
+
+
+def reading(copy: bool, device: Any) -> Reading:
+    if device is not None:
+        import torch
+
+        try:
+            device = torch.device(device)
+        except RuntimeError as error:
+            raise ValueError(f"device: {error}") from None
+    return Reading(bool(copy), device)
+
+
+class Reader(Handle):
+    """A handle that reads. Writers choose their carrier for the readers that they know of."""
+
+    _has_read = False
+
+    def _before_sitting(self, member: Member) -> None:
+        if self._reads:
+            shm.leave_token(member)
+
+    def _data_signal(self) -> Signal:
+        return self._signal("data", counter="reader_wait_us")
+
+    def _as_reader(self, deadline: float) -> None:
+        self._has_read = True
+        if not self._reads:
+            shm.leave_token(self._seated(deadline).member)
+            self._call(scripts.READERS, deadline=deadline, reads=True)
+            self._reads = True
+
+    def _as_writer(self, deadline: float = math.inf) -> None:
+        """A handle that can do both counts as a reader until it writes without having read."""
+        if self._reads and not self._has_read:
+            self._call(scripts.READERS, deadline=deadline, reads=False)
+            self._reads = False
+
+    def _load(
+        self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading, wait: Wait
+    ) -> list[Item | TransportError]:
+        """For each record its item, or Gone, Lost or CodecError to say why there is none."""
+        results: list[Any] = []
+        elsewhere: dict[int, Location] = {}
+        allow_pickle, device = self._link.allow_pickle, how.device
+        for key, record in zip(keys, records, strict=True):
+            try:
+                if record is None:
+                    raise Lost("its record is missing")
+                worker, version, steps, attempt, place = unpack_record(record)
+                value = None
+                if isinstance(place, bytes):
+                    value = decode(bytearray(place), allow_pickle=allow_pickle, device=device)
+                else:
+                    elsewhere[len(results)] = place
+                results.append(Item(value, key, worker, version, steps, attempt))
+            except (CodecError, Lost) as error:
+                results.append(error)
+        if elsewhere:
+            self._gather(elsewhere, results, how, wait)
+        return results
+
+    def _gather(
+        self, pending: dict[int, Location], results: list[Any], how: Reading, wait: Wait
+    ) -> None:
+        def describe(elapsed: str) -> str:
+            return (
+                f"{len(pending)} items of {self._title} lie in memory that this process cannot "
+                f"reach, and after {elapsed} no member has moved them into Redis"
+            )
+
+        for _ in wait.rounds(self._data_signal(), describe):
+            moved = True
+            while moved:
+                self._read(pending, results, how, wait.deadline)
+                moved = bool(pending) and self._locate(pending, results, wait.deadline)
+            if not pending:
+                return
+
+    def _read(
+        self, pending: dict[int, Location], results: list[Any], how: Reading, deadline: float
+    ) -> None:
+        """Fill in the values that can be reached, and take them out of `pending`."""
+        member = self._seated(deadline).member
+        mappings = Payloads.of(member).mappings
+        in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
+        fetched = chunks.read(member, [pending[index] for index in in_redis], deadline)
+        found: dict[int, Bytes | None] = dict(zip(in_redis, fetched, strict=True))
+        for index, place in list(pending.items()):
+            data = found.pop(index) if index in found else mappings.read(place, copy=how.copy)
+            if data is None:
+                continue
+            del pending[index]
+            try:
+                results[index].via = place.carrier
+                results[index].value = decode(
+                    data,
+                    shared=place.carrier != "redis" and not how.copy,
+                    allow_pickle=self._link.allow_pickle,
+                    device=how.device,
+                )
+            except CodecError as error:
+                results[index] = error
+
+    def _locate(self, pending: dict[int, Location], results: list[Any], deadline: float) -> bool:
+        """Ask the ledger about what could not be read. Returns whether any has a new place."""
+        tried = [str(place) for place in pending.values()]
+        fates = self._call(scripts.LOCATE, tried, deadline=deadline)[1]
+        moved = False
+        for (index, place), fate in zip(list(pending.items()), fates, strict=True):
+            if fate == b"moving":
+                continue
+            del pending[index]
+            if fate == b"freed":
+                results[index] = Gone("it was freed while it was being read")
+            elif fate == b"lost":
+                results[index] = Lost(_WHY_LOST[place.carrier])
+            else:
+                try:
+                    pending[index], moved = parse_location(fate.decode(errors="replace")), True
+                except Damaged as error:
+                    results[index] = error
+        return moved
+
+
+_WHY_LOST = {
+    "redis": "its bytes are missing from Redis, which may have evicted them",
+    "shm": "it lay in shared memory that no living member can reach",
+    "cuda": "it lay in the GPU memory of a writer that has died",
+}

@@ -1,0 +1,82 @@
+"""The reading side of the shm carrier, and the proof that two members share their memory."""
+
+import contextlib
+import os
+import time
+
+from rl_transport import _fork
+from rl_transport._codec import Bytes, buffers
+from rl_transport._errors import TransportError
+from rl_transport._payload import segment
+from rl_transport._payload.record import Location
+from rl_transport._payload.segment import Segment
+from rl_transport._run.member import Member
+from rl_transport._server import names
+
+_MAX_MAPPINGS = 128  # each takes two file descriptors
+_IDLE_SECONDS = 60.0
+
+
+def leave_token(member: Member) -> None:
+    """A reader's proof: a writer that finds this file shares its memory and its user."""
+    if segment.SUPPORTED:
+        with contextlib.suppress(OSError):  # without the file, writers use Redis
+            os.close(segment.create_file(names.file_path(member.epoch, f"{member.id}-token")))
+
+
+def finds_token(member: Member, reader: str) -> bool:
+    try:
+        return os.lstat(names.file_path(member.epoch, f"{reader}-token")).st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
+class Mappings:
+    """The segments that one member has open for reading."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._open: dict[str, Segment] = {}
+        _fork.reset_in_children(self)
+
+    def segment(self, file: str) -> Segment | None:
+        found = self._open.get(file)
+        if found is None or found.forks != _fork.forks:
+            if not segment.SUPPORTED:
+                return None
+            try:
+                found = Segment.open(names.file_path(self._member.epoch, file))
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                return None
+            except OSError as error:
+                raise TransportError(f"cannot open shared memory: {error}") from error
+            if len(self._open) >= _MAX_MAPPINGS:
+                self._open.pop(min(list(self._open.items()), key=lambda x: x[1].used)[0], None)
+            self._open[file] = found
+        found.used = time.monotonic()
+        return found
+
+    def read(self, location: Location, *, copy: bool) -> Bytes | None:
+        """A private copy or a pinned view. None if the payload is out of reach or not there."""
+        found = self.segment(location.file)
+        identity = location.slot, location.stamp, location.size
+        if found is None or not found.holds(*identity) or location.size > found.slot_size:
+            return None
+        data = found.data(location.slot, location.size)
+        if copy:
+            data = buffers.copy_of(data)
+        else:
+            found.pin(location.slot, data)
+        return data if found.holds(*identity) else None
+
+    def trim(self) -> None:
+        """A deleted file takes memory for as long as anybody maps it."""
+        cutoff = time.monotonic() - _IDLE_SECONDS
+        for file, found in list(self._open.items()):
+            if found.used < cutoff or found.is_unlinked or found.forks != _fork.forks:
+                self._open.pop(file, None)
+
+    def clear(self) -> None:
+        self._open.clear()
+
+    _after_fork = clear

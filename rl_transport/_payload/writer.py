@@ -1,0 +1,233 @@
+"""The one way in which values reach an object: ask, stage, commit, and wait while it is full."""
+
+import abc
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from rl_transport._codec import Frame, encode
+from rl_transport._errors import Full, LeaseLost, Overdue, Unavailable
+from rl_transport._payload.backlog import Backlog
+from rl_transport._payload.carriers import (
+    LARGE_BYTES,
+    MAX_INLINE_BYTES,
+    Carriers,
+    Entry,
+    checked_via,
+)
+from rl_transport._payload.record import pack_record
+from rl_transport._run.handle import Handle, Seat
+from rl_transport._run.member import Fenced, Undo
+from rl_transport._run.run import Run
+from rl_transport._run.waiting import Signal, Wait
+from rl_transport._text import amount, log
+
+MAX_COMMIT_ENTRIES = 1000
+
+
+class Writer(Handle, abc.ABC):
+    """A handle that writes. Its script follows the contract at the end of payloads.lua."""
+
+    _noun = "items"
+
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        settings: Mapping[str, Any],
+        fields: Mapping[str, Any],
+        *,
+        reads: bool,
+        via: str,
+    ) -> None:
+        self._via = checked_via(via)
+        self._warned: set[str] = set()
+        super().__init__(run, name, settings, fields, reads=reads)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._carriers: Carriers | None = None
+        self._backlog = Backlog(self._noun)
+
+    @abc.abstractmethod
+    def _commit(self, seat: Seat, entries: list[Any], **common: Any) -> list[Any]:
+        """Call the write script, passing on `common`."""
+
+    def _committed(self, reply: list[Any], taken: list[Entry], refused: Entry | None) -> None:
+        """Take note of a reply, and raise if its status is an error of this object's."""
+
+    def _room_signal(self) -> Signal:
+        return self._signal("room", counter="writer_wait_us")
+
+    def _describe_blocked(self, entry: Entry, wait: Wait, elapsed: str) -> str:
+        found = self._inspect(with_seats=False, deadline=wait.deadline)
+        return (
+            f"{self._title} has had no room for {amount(entry.frame.size)} for {elapsed}: it holds "
+            f"{found.stats['items']} {self._noun}, {amount(found.stats['bytes'])} of "
+            f"{amount(found.settings['max_bytes'])}, and readers have not freed enough"
+        )
+
+    def _encode(self, value: Any) -> Frame:
+        frame = encode(value, self._link.allow_pickle)
+        if frame.size > MAX_INLINE_BYTES and self._via == "inline":
+            raise ValueError(
+                f"via='inline' carries at most {amount(MAX_INLINE_BYTES)}, not {amount(frame.size)}"
+            )
+        return frame
+
+    def _write_later(self, entry: Entry, timeout: float | None) -> None:
+        if self._closed or self._forked:
+            self._seated()
+        entry.frame.detach()
+        self._backlog.add(entry, timeout, self._write_now)
+
+    def _write(self, entries: list[Entry], wait: Wait) -> None:
+        """Write after all that came before. On an error, `entries` keeps the unconfirmed ones."""
+        self._backlog.flush(wait)
+        self._write_now(entries, wait)
+
+    def _write_now(self, entries: list[Entry], wait: Wait) -> None:
+        pending = deque(entries)
+        blocked = False
+
+        def describe(elapsed: str) -> str:
+            return self._describe_blocked(pending[0], wait, elapsed)
+
+        try:
+            for _ in wait.rounds(self._room_signal(), describe):
+                while pending:
+                    offer = functools.partial(self._offer, pending, blocked, wait.deadline)
+                    if blocked := self._as_member(offer, wait.deadline) == b"blocked":
+                        break
+                else:
+                    return
+        except Overdue as error:  # a Timeout would promise that nothing was stored
+            raise Unavailable(f"{error}; the write may have been stored") from None
+        finally:
+            entries[:] = pending
+            self._unstage(entries)
+
+    def _carriers_for(self, seat: Seat) -> Carriers:
+        carriers = self._carriers
+        if carriers is None or carriers.seat is not seat:
+            carriers = self._carriers = Carriers(seat, self._scope, self._via, self._warn_once)
+        return carriers
+
+    def _offer(self, pending: deque[Entry], blocked: bool, deadline: float, seat: Seat) -> bytes:
+        """One round trip for the entries at the front. Returns the script's status."""
+        carriers = self._carriers_for(seat)
+        first = pending[0]
+        # Large payloads wait in their writer until there is room, not in Redis.
+        asking = blocked or (first.frame.size > LARGE_BYTES and not first.admitted)
+        group = [first] if asking else _front(pending)
+        outside = [] if asking else [e for e in group if not carriers.is_inline(e.frame)]
+        if outside:
+            self._unstage([e for e in outside if e.staged and e.staged.holder != seat.member.id])
+            carriers.stage([entry for entry in outside if entry.staged is None], deadline)
+        reply = self._send(carriers, group, outside, asking, deadline)
+
+        status, taken = reply[0], [pending.popleft() for _ in range(int(reply[1]))]
+        carriers.freed_slots = reply[-1]
+        if status == b"room":
+            first.admitted = True
+        elif status == b"audience" and carriers.learn_audience(deadline):
+            self._unstage(list(pending))
+        elif status == b"blocked" and pending[0].frame.size > LARGE_BYTES:
+            pending[0].admitted = False
+            self._unstage([pending[0]])
+        self._committed(reply, taken, pending[0] if pending else None)
+        return bytes(status)
+
+    def _send(
+        self,
+        carriers: Carriers,
+        group: list[Entry],
+        outside: list[Entry],
+        asking: bool,
+        deadline: float,
+    ) -> list[Any]:
+        arguments: list[Any] = []
+        for entry in group:
+            if asking:
+                place, record = "?", b""
+            elif entry.staged is None:
+                place, record = "-", pack_record(entry.labels, entry.frame.to_bytes())
+            else:
+                place = str(entry.staged)
+                record = pack_record(entry.labels, place)
+            arguments += (entry.frame.size, place, record, *entry.extras)
+
+        # Until the reply says otherwise, the staged payloads may belong to the server.
+        staged = [entry.staged for entry in group] if outside else []
+        for entry in outside:
+            entry.staged = None
+
+        def undo(reply: list[Any] | None) -> None:
+            carriers.payloads.unstage(filter(None, staged[int(reply[1]) if reply else 0 :]))
+
+        common: dict[str, Undo | float | bytes] = {"deadline": deadline, "undo": undo}
+        depends_on_readers = self._via == "auto" and (outside or asking)
+        common["audience"] = carriers.audience if depends_on_readers else b""
+        try:
+            reply = self._commit(carriers.seat, arguments, **common)
+        except Fenced as fenced:
+            if not fenced.forgotten:
+                undo(None)
+            raise
+        except (LeaseLost, ValueError):
+            undo(None)
+            raise
+        taken = int(reply[1])
+        for entry, location in zip(group[taken:], staged[taken:], strict=False):
+            entry.staged = location
+        return reply
+
+    def _unstage(self, entries: list[Entry]) -> None:
+        locations = [entry.staged for entry in entries if entry.staged]
+        if locations and self._carriers is not None:
+            for entry in entries:
+                entry.staged = None
+            self._carriers.payloads.unstage(locations)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s: %s", self._title, message)
+
+    def _wind_down(self, wait: Wait) -> None:
+        try:
+            self._backlog.close(wait)
+        finally:
+            carriers = self._carriers
+            if carriers is not None and carriers.payloads.arena.held:
+                with contextlib.suppress(Fenced):
+                    self._hand_over(carriers)
+        super()._wind_down(wait)
+
+    def _hand_over(self, carriers: Carriers) -> None:
+        """Afterwards there may be nobody left who can reach this writer's memory."""
+        deadline = self._link.server.short_deadline()
+        try:
+            carriers.learn_audience(deadline)
+            if carriers.has_remote_reader:
+                carriers.payloads.move_out(self._scope, deadline)
+        except (Full, Unavailable) as error:
+            log.warning("%s: payloads stay in this host's memory: %s", self._title, error)
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._backlog.stop()
+
+
+def _front(pending: deque[Entry]) -> list[Entry]:
+    """What goes in one commit: one large entry, or small ones up to the same size."""
+    group: list[Entry] = []
+    size = 0
+    for entry in pending:
+        size += entry.frame.size
+        if group and (size > LARGE_BYTES or len(group) == MAX_COMMIT_ENTRIES):
+            break
+        group.append(entry)
+    return group

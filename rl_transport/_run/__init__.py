@@ -1,0 +1,1 @@
+"""Runs, members, handles, stored settings and waiting."""

@@ -1,0 +1,297 @@
+"""A process's tie to a run: it joins, beats, rejoins after a false death or a fork, and leaves."""
+
+import atexit
+import contextlib
+import math
+import multiprocessing.util
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import ClassVar, Protocol
+
+from rl_transport._errors import ConfigMismatch, Finished, TransportError, Unavailable
+from rl_transport._fork import reset_in_children
+from rl_transport._run import scripts
+from rl_transport._run.member import Fenced, Member, Service
+from rl_transport._run.waiting import Wait
+from rl_transport._server import bulk, names
+from rl_transport._server.listener import Listener
+from rl_transport._server.server import Server
+from rl_transport._text import log, shown
+
+RUN_FORMAT = 1
+_UPKEEP_SECONDS = 2.0
+_FAILING_SECONDS = 5.0
+_MAX_TRACEBACK = 8000
+
+
+class Dependent(Protocol):
+    def _close(self, error: BaseException | None, wait: Wait) -> None: ...
+    def _abandon(self) -> None: ...
+    def _follow(self) -> None: ...
+
+
+def ending(error: BaseException | None) -> dict[str, str | bytes]:
+    """How a member or a seat ends, as the arguments of the script that ends it."""
+    clean_exit = isinstance(error, SystemExit) and not error.code
+    if error is None or clean_exit or isinstance(error, Finished | GeneratorExit):
+        return {"state": "closed", "message": ""}
+    text = "".join(traceback.format_exception(error))
+    if len(text) > _MAX_TRACEBACK:
+        text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
+    return {"state": "failed", "message": text.encode(errors="backslashreplace")}
+
+
+def closing_wait(error: BaseException | None, timeout: float | None = None) -> Wait:
+    """An error on its way out, such as Ctrl-C, is not held up for long by unconfirmed writes."""
+    return Wait(timeout if ending(error)["state"] == "closed" else _FAILING_SECONDS)
+
+
+class Link:
+    make_service: ClassVar[Callable[["Link", Member], Service]]
+    """Set by the payload layer: any member may be the last one able to move or sweep bytes."""
+
+    def __init__(
+        self, server: Server, name: str, heartbeat_timeout: float, allow_pickle: bool
+    ) -> None:
+        self.server = server
+        self.name = name
+        self.keys = names.RunKeys(name)
+        self.heartbeat_timeout = heartbeat_timeout
+        self.allow_pickle = allow_pickle
+        self.handles: weakref.WeakSet[Dependent] = weakref.WeakSet()
+        self.closed = False
+        self.setbacks = 0
+        self._epoch = ""
+        self._lost = False
+        self._after_fork()
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.current: Member | None = None
+        self.listener = Listener(self.server, self.keys.prefix)
+        self.lock = threading.RLock()
+        self._closing = threading.RLock()
+        self._stopped = threading.Event()
+        self._nudged = threading.Event()
+        self._news = False
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._threads: list[threading.Thread] = []
+
+    def member(self, deadline: float = math.inf) -> Member:
+        return self.current or self._join(None, deadline)
+
+    def recover(self, member: Member, fenced: Fenced, deadline: float = math.inf) -> None:
+        """Carry on under a new id. Raises if the caller cannot simply repeat its call."""
+        with self.lock:
+            if self.current is member:
+                self._join(member, deadline)
+                self.setbacks += fenced.lost_writes
+                log.warning(
+                    "run %s: %s; rejoined as a new member, without its leases",
+                    shown(self.name),
+                    "the server has lost recent writes"
+                    if fenced.lost_writes
+                    else "this process was silent past heartbeat_timeout and taken for dead",
+                )
+        if fenced.forgotten:
+            raise Unavailable(
+                f"the server no longer knows this member of run {shown(self.name)}, so it is "
+                "unknown whether the call had run"
+            )
+
+    def _join(self, replaced: Member | None, deadline: float) -> Member:
+        with self.lock:
+            if self.closed:
+                raise ValueError("the run is closed")
+            if self.current is not None and self.current is not replaced:
+                return self.current
+            member = Member(self.server, self.keys, self.later)
+            member.service = Link.make_service(self, member)
+            if not self._lost:
+                self._enrol(member, replaced, deadline)
+            if replaced is not None:
+                self.later(replaced.service.retire)
+            if self._lost:
+                self.current = None
+                raise Unavailable(
+                    f"run {shown(self.name)} is no longer on the server: it was deleted, or the "
+                    "server came back empty. What it held is gone; connect again to start afresh"
+                )
+            self.current = member
+            self.later(self._reseat_handles)
+            self._start_threads()
+            return member
+
+    def _enrol(self, member: Member, replaced: Member | None, deadline: float) -> None:
+        # Only a newcomer vouches for the server's uptime: the others may have been cut off from it.
+        uptime = 0 if self._epoch else int(self.server.topology.info.get("uptime_in_seconds", 0))
+        reply = member.call(
+            scripts.JOIN,
+            deadline=deadline,
+            known_epoch=self._epoch,
+            new_epoch=secrets.token_hex(8),
+            format=RUN_FORMAT,
+            replaces=replaced and replaced.id,
+            timeout=round(self.heartbeat_timeout * 1e6),
+            uptime=max(0, uptime - 1) * 10**6,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        if reply[0] == b"format":
+            raise ConfigMismatch(
+                f"run {shown(self.name)} is stored in format {reply[1].decode()}, and this version "
+                f"of rl_transport reads format {RUN_FORMAT}; upgrade it"
+            )
+        self._lost = reply[0] == b"lost"
+        if not self._lost:
+            self._epoch = member.epoch = names.escape(reply[1].decode())
+
+    def _start_threads(self) -> None:
+        if self._threads:
+            return
+        for job, target in (("heartbeat", self._beat), ("upkeep", self._keep_up)):
+            thread = threading.Thread(target=target, name=f"rl_transport-{job}", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        atexit.register(self._close_at_exit)
+        # multiprocessing's children end without running atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=10)
+
+    def _reseat_handles(self) -> None:
+        for handle in list(self.handles):
+            handle._follow()
+
+    def _beat(self) -> None:
+        timeout = round(self.heartbeat_timeout * 1e6)
+        pause, heard = min(self.heartbeat_timeout / 10, 0.2), b""
+        while not self._stopped.wait(pause):
+            if (member := self.current) is None:
+                continue
+            credit = round((pause * 1.1 + 0.05) * 1e6)
+            with contextlib.suppress(TransportError, ValueError):  # the next beat tries again
+                try:
+                    _, due, members, news = member.call(
+                        scripts.BEAT, timeout=timeout, credit=credit, confirmed=member.confirmed
+                    )
+                except Fenced as fenced:
+                    self.recover(member, fenced)
+                    continue
+                # Beat sooner when someone is nearly due, and less often in a crowd.
+                pause = min(self.heartbeat_timeout / 10, max(1, members / 300), due / 2e6)
+                pause = max(pause, 0.01)
+                if news != heard:
+                    heard = news
+                    self.nudge()
+
+    def nudge(self) -> None:
+        self._news = True
+        self._nudged.set()
+
+    def later(self, task: Callable[[], object]) -> None:
+        """Have the upkeep thread do something, again and again while the server is away."""
+        self._tasks.append(task)
+        self._nudged.set()
+
+    def when_collected(self, owner: object, task: Callable[[], object]) -> "weakref.finalize":  # type: ignore[type-arg]
+        """Do something about an object that was dropped without being closed."""
+        pid = os.getpid()
+
+        def note() -> None:  # the collector may interrupt any code, so this takes no lock
+            if os.getpid() == pid:
+                self._tasks.append(task)
+
+        finalizer = weakref.finalize(owner, note)
+        finalizer.atexit = False
+        return finalizer
+
+    def _keep_up(self) -> None:
+        while not self._stopped.is_set():
+            self._nudged.wait(_UPKEEP_SECONDS)
+            self._nudged.clear()
+            self._do_tasks()
+            member = self.current
+            if member is None or self._stopped.is_set():
+                continue
+            news, self._news = self._news, False
+            try:
+                member.service.tend(news)
+            except (TransportError, Fenced, ValueError):
+                self._news |= news
+            except Exception:
+                log.exception("upkeep of run %s failed", shown(self.name))
+
+    def _do_tasks(self) -> None:
+        for _ in range(len(self._tasks)):
+            try:
+                task = self._tasks.popleft()
+            except IndexError:
+                return
+            try:
+                task()
+            except Unavailable:
+                if not self._lost:
+                    self._tasks.append(task)
+                    return
+            except (TransportError, Fenced, ValueError):
+                continue  # what it was about has ended in the meantime
+            except Exception:
+                log.exception("upkeep of run %s failed", shown(self.name))
+
+    def delete(self) -> None:
+        with self.lock:
+            member = self.member()
+            for handle in list(self.handles):
+                handle._abandon()
+            self.current, self._epoch = None, ""
+            member.call(scripts.FENCE_ALL)
+            for prefix in (self.keys.prefix, self.keys.chunk_prefix):
+                for keys in self.server.scan(prefix + b"*"):
+                    bulk.delete(self.server, keys)
+            member.service.retire()
+            names.remove_files(member.epoch, names.run_files(member.epoch))
+
+    def _close_at_exit(self) -> None:
+        if self._threads:
+            uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+            try:
+                self.close(uncaught or sys.exc_info()[1])
+            except TransportError as error:
+                log.error("closing run %s: %s", shown(self.name), error)
+
+    def close(self, error: BaseException | None, timeout: float | None = None) -> None:
+        """Close every handle, and leave even if one of them raises."""
+        with self._closing, contextlib.ExitStack() as stack:
+            if self.closed:
+                return
+            wait = closing_wait(error, timeout)
+            stack.callback(self._leave, error)
+            for handle in list(self.handles):
+                stack.callback(handle._close, error, wait)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._do_tasks()
+        self.closed = True
+        self._stopped.set()
+        self._nudged.set()
+        self.listener.close()
+        if (member := self.current) is not None:
+            with contextlib.suppress(TransportError, Fenced):  # the others will find us silent
+                member.call(scripts.LEAVE, deadline=self.server.short_deadline(), **ending(error))  # type: ignore[arg-type]
+            member.service.retire()
+        self.current = None
+        self.server.close()
+        if self._threads:
+            atexit.unregister(self._close_at_exit)
+            self._finalizer.cancel()
+        limit = time.monotonic() + 1.0
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, limit - time.monotonic()))

@@ -1,0 +1,8 @@
+-- Changes stored settings. A repeat changes them to the same values.
+-- ok | frozen <setting> <stored value>
+
+local refused = merge_settings(cjson.decode(settings))
+if refused then return refused end
+review()
+if hooks.on_configure then hooks.on_configure() end
+return {'ok'}

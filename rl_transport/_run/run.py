@@ -1,0 +1,105 @@
+"""The public face of a run."""
+
+import functools
+from types import TracebackType
+from typing import Any
+
+from rl_transport._arguments import seconds
+from rl_transport._run.link import Link
+from rl_transport._run.status import run_status
+from rl_transport._server.address import parse_address
+from rl_transport._server.names import checked_name
+from rl_transport._server.server import Server
+from rl_transport._text import log
+
+_FIRST_CONTACT_SECONDS = 3.0
+
+
+class Run:
+    """One member of a run, as `connect` returns it.
+
+    It pickles as its address, password included, and unpickles as a new member. In a forked child
+    it becomes a new member by itself.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        link.when_collected(self, functools.partial(link.close, None))
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    def status(self) -> dict[str, Any]:
+        """The run's members, workers and objects, as plain data."""
+        return run_status(self._link.member(), self.name)
+
+    def delete(self) -> None:
+        """Remove all that the run holds, and close its handles. Other members get `Unavailable`."""
+        self._link.delete()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Close every handle, which confirms its writes, and leave the run."""
+        self._link.close(None, timeout)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._link.close(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        link = self._link
+        reconnect = functools.partial(
+            connect,
+            heartbeat_timeout=link.heartbeat_timeout,
+            reconnect_timeout=link.server.reconnect_timeout,
+            allow_pickle=link.allow_pickle,
+        )
+        return reconnect, (link.server.address.url, link.name)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} at {self._link.server.address}>"
+
+
+def connect(
+    url: str | None = None,
+    run: str = "default",
+    *,
+    heartbeat_timeout: float = 30.0,
+    reconnect_timeout: float = 60.0,
+    allow_pickle: bool = False,
+) -> Run:
+    """Join the run of that name, creating it if need be.
+
+    Without `url`, the server is the one in $RL_TRANSPORT_URL, or else the one on local port 6379.
+    Others take this process for dead when it has been silent for `heartbeat_timeout`. Calls keep
+    trying for `reconnect_timeout` when the server goes away, and then raise `Unavailable`.
+    `allow_pickle` lets values travel that the codec does not know; reading one can run any code.
+    """
+    name = checked_name("run", run)
+    heartbeat_timeout = min(seconds("heartbeat_timeout", heartbeat_timeout, 0.1), 1e8)
+    server = Server(parse_address(url), seconds("reconnect_timeout", reconnect_timeout))
+    link = Link(server, name, heartbeat_timeout, bool(allow_pickle))
+    try:
+        # A server that has never answered is more likely mistyped than restarting.
+        patience = min(server.reconnect_timeout, _FIRST_CONTACT_SECONDS)
+        server.retrying(lambda timeout: None, patience=patience)
+        link.member()
+    except BaseException:
+        server.close()
+        raise
+    policy = server.topology.info.get("maxmemory_policy", "")
+    if policy.startswith("allkeys") and server.topology.info.get("maxmemory") != "0":
+        log.warning(
+            "Redis at %s has maxmemory-policy %s, so it may evict stored data unnoticed; "
+            "set it to noeviction",
+            server.address,
+            policy,
+        )
+    return Run(link)

@@ -1,0 +1,1 @@
+"""Talking to Redis: addresses, connections, retries, scripts and key names."""

@@ -1,0 +1,117 @@
+"""Plain keys, written, read and deleted in pipelines across shards."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rl_transport._server.address import Node
+from rl_transport._server.server import Server
+from rl_transport._server.wire import ErrorReply, Wire, pack
+
+# Redis copies each reply into its output buffer, so only this much is asked for at a time.
+_WINDOW_BYTES = 4 * 2**20
+_WINDOW_KEYS = 512
+
+
+def write(server: Server, values: Sequence[tuple[bytes, list[Any]]], deadline: float) -> None:
+    """SET each key to its pieces joined."""
+
+    def request(index: int) -> Iterable[Any]:
+        key, pieces = values[index]
+        length = sum(map(len, pieces))
+        head = b"*3\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (len(key), key, length)
+        return head, *pieces, b"\r\n"
+
+    keys = [key for key, _ in values]
+    for window in _windows([0] * len(keys)):
+        _pipeline(server, keys, window, request, lambda wire, _: wire.receive(), deadline)
+
+
+def read_into(
+    server: Server, targets: Sequence[tuple[bytes, memoryview]], deadline: float
+) -> list[bool]:
+    """Fill each target with its key's value. False where that is missing or of another size."""
+    keys = [key for key, _ in targets]
+    filled = []
+    for window in _windows([len(target) for _, target in targets]):
+        filled += _pipeline(
+            server,
+            keys,
+            window,
+            # Not GET, whose reply fakeredis sends without a length where it can.
+            lambda index: [pack(b"MGET", keys[index])],
+            lambda wire, index: wire.receive_into(targets[index][1]),
+            deadline,
+        )
+    return filled
+
+
+def delete(server: Server, keys: Sequence[bytes], deadline: float = math.inf) -> None:
+    for window in _windows([0] * len(keys)):
+        _pipeline(
+            server,
+            keys,
+            window,
+            lambda index: [pack(b"UNLINK", keys[index])],
+            lambda wire, _: wire.receive(),
+            deadline,
+        )
+
+
+def _windows(reply_sizes: list[int]) -> Iterator[range]:
+    start = total = 0
+    for index, size in enumerate(reply_sizes):
+        total += size
+        if total >= _WINDOW_BYTES or index + 1 in (start + _WINDOW_KEYS, len(reply_sizes)):
+            yield range(start, index + 1)
+            start, total = index + 1, 0
+
+
+def _pipeline(
+    server: Server,
+    keys: Sequence[bytes],
+    window: range,
+    request: Callable[[int], Iterable[Any]],
+    receive: Callable[[Wire, int], Any],
+    deadline: float,
+) -> list[Any]:
+    """Send to every shard first and read afterwards, so that they work side by side."""
+
+    def follow(redirect: ErrorReply, index: int, timeout: float) -> Any:
+        def talk(wire: Wire) -> Any:
+            wire.call(b"ASKING")
+            wire.send_pieces(request(index))
+            return receive(wire, index)
+
+        host, _, port = str(redirect).split()[2].rpartition(":")
+        return server.on(Node(host or server.topology.masters[0].host, int(port)), timeout, talk)
+
+    def action(timeout: float) -> list[Any]:
+        shares: dict[Node, list[int]] = {}
+        for index in window:
+            shares.setdefault(server.topology.node_for(keys[index]), []).append(index)
+        wires: list[Wire] = []
+        try:
+            for node, indices in shares.items():
+                wires.append(server.take(node, timeout))
+                wires[-1].send_pieces(piece for index in indices for piece in request(index))
+            replies = {
+                index: (receive(wire, index), wire.node)
+                for wire in wires
+                for index in shares[wire.node]
+            }
+        except BaseException:
+            for wire in wires:
+                server.discard(wire)
+            raise
+        for wire in wires:
+            server.give_back(wire)
+        results = []
+        for index in window:
+            reply, node = replies[index]
+            if isinstance(reply, ErrorReply) and str(reply).startswith("ASK "):
+                reply = follow(reply, index, timeout)
+            results.append(server.checked(reply, node))
+        return results
+
+    return server.retrying(action, deadline)

@@ -1,0 +1,74 @@
+"""Names of keys, channels and files. Users' text is escaped, so it has no meaning in any."""
+
+import contextlib
+import os
+import re
+from urllib.parse import quote, unquote
+
+from rl_transport._arguments import text
+
+MAX_NAME = 4096
+
+
+def escape(name: str) -> str:
+    """One word with no separator, brace or wildcard in it. A lone % stands for the empty name."""
+    return quote(name, safe="", errors="surrogatepass") or "%"
+
+
+def unescape(word: str | bytes) -> str:
+    return "" if word in ("%", b"%") else unquote(word, errors="surrogatepass")
+
+
+def checked_name(what: str, name: str) -> str:
+    if len(text(what, name)) > MAX_NAME:
+        raise ValueError(f"{what} has {len(name)} characters; the limit is {MAX_NAME}")
+    return name
+
+
+class RunKeys:
+    """Records share the run's hash tag. Chunks have none, so they spread over all shards."""
+
+    def __init__(self, run: str) -> None:
+        word = escape(run).encode()
+        self.prefix = b"rlt:{%b}:" % word
+        self.chunk_prefix = b"rlt:%b:chunk:" % word
+        # The second key never exists. While the run's slot moves between shards, Redis therefore
+        # answers TRYAGAIN to every script, instead of running one on half of its keys.
+        self.declared = (self.prefix + b"run", self.prefix + b"absent")
+
+
+RUN_KEY_PATTERN = b"rlt:{*}:run"
+
+
+def run_of(key: bytes) -> str | None:
+    match = re.fullmatch(rb"rlt:\{([^{}]+)\}:run", key)
+    return unescape(match[1]) if match else None
+
+
+def shm_directory() -> str:
+    return os.environ.get("RL_TRANSPORT_SHM_DIR") or "/dev/shm"
+
+
+def file_prefix(epoch: str) -> str:
+    """Files are named by a run's random epoch, since two servers may have runs of one name."""
+    return f"rlt-{epoch}-"
+
+
+def run_files(epoch: str) -> list[str]:
+    """The names of a run's files on this host, less their prefix."""
+    prefix = file_prefix(epoch)
+    try:
+        names = os.listdir(shm_directory())
+    except OSError:
+        return []
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def file_path(epoch: str, name: str) -> str:
+    return os.path.join(shm_directory(), file_prefix(epoch) + name)
+
+
+def remove_files(epoch: str, names: list[str]) -> None:
+    for name in names:
+        with contextlib.suppress(OSError):  # already gone, or another user's
+            os.unlink(file_path(epoch, name))

@@ -1,0 +1,213 @@
+"""Calls that ride out an outage. Everything sent through here must be safe to repeat."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from rl_transport._errors import Full, Overdue, TransportError, Unavailable
+from rl_transport._fork import reset_in_children
+from rl_transport._server.address import Address, Node
+from rl_transport._server.script import Script
+from rl_transport._server.topology import Topology, server_info
+from rl_transport._server.wire import ErrorReply, Wire, login_refused
+from rl_transport._text import duration, log
+
+T = TypeVar("T")
+
+SOCKET_TIMEOUT = 10.0
+_IDLE_WIRES = 8
+_PASSING = (
+    "ASK ",
+    "BUSY ",
+    "CLUSTERDOWN",
+    "LOADING",
+    "MASTERDOWN",
+    "MOVED ",
+    "NOREPLICAS",
+    "READONLY",
+    "TRYAGAIN",
+)
+
+
+class Server:
+    def __init__(self, address: Address, reconnect_timeout: float) -> None:
+        self.address = address
+        self.reconnect_timeout = reconnect_timeout
+        self.topology = Topology(address)
+        self._idle: defaultdict[Node, deque[Wire]] = defaultdict(deque)
+        self._wires: set[Wire] = set()
+        self._away_since: float | None = None
+        self._last_failure = 0.0
+        self._warned = 0.0
+        self._closed = False
+        reset_in_children(self)
+
+    def retrying(
+        self,
+        action: Callable[[float], T],
+        deadline: float = math.inf,
+        patience: float | None = None,
+    ) -> T:
+        """Repeat `action(socket timeout)` for as long as it raises OSError and time is left."""
+        patience = self.reconnect_timeout if patience is None else patience
+        failures = 0
+        while True:
+            started = time.monotonic()
+            allowed = min(patience, deadline - started)
+            timeout = SOCKET_TIMEOUT if allowed >= SOCKET_TIMEOUT else int(max(allowed, 2))
+            if self._closed:
+                raise ValueError("the run is closed")
+            try:
+                if self.topology.stale:
+                    self.topology.refresh(timeout)
+                result = action(timeout)
+            except TransportError:
+                raise
+            except OSError as error:
+                cause = str(error) or type(error).__name__
+            else:
+                self._away_since = None
+                return result
+            self.topology.stale = True
+            self._drop_idle()
+            failures += 1
+            self._note_failure(cause, started, timeout, deadline, patience, failures)
+            time.sleep(min(0.25, 0.01 * (2 ** min(failures - 1, 8) - 1)))
+
+    def _note_failure(
+        self,
+        cause: str,
+        started: float,
+        timeout: float,
+        deadline: float,
+        patience: float,
+        failures: int,
+    ) -> None:
+        now = time.monotonic()
+        since = self._away_since
+        # A long gap means that this process was paused or idle, which says nothing of the server.
+        if since is None or now - self._last_failure > 3 * SOCKET_TIMEOUT:
+            since = self._away_since = max(started, now - timeout)
+        self._last_failure = now
+        if failures == 1 and now - started < timeout:  # an idle connection may just have gone stale
+            return
+        message = f"cannot reach Redis at {self.address} for {duration(now - since)}: {cause}"
+        if now - since >= patience:
+            raise Unavailable(message)
+        if now >= deadline:
+            raise Overdue(message)
+        if now - since > 5 and now - self._warned > 30:
+            self._warned = now
+            log.warning("%s; still trying for %s", message, duration(patience - (now - since)))
+
+    def short_deadline(self) -> float:
+        """For calls on the way out, which share a few seconds if the server is away."""
+        return (self._away_since or time.monotonic()) + 3.0
+
+    def take(self, node: Node, timeout: float) -> Wire:
+        try:
+            wire = self._idle[node].pop()
+        except IndexError:
+            wire = Wire(self.address, node, timeout)
+            self._wires.add(wire)
+        wire.set_timeout(timeout)
+        return wire
+
+    def give_back(self, wire: Wire) -> None:
+        """Only for a wire whose replies have all been read."""
+        if self._closed or len(self._idle[wire.node]) >= _IDLE_WIRES:
+            self.discard(wire)
+        else:
+            self._idle[wire.node].append(wire)
+
+    def discard(self, wire: Wire) -> None:
+        self._wires.discard(wire)
+        wire.close()
+
+    def on(self, node: Node, timeout: float, talk: Callable[[Wire], T]) -> T:
+        wire = self.take(node, timeout)
+        try:
+            result = talk(wire)
+        except BaseException:
+            self.discard(wire)
+            raise
+        self.give_back(wire)
+        return result
+
+    def checked(self, reply: Any, node: Node) -> Any:
+        """Turn an error reply into OSError if it may pass, and else into one of our errors."""
+        if not isinstance(reply, ErrorReply):
+            return reply
+        message = str(reply).removeprefix("ERR ")
+        if message.startswith(_PASSING):
+            raise ConnectionError(message)
+        if "OOM command not allowed" in message:
+            raise Full(
+                f"Redis at {node} has reached its maxmemory, so nothing was stored. Raise "
+                "maxmemory, or lower max_bytes so that writers wait before this point"
+            )
+        if message.startswith("NOAUTH"):
+            raise login_refused(node)
+        raise Unavailable(f"Redis at {node} refused a command: {message[:300]}")
+
+    def run(
+        self, script: Script, keys: tuple[bytes, ...], arguments: list[Any], deadline: float
+    ) -> Any:
+        def talk(wire: Wire) -> Any:
+            reply = wire.call(b"EVALSHA", script.sha, len(keys), *keys, *arguments)
+            if isinstance(reply, ErrorReply) and "NOSCRIPT" in str(reply):
+                reply = wire.call(b"EVAL", script.source, len(keys), *keys, *arguments)
+            return reply
+
+        def action(timeout: float) -> Any:
+            node = self.topology.node_for(keys[0])
+            return self.checked(self.on(node, timeout, talk), node)
+
+        return self.retrying(action, deadline)
+
+    def info(self, key: bytes, *sections: str) -> dict[str, str]:
+        """INFO of the node that holds `key`."""
+        return self.retrying(
+            lambda timeout: self.on(
+                self.topology.node_for(key), timeout, lambda wire: server_info(wire, *sections)
+            )
+        )
+
+    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
+        """Pages of the keys that match, from every shard."""
+        for node in self.retrying(lambda timeout: self.topology.masters):
+            cursor = b"0"
+            while True:
+                cursor, keys = self._scan_page(node, cursor, pattern)
+                if keys:
+                    yield keys
+                if cursor == b"0":
+                    break
+
+    def _scan_page(self, node: Node, cursor: bytes, pattern: bytes) -> Any:
+        def action(timeout: float) -> Any:
+            target = node if self.topology.sharded else self.topology.masters[0]
+            command = ("SCAN", cursor, "MATCH", pattern, "COUNT", 1000)
+            return self.checked(self.on(target, timeout, lambda wire: wire.call(*command)), target)
+
+        return self.retrying(action)
+
+    def _drop_idle(self) -> None:
+        for wires in list(self._idle.values()):
+            try:
+                while True:
+                    self.discard(wires.pop())
+            except IndexError:
+                continue
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def _after_fork(self) -> None:
+        for wire in self._wires:
+            wire.close()
+        self._wires.clear()
+        self._idle.clear()

@@ -1,0 +1,88 @@
+"""Which node serves a key: the only one, Sentinel's master, or a shard of a cluster."""
+
+import binascii
+import re
+from contextlib import closing
+
+from rl_transport._errors import Unavailable
+from rl_transport._server.address import Address, Node
+from rl_transport._server.wire import ErrorReply, Wire, login_refused
+
+OLDEST_SERVER = (7, 0)
+SLOTS = 16384
+
+
+def slot_of(key: bytes) -> int:
+    tag = re.search(rb"\{([^}]*)\}", key)
+    return binascii.crc_hqx(tag[1] if tag and tag[1] else key, 0) % SLOTS
+
+
+def server_info(wire: Wire, *sections: str) -> dict[str, str]:
+    """INFO as a dict; empty where the command is missing (fakeredis) or not permitted."""
+    reply = wire.call("INFO", *sections)
+    if isinstance(reply, ErrorReply):
+        if str(reply).startswith("NOAUTH"):
+            raise login_refused(wire.node)
+        if str(reply).startswith("BUSY"):
+            raise ConnectionError(str(reply))
+        return {}
+    lines = reply.decode(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+class Topology:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._slots: list[Node] = []
+        self.masters: list[Node] = []
+        self.info: dict[str, str] = {}
+        self.sharded = False
+        self.stale = True
+
+    def node_for(self, key: bytes) -> Node:
+        return self._slots[slot_of(key)] if self.sharded else self.masters[0]
+
+    def refresh(self, timeout: float) -> None:
+        """Ask the first node that answers. Raises OSError if none does."""
+        known = [*self.masters, *self._address.nodes] if self.sharded else self._address.nodes
+        failure: OSError = ConnectionError("no node is known")
+        for node in dict.fromkeys(known):
+            try:
+                self._learn_from(self._master(node, timeout), timeout)
+            except OSError as error:
+                failure = error
+            else:
+                self.stale = False
+                return
+        raise failure
+
+    def _master(self, node: Node, timeout: float) -> Node:
+        service = self._address.service
+        if service is None:
+            return node
+        with closing(Wire(self._address, node, timeout, to_sentinel=True)) as wire:
+            reply = wire.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+        if isinstance(reply, ErrorReply) or not reply:
+            raise Unavailable(f"{node} names no master for {service!r}: {reply or 'it knows none'}")
+        return Node(reply[0].decode(), int(reply[1]))
+
+    def _learn_from(self, node: Node, timeout: float) -> None:
+        with closing(Wire(self._address, node, timeout)) as wire:
+            info = server_info(wire)
+            version = info.get("redis_version")
+            if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_SERVER:
+                raise Unavailable(f"{node} runs Redis {version}; 7.0 or later is needed")
+            if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+                raise Unavailable(f"{node} is a Sentinel; use redis+sentinel://{node}/service")
+            ranges = wire.call("CLUSTER", "SLOTS") if info.get("cluster_enabled") != "0" else None
+        self.info = info
+        if not isinstance(ranges, list):
+            if info.get("cluster_enabled") == "1":
+                raise ConnectionError(f"the cluster does not list its slots: {ranges}")
+            self.masters = [node]
+            return
+        slots = [node] * SLOTS
+        for first, last, (host, port, *_), *_ in ranges:
+            owner = Node(host.decode() if host and host != b"?" else node.host, port)
+            slots[first : last + 1] = [owner] * (last + 1 - first)
+        self._slots, self.masters, self.sharded = slots, list(dict.fromkeys(slots)), True

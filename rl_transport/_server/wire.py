@@ -1,0 +1,166 @@
+"""One connection. redis-py opens it and logs in; from then on the socket is used directly.
+
+That saves half the cost of a small call, lets payloads be read straight into their final memory,
+and means that nothing is ever sent again behind our back.
+"""
+
+import os
+import socket
+import ssl
+from collections.abc import Iterable
+from typing import Any
+
+import hiredis
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from rl_transport._errors import Unavailable
+from rl_transport._server.address import Address, Node
+
+ErrorReply = hiredis.ReplyError
+
+_JOINED_BYTES = 256 * 2**10
+
+
+def pack(*command: Any) -> bytes:
+    return bytes(hiredis.pack_command(command))
+
+
+class Wire:
+    """Raises OSError for whatever may pass, and Unavailable for a refusal that will not."""
+
+    def __init__(
+        self, address: Address, node: Node, timeout: float, *, to_sentinel: bool = False
+    ) -> None:
+        self.node = node
+        self._timeout = timeout
+        self._socket = _open_socket(address, node, timeout, to_sentinel)
+        self._parser: Any = hiredis.Reader()
+        self._scratch = bytearray(2**16)
+        self._stream: Any = None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        """Close without a shutdown, so that it is harmless in a forked child."""
+        descriptor = self._socket.detach()
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def set_timeout(self, timeout: float) -> None:
+        if timeout != self._timeout:
+            self._timeout = timeout
+            self._socket.settimeout(timeout)
+
+    def send(self, data: Any) -> None:
+        view = memoryview(data)
+        while view:  # unlike sendall, this gives each step its own timeout
+            view = view[self._socket.send(view) :]
+
+    def send_pieces(self, pieces: Iterable[Any]) -> None:
+        """Send large pieces from where they lie, and small ones joined."""
+        joined = bytearray()
+        for piece in pieces:
+            if len(piece) < _JOINED_BYTES:
+                joined += memoryview(piece)
+                if len(joined) < _JOINED_BYTES:
+                    continue
+                piece = b""
+            self.send(joined)
+            joined = bytearray()
+            self.send(piece)
+        self.send(joined)
+
+    def receive(self) -> Any:
+        """The next reply. An error reply is returned, not raised."""
+        while (reply := self.parsed()) is False:
+            self.fill()
+        return reply
+
+    def parsed(self) -> Any:
+        """A reply that has already arrived whole, or False."""
+        try:
+            return self._parser.gets()
+        except hiredis.ProtocolError:
+            raise Unavailable(f"what answers at {self.node} is not a Redis server") from None
+
+    def fill(self) -> None:
+        count = self._socket.recv_into(self._scratch)
+        if not count:
+            raise ConnectionError("the server closed the connection")
+        self._parser.feed(self._scratch, 0, count)
+
+    def call(self, *command: Any) -> Any:
+        self.send(hiredis.pack_command(command))
+        return self.receive()
+
+    def receive_into(self, target: memoryview) -> Any:
+        """Read the reply to an MGET of one key. Returns whether it filled `target` exactly."""
+        if self._stream is None:
+            self._stream = self._socket.makefile("rb")
+        line = self._line()
+        if line.startswith(b"-"):
+            return ErrorReply(line[1:].decode(errors="replace"))
+        length = int(self._line()[1:])
+        if length < 0:
+            return False
+        fits = length == len(target)
+        if fits:
+            self._stream.readinto(target)
+        else:
+            self._stream.read(length)
+        self._line()
+        return fits
+
+    def _line(self) -> bytes:
+        line: bytes = self._stream.readline()
+        if not line.endswith(b"\r\n"):
+            raise ConnectionError("the server closed the connection")
+        return line[:-2]
+
+
+def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool) -> socket.socket:
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "retry": Retry(NoBackoff(), 0),
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        **(address.sentinel_login if to_sentinel else {"db": address.db, **address.login}),
+    }
+    try:
+        kind: Any = redis.Connection if address.tls is None else redis.SSLConnection
+        if node.port is None:
+            kind = redis.UnixDomainSocketConnection
+            options.update(path=node.host)
+        else:
+            options.update(address.tls or {}, host=node.host, port=node.port, socket_keepalive=True)
+        connection = kind(**options)
+        connection.connect()
+        opened: socket.socket = connection._sock
+        connection._sock = None  # or redis-py would shut it down when it is collected
+        return opened
+    except redis.AuthenticationError:
+        problem: Exception = login_refused(node)
+    except redis.InvalidResponse:
+        problem = Unavailable(f"what answers at {node} is not a Redis server")
+    except (redis.ConnectionError, redis.TimeoutError) as error:
+        if isinstance(error.__context__, ssl.SSLCertVerificationError):
+            problem = Unavailable(f"the certificate of {node} is not trusted: {error.__context__}")
+        else:
+            problem = ConnectionError(str(error))
+    except redis.RedisError as error:
+        if str(error).startswith("BUSY"):
+            problem = ConnectionError(str(error))
+        else:
+            reason = str(error).partition(", with args")[0]  # the rest would quote a password
+            problem = Unavailable(f"{node} refused the connection: {reason}")
+    raise problem
+
+
+def login_refused(node: Node) -> Unavailable:
+    return Unavailable(
+        f"authentication failed at {node}: the URL's password or user name is wrong or missing, "
+        "or the server has none"
+    )
