@@ -1,0 +1,78 @@
+"""What every benchmark shares: a server, systems measured in turn, and a table of ratios."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import redis
+
+PROCESSES = multiprocessing.get_context("spawn")
+
+
+@contextlib.contextmanager
+def redis_server() -> Iterator[str]:
+    """A real server on loopback TCP, without persistence. Yields its URL."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    program = shutil.which("redis-server") or shutil.which("valkey-server") or "redis-server"
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        subprocess.Popen(command, cwd=directory, stdout=subprocess.DEVNULL) as process,
+    ):
+        try:
+            url = f"redis://127.0.0.1:{port}"
+            while True:
+                with contextlib.suppress(redis.ConnectionError), redis.from_url(url) as client:
+                    version = client.info()["redis_version"]
+                    break
+                if process.poll() is not None:
+                    raise RuntimeError(f"{program} did not start")
+                time.sleep(0.02)
+            print(f"{os.cpu_count()} cores, Redis {version}, Python {sys.version.split()[0]}")
+            yield url
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def clean_slate(url: str) -> Iterator[None]:
+    """One measurement leaves nothing for the next, though its processes are killed."""
+    with tempfile.TemporaryDirectory(prefix="rlt-benchmark-", dir="/dev/shm") as directory:
+        os.environ["RL_TRANSPORT_SHM_DIR"] = directory
+        try:
+            yield
+        finally:
+            with redis.from_url(url, socket_timeout=None) as client:
+                client.flushall()
+
+
+def in_turn(systems: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Rates drift on a shared machine, so only those of one round are compared."""
+    rates: dict[str, list[float]] = {name: [] for name in systems}
+    for _ in range(rounds):
+        for name, measure in systems.items():
+            rates[name].append(measure())
+    return rates
+
+
+def report(title: str, unit: str, rates: Mapping[str, list[float]], peers: list[str]) -> None:
+    """Each system's median rate, and the median of its round-by-round ratio to each peer."""
+    peers = [peer for peer in peers if peer in rates]
+    width = max(map(len, [title, *rates]))
+    print(f"\n{title:<{width}}  {unit:>12}" + "".join(f"  x {peer}" for peer in peers))
+    for name, own in rates.items():
+        line = f"{name:<{width}}  {statistics.median(own):>12,.{1 if max(own) < 100 else 0}f}"
+        for peer in peers if name not in peers else ():
+            ratio = statistics.median(a / b for a, b in zip(own, rates[peer], strict=True))
+            line += f"  {ratio:>{len(peer) + 2}.2f}"
+        print(line, flush=True)

@@ -1,0 +1,110 @@
+"""The systems to compare with. Each has a producer, and a consumer that yields batches."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import redis
+
+from scripts.benchmarks.harness import PROCESSES
+from scripts.benchmarks.workloads import Episode, Workload
+
+
+class System(Protocol):
+    def produce(self) -> None:
+        """Hand over one episode per call, for ever."""
+
+    def consume(self) -> Iterator[list[Episode]]:
+        """A batch is acknowledged, where the system has that, when the next is asked for."""
+
+
+@dataclass
+class PubSub:
+    """One pickled episode in reply to each request."""
+
+    url: str
+    workload: Workload
+
+    def produce(self) -> None:
+        client = redis.from_url(self.url, socket_timeout=None)
+        requests = client.pubsub(ignore_subscribe_messages=True)
+        requests.subscribe("requests")
+        for _, episode in zip(requests.listen(), self.workload.episodes(), strict=False):
+            client.publish("replies", pickle.dumps(episode, protocol=5))
+
+    def consume(self) -> Iterator[list[Episode]]:
+        client = redis.from_url(self.url, socket_timeout=None)
+        replies = client.pubsub(ignore_subscribe_messages=True)
+        replies.subscribe("replies")
+        while not client.publish("requests", 0):
+            time.sleep(0.01)
+        for reply in replies.listen():
+            yield [pickle.loads(reply["data"])]
+            client.publish("requests", 0)
+
+
+@dataclass
+class RedisList:
+    """Pickles in a list, popped in batches and never acknowledged."""
+
+    url: str
+    workload: Workload
+
+    def produce(self) -> None:
+        client = redis.from_url(self.url, socket_timeout=None)
+        for episode in self.workload.episodes():
+            length = client.rpush("episodes", pickle.dumps(episode, protocol=5))
+            while length >= self.workload.depth:
+                time.sleep(0.001)
+                length = client.llen("episodes")
+
+    def consume(self) -> Iterator[list[Episode]]:
+        client = redis.from_url(self.url, socket_timeout=None)
+        while True:
+            _, popped = client.blmpop(0, 1, "episodes", direction="LEFT", count=self.workload.batch)
+            yield [pickle.loads(data) for data in popped]
+
+
+class ProcessQueue:
+    def __init__(self, url: str, workload: Workload) -> None:
+        self.workload = workload
+        self.queue: Any = PROCESSES.Queue(workload.depth)
+
+    def produce(self) -> None:
+        for episode in self.workload.episodes():
+            self.queue.put(episode)
+
+    def consume(self) -> Iterator[list[Episode]]:
+        while True:
+            yield [self.queue.get()]
+
+
+class TorchQueue(ProcessQueue):
+    """Tensors, which importing torch.multiprocessing makes a queue move into shared memory."""
+
+    def __init__(self, url: str, workload: Workload) -> None:
+        self.workload = workload
+        self.queue = PROCESSES.Queue(min(workload.depth, 64))  # each tensor takes a descriptor
+
+    def produce(self) -> None:
+        import torch.multiprocessing
+
+        torch.set_num_threads(1)
+        for episode in self.workload.episodes():
+            self.queue.put({name: torch.from_numpy(array) for name, array in episode.items()})
+
+    def consume(self) -> Iterator[list[Episode]]:
+        import torch.multiprocessing
+
+        torch.set_num_threads(1)
+        return super().consume()
+
+
+PEERS = {
+    "pub/sub": PubSub,
+    "Redis list": RedisList,
+    "mp.Queue": ProcessQueue,
+    "torch.mp.Queue": TorchQueue,
+}
