@@ -2,7 +2,14 @@
 
 import click
 
+from rl_transport._cli.common import Commands
+from rl_transport._cli.demo.command import run_demo
 
-@click.group()
+
+@click.group(cls=Commands)
+@click.version_option(package_name="rl_transport")
 def main() -> None:
     """Carry reinforcement-learning rollouts and weights over Redis."""
+
+
+main.add_command(run_demo)

@@ -1,0 +1,1 @@
+"""`rl-transport demo`: a trainer and worker processes solve CartPole."""
