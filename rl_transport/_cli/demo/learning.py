@@ -14,6 +14,8 @@ _DISCOUNT = 0.99
 _TRACE_DECAY = 0.97
 _STEP_DIVERGENCE = 0.01
 """The mean KL divergence between the policy before an update and the one after."""
+_DAMPING = 0.01
+"""Without it, noise gives the cart's position a large weight early on, and some seeds stall."""
 
 
 def untrained_policy() -> Array:
@@ -76,6 +78,6 @@ def improved(policy: Array, episodes: Sequence[Episode]) -> Array:
     advantages = _advantages(episodes)
     gradient = observations.T @ ((actions - chances) * (advantages - advantages.mean()))
     fisher = (observations.T * chances * (1 - chances)) @ observations / len(actions)
-    direction = np.linalg.solve(fisher + 1e-8 * np.eye(len(policy)), gradient)
+    direction = np.linalg.solve(fisher + _DAMPING * np.eye(len(policy)), gradient)
     length = np.sqrt(2 * _STEP_DIVERGENCE / (direction @ fisher @ direction + 1e-12))
     return np.asarray(policy + length * direction)
