@@ -1,0 +1,3 @@
+from tests.commands import launch
+
+__all__ = ["launch"]
