@@ -1,0 +1,32 @@
+"""Every ```python block in the documentation is a whole program. Fragments are marked ```py."""
+
+import re
+import sys
+import textwrap
+
+import pytest
+
+from tests.commands import ROOT, launch
+
+__all__ = ["launch"]
+
+BLOCK = re.compile(r"^ *```python\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+
+
+def programs():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for index, block in enumerate(BLOCK.findall(page.read_text()), 1):
+            yield pytest.param(textwrap.dedent(block), id=f"{page.name}-{index}")
+
+
+def test_the_documentation_has_programs():
+    assert list(programs())
+
+
+@pytest.mark.parametrize("program", list(programs()))
+def test_a_block_runs_by_itself(program, launch, start_redis, tmp_path):
+    path = tmp_path / "example.py"
+    path.write_text(program)
+    command = launch(sys.executable, path, RL_TRANSPORT_URL=start_redis().url)
+    command.ends()
+    assert "Traceback" not in command.errors
