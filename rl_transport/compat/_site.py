@@ -1,0 +1,68 @@
+"""Where an adapter's objects live, and the one connection that a process has to that place."""
+
+import dataclasses
+import os
+import threading
+
+import rl_transport as rt
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The arguments of `connect`. It pickles and forks freely, as it holds no connection."""
+
+    url: str | None = dataclasses.field(default=None, repr=False)  # it may hold a password
+    run: str = "default"
+    allow_pickle: bool = False
+    heartbeat_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.url, str | None):
+            raise TypeError(f"url must be a str or None, not {type(self.url).__name__}")
+        if not isinstance(self.run, str):
+            raise TypeError(f"run must be the run's name, not a {type(self.run).__name__}")
+        if self.url is None:  # the process that unpickles this may have another environment
+            object.__setattr__(self, "url", os.environ.get("RL_TRANSPORT_URL") or None)
+
+    def connect(self) -> rt.Run:
+        """This process's member of the run. It is shared, so close handles and not the run."""
+        with _lock:
+            if self not in _runs:
+                _runs[self] = rt.connect(
+                    self.url,
+                    self.run,
+                    allow_pickle=self.allow_pickle,
+                    heartbeat_timeout=self.heartbeat_timeout,
+                )
+            return _runs[self]
+
+    def disconnect(self) -> None:
+        """Close this process's member with all its handles. The next `connect` joins anew."""
+        with _lock:
+            run = _runs.pop(self, None)
+        if run is not None:
+            run.close()
+
+
+# A run stays usable in a forked child, where it becomes a new member by itself. A lock does not.
+_runs: dict[Site, rt.Run] = {}
+_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dataclasses.dataclass
+class Installation:
+    """What one adapter's `install` was told in this process."""
+
+    site: Site | None = None
+
+    def current(self) -> Site:
+        """The installed site, or else the default run on the default server."""
+        return self.site or Site()
