@@ -1,6 +1,7 @@
 """Carries reinforcement-learning rollouts to trainers, and weights back, over Redis."""
 
 from rl_transport._codec import register_type
+from rl_transport._collate import collate
 from rl_transport._episodes import RolloutPublisher, TrainerFetcher
 from rl_transport._errors import (
     CodecError,
@@ -37,6 +38,7 @@ __all__ = [
     "Unavailable",
     "Weights",
     "WorkerFailed",
+    "collate",
     "connect",
     "local_server",
     "register_type",
