@@ -4,7 +4,7 @@ import functools
 import math
 import pickle
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,13 +12,14 @@ import msgpack
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
+from rl_transport._codec import composites, gpu, registry
 from rl_transport._codec import frame as f
-from rl_transport._codec import gpu, registry
 from rl_transport._errors import CodecError, Damaged
 
 _CACHED_HEADER = 64 * 2**10
 _SCALARS = {type(None), bool, int, float, str, bytes}
-_DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[\w{1,12}\])?")
+_DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[(?!0)\w{1,12}\])?")
+_MAX_COLLISIONS = 1000
 
 
 class _Source:
@@ -82,6 +83,11 @@ class _Plan:
         self._end += -self._end % f.SECTION_ALIGNMENT
         self._gpu_end = 0
         self._copied = 0
+        # msgpack makes room for each array's stated length at once. Skipping allocates nothing,
+        # and proves that the elements are there.
+        scanner = msgpack.Unpacker(max_buffer_size=len(header))
+        scanner.feed(header)
+        scanner.skip()
         tree = msgpack.unpackb(
             header, use_list=False, unicode_errors="surrogatepass", max_map_len=0, max_ext_len=0
         )
@@ -126,22 +132,31 @@ class _Plan:
             plain = list(zip(keys, builders, strict=True))
             return lambda source: {key: build(source) for key, build in plain}
         pairs = list(zip(key_builders, builders, strict=True))
-        return lambda source: kind([(key(source), build(source)) for key, build in pairs])
+
+        def build(source: _Source) -> Any:
+            entries = [(key(source), value(source)) for key, value in pairs]
+            if len(entries) > _MAX_COLLISIONS:  # keys of one hash take quadratic time to insert
+                hashes = Counter(hash(key) for key, _ in entries)
+                if max(hashes.values()) > _MAX_COLLISIONS:
+                    raise ValueError(f"over {_MAX_COLLISIONS} keys of a dict have the same hash")
+            return kind(entries)
+
+        return build
 
     def _dtype(self, node: Any, depth: int) -> Any:
         if type(node) is str and _DTYPE.fullmatch(node):
             return np.dtype(node)
         description = self._node(node, depth - 1)(_Source(b"", False, False, None, None))
-        if type(description) is not list or (dtype := descr_to_dtype(description)).hasobject:
+        if type(description) is not list or not _is_plain(description):
             raise ValueError("an array has no valid dtype")
-        return dtype
+        return descr_to_dtype(description)
 
     def array(self, depth: int, dtype_node: Any, shape: Any) -> _Builder:
         dtype = self._dtype(dtype_node, depth)
         size = _count(shape) * dtype.itemsize
         start = self._claim(size).start
         # Someone who keeps only the rewards should not thereby keep the pixels.
-        small = size <= 64 * 2**10 and self._copied < 4 * 2**20
+        small = 0 < size <= 64 * 2**10 and self._copied < 4 * 2**20
         self._copied += size * small
 
         def build(source: _Source) -> Any:
@@ -149,6 +164,9 @@ class _Plan:
             if source.shared:
                 array.flags.writeable = False
             elif small and self.size > 2**20:
+                if dtype.names:  # as bytes, for a field can have countless empty elements
+                    flat = np.ndarray(size, np.uint8, source.data, start)
+                    return np.ndarray(shape, dtype, flat.copy())
                 return array.copy()
             return array
 
@@ -186,7 +204,7 @@ class _Plan:
                 tensor = flat.view(dtype).reshape(shape)
             device = source.device
             if device is None and uuid is not None:
-                device = gpu.visible().get(uuid)
+                device = gpu.visible().get(uuid, "cpu")
             try:
                 return tensor if device is None else gpu.move(tensor, device)
             except (RuntimeError, AssertionError) as error:
@@ -211,10 +229,12 @@ class _Plan:
         return lambda source: value
 
     def registered(self, depth: int, name: Any, state: Any) -> _Builder:
+        if type(name) is not str:
+            raise ValueError("a registered type has no name")
         build_state = self._node(state, depth)
 
         def build(source: _Source) -> Any:
-            known = registry.by_name.get(name)
+            known = registry.by_name.get(name) or composites.by_name.get(name)
             if known is None:
                 raise CodecError(f"the value holds a {name!r}; call register_type for it here too")
             fields = build_state(source)
@@ -263,10 +283,28 @@ _NODES: dict[int, Callable[..., _Builder]] = {
 _cached_plan = functools.lru_cache(maxsize=64)(_Plan)
 
 
+def _is_plain(description: Any) -> bool:
+    """Whether a dtype has only the spellings that a writer uses. Some others crash NumPy."""
+    if type(description) is list:
+        return all(
+            type(field) is tuple and _is_plain(field[1]) and all(map(_is_shape, field[2:]))
+            for field in description
+        )
+    if type(description) is tuple:  # an element type and a shape
+        return _is_plain(description[0]) and _is_shape(description[1])
+    return type(description) is str and _DTYPE.fullmatch(description) is not None
+
+
+def _is_shape(shape: Any) -> bool:
+    return (
+        type(shape) is tuple
+        and len(shape) <= 64
+        and all(type(length) is int and length >= 0 for length in shape)
+    )
+
+
 def _count(shape: Any) -> int:
-    if type(shape) is not tuple or len(shape) > 64:
-        raise ValueError("an array has no valid shape")
-    if any(type(length) is not int or length < 0 for length in shape):
+    if not _is_shape(shape):
         raise ValueError("an array has no valid shape")
     return int(math.prod(shape))
 

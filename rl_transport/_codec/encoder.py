@@ -9,8 +9,8 @@ import msgpack
 import numpy as np
 from numpy.lib.format import dtype_to_descr
 
+from rl_transport._codec import composites, gpu, registry
 from rl_transport._codec import frame as f
-from rl_transport._codec import gpu, registry
 from rl_transport._errors import CodecError
 from rl_transport._text import amount
 
@@ -101,7 +101,7 @@ class _Walk:
             return f.PLAIN_LIST, value
         if kind is list or kind is tuple:
             return f.LIST if kind is list else f.TUPLE, self._children(enumerate(value), depth)
-        if known := registry.by_type.get(kind):
+        if known := registry.by_type.get(kind) or composites.for_type(kind):
             try:
                 state = known.encode(value)
             except Exception as error:
@@ -135,7 +135,10 @@ class _Walk:
         """The node for a dtype, or None if its elements are not plain bytes."""
         if dtype.hasobject or dtype.kind not in "biufcmMSUV" or dtype.isbuiltin == 2:
             return None
-        return self.node(dtype_to_descr(dtype), depth) if dtype.names else dtype.str
+        try:
+            return self.node(dtype_to_descr(dtype), depth) if dtype.names else dtype.str
+        except ValueError:  # its fields overlap or are out of order
+            return None
 
     def _array(self, array: Any, depth: int) -> Any:
         dtype = _dtype_names.get(array.dtype) or self._dtype(array.dtype, depth)
@@ -144,7 +147,7 @@ class _Walk:
         if array.nbytes < 4096:
             self._add(array.tobytes())
         elif array.nbytes > f.MAX_FRAME:
-            raise _Refused(f"it takes {amount(array.nbytes)}; the limit is {amount(f.MAX_FRAME)}")
+            raise _too_large(array.nbytes)
         elif array.flags.c_contiguous:
             self._add(array.reshape(-1).view(np.uint8))
         else:
@@ -160,9 +163,13 @@ class _Walk:
 
     def _tensor(self, tensor: Any, torch: Any) -> Any:
         if tensor.layout is not torch.strided or tensor.is_nested:
-            return self._pickled(tensor, f"a nested or sparse tensor ({tensor.layout})")
+            return self._pickled(
+                tensor, f"a sparse tensor, or a nested one that is not jagged ({tensor.layout})"
+            )
         if tensor.is_quantized or tensor.is_meta:
             return self._pickled(tensor, "a quantized or meta tensor")
+        if (size := tensor.numel() * tensor.element_size()) > f.MAX_FRAME:
+            raise _too_large(size)
         uuid = gpu.uuid_of(tensor)
         if tensor.numel():
             dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -186,6 +193,10 @@ class _Walk:
             return f.PICKLE, self._add(pickle.dumps(value, protocol=5))
         except Exception as error:
             raise _Refused(f"pickling {what} raised {error!r}") from error
+
+
+def _too_large(size: int) -> _Refused:
+    return _Refused(f"it takes {amount(size)}; the limit is {amount(f.MAX_FRAME)}")
 
 
 def _all_small_numbers(values: list[Any]) -> bool:
