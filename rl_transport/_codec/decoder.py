@@ -232,16 +232,17 @@ class _Plan:
         if type(name) is not str:
             raise ValueError("a registered type has no name")
         build_state = self._node(state, depth)
+        shown = repr(name[:200])
 
         def build(source: _Source) -> Any:
             known = registry.by_name.get(name) or composites.by_name.get(name)
             if known is None:
-                raise CodecError(f"the value holds a {name!r}; call register_type for it here too")
+                raise CodecError(f"the value holds a {shown}; call register_type for it here too")
             fields = build_state(source)
             try:
                 return known.decode(fields)
             except Exception as error:
-                raise CodecError(f"decoding a {name!r} raised {error!r}") from error
+                raise CodecError(f"decoding a {shown} raised {repr(error)[:2000]}") from error
 
         return build
 

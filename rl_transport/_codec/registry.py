@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rl_transport._arguments import text
@@ -58,7 +59,8 @@ def _by_fields(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
 
     def decode(fields: dict[str, Any]) -> Any:
         if set(fields) != set(names):
-            raise ValueError(f"the writer's class has the fields {list(fields)}, this one {names}")
+            theirs = [key[:80] if type(key) is str else "?" for key in islice(fields, 100)]
+            raise ValueError(f"the writer's class has the fields {theirs}, this one {names}")
         if is_tuple:
             return cls(**fields)
         instance = object.__new__(cls)  # __post_init__ has already run, in the writer

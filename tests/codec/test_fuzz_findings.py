@@ -7,12 +7,14 @@ import tracemalloc
 import msgpack
 import numpy as np
 import pytest
+import torch
 
 import rl_transport as rt
 from rl_transport._codec import decode, encode
 from rl_transport._codec import frame as layout
 from rl_transport._payload.record import Labels, pack_record, unpack_record
 from tests.codec.compare import fingerprint, round_trip
+from tests.codec.strategies import Span
 from tests.codec.test_refusals import with_header
 
 MIB = 2**20
@@ -83,6 +85,14 @@ def test_a_structured_array_in_a_large_frame_is_copied_whole():
     assert back[0].base.nbytes == 80
 
 
+def test_a_huge_field_name_is_not_quoted_in_the_error():
+    state = [layout.DICT, [[layout.BYTES, MIB]], [0]]
+    frame = with_header([layout.REGISTERED, "tests.Span", state], bytes(MIB))
+    with memory_under(2 * MIB), pytest.raises(rt.CodecError, match=Span._fields[0]) as refusal:
+        decode(frame)
+    assert len(str(refusal.value)) < 200
+
+
 def test_keys_that_all_collide_are_rejected():
     assert len(round_trip({2**70 + n: 0 for n in range(1001)})) == 1001
     with pytest.raises(rt.CodecError, match="same hash"):
@@ -119,8 +129,6 @@ def test_an_array_past_the_limit_is_refused_before_it_is_copied():
 
 
 def test_a_tensor_past_the_limit_is_refused_before_it_is_copied():
-    import torch
-
     with pytest.raises(rt.CodecError, match=r"value\['obs'\].*the limit is"):
         encode({"obs": torch.zeros(1).expand(2**50)})
 
