@@ -38,7 +38,9 @@ def worker_pids(run):
     return [pids[each["member"]] for each in status["workers"] if each["state"] == "alive"]
 
 
-@pytest.mark.parametrize("has_redis", [True, False], ids=["redis", "fakeredis"])
+@pytest.mark.parametrize(
+    "has_redis", [pytest.param(True, marks=pytest.mark.slow), False], ids=["redis", "fakeredis"]
+)
 def test_solves_cartpole_on_its_own_server_and_leaves_nothing(launch, shm, has_redis):
     command = launch(*DEMO, "--workers", 2, **({} if has_redis else {"PATH": ""}))
     assert_solved(command.ends(), workers=2)

@@ -65,7 +65,9 @@ class Stack:
         return self.launch(*shlex.split(line), RL_TRANSPORT_URL=url)
 
 
-@pytest.mark.parametrize("password", ["", "s3cret-word"], ids=["open", "password"])
+@pytest.mark.parametrize(
+    "password", [pytest.param("", marks=pytest.mark.slow), "s3cret-word"], ids=["open", "password"]
+)
 def test_the_demo_profile_solves_cartpole(launch, tmp_path, password):
     stack = Stack(launch, tmp_path, REDIS_PASSWORD=password, WORKERS="2")
     assert not stack.is_healthy()
@@ -88,6 +90,7 @@ def test_redis_is_capped_evicts_nothing_and_keeps_its_data(launch, tmp_path):
         assert client.get("kept") == b"yes"
 
 
+@pytest.mark.slow
 def test_the_gpu_profile_s_commands_train_on_a_cpu(launch, tmp_path):
     stack = Stack(launch, tmp_path)
     stack.start_redis()
