@@ -1,27 +1,21 @@
-"""The systems to compare with. Each has a producer, and a consumer that yields batches."""
+"""The systems to compare with that need no installation of their own."""
 
 import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import redis
 
 from scripts.benchmarks.harness import PROCESSES
+from scripts.benchmarks.pipeline import System
 from scripts.benchmarks.workloads import Episode, Workload
 
 
-class System(Protocol):
-    def produce(self) -> None:
-        """Hand over one episode per call, for ever."""
-
-    def consume(self) -> Iterator[list[Episode]]:
-        """A batch is acknowledged, where the system has that, when the next is asked for."""
-
-
 @dataclass
-class PubSub:
+class PubSub(System):
     """One pickled episode in reply to each request."""
 
     url: str
@@ -46,7 +40,7 @@ class PubSub:
 
 
 @dataclass
-class RedisList:
+class RedisList(System):
     """Pickles in a list, popped in batches and never acknowledged."""
 
     url: str
@@ -67,7 +61,7 @@ class RedisList:
             yield [pickle.loads(data) for data in popped]
 
 
-class ProcessQueue:
+class ProcessQueue(System):
     def __init__(self, url: str, workload: Workload) -> None:
         self.workload = workload
         self.queue: Any = PROCESSES.Queue(workload.depth)
@@ -102,9 +96,19 @@ class TorchQueue(ProcessQueue):
         return super().consume()
 
 
-PEERS = {
-    "pub/sub": PubSub,
-    "Redis list": RedisList,
-    "mp.Queue": ProcessQueue,
-    "torch.mp.Queue": TorchQueue,
-}
+@dataclass
+class MemoryCopy(System):
+    """The limit: one process copies each episode into arrays that it reuses."""
+
+    url: str
+    workload: Workload
+
+    def produce(self) -> None:
+        pass
+
+    def consume(self) -> Iterator[list[Episode]]:
+        target = {name: array.copy() for name, array in next(self.workload.episodes()).items()}
+        for episode in self.workload.episodes():
+            for name, array in episode.items():
+                np.copyto(target[name], array)
+            yield [target]

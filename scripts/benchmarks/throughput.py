@@ -1,22 +1,27 @@
 """Episodes per second from one producer process to one consumer process."""
 
 import argparse
+import contextlib
 import functools
-import time
-from collections.abc import Callable, Iterator
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import rl_transport as rt
-from scripts.benchmarks.harness import PROCESSES, clean_slate, in_turn, redis_server, report
-from scripts.benchmarks.peers import PEERS, System
-from scripts.benchmarks.workloads import WORKLOADS, Episode, Workload, checksum
+from scripts.benchmarks import peers, ray_peers, reverb_peers
+from scripts.benchmarks.elsewhere import Environment
+from scripts.benchmarks.harness import in_turn, label, ratio, redis_server, report
+from scripts.benchmarks.pipeline import System, measure
+from scripts.benchmarks.workloads import WORKLOADS, Episode, Workload
 
-WARM_UP_SECONDS = 0.7
+Rates = Mapping[str, list[float]]
 
 
 @dataclass
-class Episodes:
+class Episodes(System):
     url: str
     workload: Workload
     via: str = "auto"
@@ -29,82 +34,133 @@ class Episodes:
                 publisher.store(episode, confirm=self.confirm)
 
     def consume(self) -> Iterator[list[Episode]]:
-        fetcher = rt.TrainerFetcher(rt.connect(self.url), max_bytes=self.workload.budget)
-        for batch in fetcher.batches(self.workload.batch, copy=self.copy):
+        for batch in self.reader().batches(self.workload.batch, copy=self.copy):
             with batch:
                 yield batch.values
 
+    def reader(self) -> Any:
+        return rt.TrainerFetcher(rt.connect(self.url), max_bytes=self.workload.budget)
 
-VARIANTS = {
-    "control": [{"confirm": False}, {}],
-    "tokens": [{}, {"confirm": False}, {"via": "redis"}, {"via": "redis", "confirm": False}],
-    "pixels": [{}, {"copy": False}, {"via": "redis"}],
+
+class Queue(Episodes):
+    def produce(self) -> None:
+        with self.reader() as queue:
+            for episode in self.workload.episodes():
+                queue.put(episode, confirm=self.confirm)
+
+    def reader(self) -> Any:
+        run = rt.connect(self.url)
+        return rt.Queue(run, "episodes", max_bytes=self.workload.budget, via=self.via)
+
+
+@dataclass(frozen=True)
+class Peer:
+    make: Callable[[str, Workload], System]
+    crosses_hosts: bool
+    environment: Environment | None = None
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
+
+
+@dataclass(frozen=True)
+class Goal:
+    workload: str
+    options: dict[str, Any]
+    times: float
+    against: str
+
+
+OURS = {"episodes": Episodes, "queue": Queue}
+LIMIT = "memory copy"
+_RAY = Environment("ray", ["ray"])
+PEERS = {
+    "pub/sub": Peer(peers.PubSub, True),
+    "Redis list": Peer(peers.RedisList, True),
+    "mp.Queue": Peer(peers.ProcessQueue, False),
+    "torch.mp.Queue": Peer(peers.TorchQueue, False, Environment(None, ["torch"])),
+    "Ray": Peer(ray_peers.RayQueue, True, _RAY),
+    "Ray pipelined": Peer(ray_peers.RayPipelined, True, _RAY),
+    # Its rate here is that of shared memory. Ray passes smaller values inside the call.
+    "Ray references": Peer(ray_peers.RayReferences, False, _RAY, ("pixels",)),
+    "TransferQueue": Peer(ray_peers.TransferQueue, True, Environment("ray", ["transfer_queue"])),
+    "Reverb": Peer(
+        reverb_peers.ReverbQueue, True, Environment("reverb", [reverb_peers.__name__, "reverb"])
+    ),
 }
-OURS = {"episodes": Episodes}
+RIVALS = {
+    "fastest": list(PEERS),
+    "fastest across hosts": [name for name, peer in PEERS.items() if peer.crosses_hosts],
+    "request and reply": ["pub/sub"],
+}
+GOALS = [
+    Goal("control", {"via": "auto", "confirm": False}, 2, "fastest"),
+    Goal("control", {"via": "auto"}, 1.5, "request and reply"),
+    Goal("tokens", {"via": "auto"}, 2, "fastest"),
+    Goal("tokens", {"via": "auto", "confirm": False}, 2, "fastest"),
+    Goal("tokens", {"via": "redis"}, 1.2, "fastest across hosts"),
+    Goal("tokens", {"via": "redis", "confirm": False}, 1.2, "fastest across hosts"),
+    Goal("pixels", {"via": "auto"}, 3.5, "fastest"),
+    Goal("pixels", {"via": "auto", "copy": False}, 5, "fastest"),
+    Goal("pixels", {"via": "redis"}, 1, "fastest across hosts"),
+]
 
 
-def consume(system: System, workload: Workload, seconds: float, result: Connection) -> None:
-    expected = workload.checksums()
-    first = started = None
-    count = 0
-    result.send("ready")
-    for batch in system.consume():
-        for episode in batch:
-            if checksum(episode) != next(expected):
-                raise AssertionError("an episode arrived changed or out of order")
-        now = time.perf_counter()
-        first = first or now
-        if started is None:
-            started = now if now - first >= WARM_UP_SECONDS else None
+def systems(title: str, url: str, options: argparse.Namespace) -> dict[str, Callable[[], float]]:
+    def turn(make: Any, environment: Environment | None = None) -> Callable[[], float]:
+        once = functools.partial(measure, make, url, WORKLOADS[title], options.seconds)
+        return once if environment is None else functools.partial(environment.call, once)
+
+    turns = {
+        name: turn(peer.make, peer.environment)
+        for name, peer in PEERS.items()
+        if name in options.peers and title in peer.workloads
+    }
+    for kind in options.objects:
+        for goal in GOALS:
+            if goal.workload == title:
+                make = functools.partial(OURS[kind], **goal.options)
+                turns[label(kind, goal.options)] = turn(make)
+    return {**turns, LIMIT: turn(peers.MemoryCopy)}
+
+
+def report_goals(results: Mapping[str, Rates], objects: list[str]) -> None:
+    print(f"\n{'':<32}{'goal':>6}" + "".join(f"{kind:>15}" for kind in objects) + "  times")
+    for goal in GOALS:
+        rates = results.get(goal.workload, {})
+        medians = {n: statistics.median(rates[n]) for n in RIVALS[goal.against] if n in rates}
+        if not medians:
             continue
-        count += len(batch)
-        if now - started >= seconds:
-            result.send(count / (now - started))
-            result.recv()
-
-
-def measure(
-    make: Callable[[str, Workload], System], url: str, workload: Workload, seconds: float
-) -> float:
-    with clean_slate(url):
-        system = make(url, workload)
-        ours, theirs = PROCESSES.Pipe()
-        consumer = PROCESSES.Process(target=consume, args=(system, workload, seconds, theirs))
-        producer = PROCESSES.Process(target=system.produce)
-        consumer.start()
-        theirs.close()
-        ours.recv()
-        producer.start()
-        try:
-            if not ours.poll(seconds + 120):
-                raise RuntimeError(f"{system} has stalled")
-            return float(ours.recv())
-        finally:
-            for process in (consumer, producer):
-                process.kill()
-                process.join()
+        rival = max(medians, key=medians.__getitem__)
+        line = f"{label(goal.workload, goal.options):<32}{goal.times:>6}"
+        for kind in objects:
+            times = ratio(rates[label(kind, goal.options)], rates[rival])
+            line += f"{times:>8.2f} {'met' if times >= goal.times else 'missed':<6}"
+        print(f"{line}  {rival} ({goal.against})")
 
 
 def main() -> None:
+    installed = [n for n, p in PEERS.items() if p.environment is None or p.environment.installed]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--objects", nargs="*", choices=OURS, default=list(OURS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=installed)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
+    parser.add_argument("--json", type=Path, help="a file for the rates of every round")
     options = parser.parse_args()
-    with redis_server() as url:
+    if missing := [name for name in options.peers if name not in installed]:
+        parser.error(f"for {', '.join(missing)}, run scripts/benchmark --install-peers")
+    results = {}
+    with redis_server() as url, contextlib.ExitStack() as environments:
+        for environment in {peer.environment for peer in PEERS.values()} - {None}:
+            environments.enter_context(environment)
         for title in options.workloads:
-            makers = {peer: PEERS[peer] for peer in options.peers}
-            for kind in options.objects:
-                for variant in VARIANTS[title]:
-                    name = " ".join([kind, *(f"{key}={value}" for key, value in variant.items())])
-                    makers[name] = functools.partial(OURS[kind], **variant)
-            systems = {
-                name: functools.partial(measure, make, url, WORKLOADS[title], options.seconds)
-                for name, make in makers.items()
-            }
-            report(title, "episodes/s", in_turn(systems, options.rounds), options.peers)
+            results[title] = in_turn(systems(title, url, options), options.rounds)
+            report(title, "episodes/s", results[title], [*options.peers, LIMIT])
+    report_goals(results, options.objects)
+    if left_out := [name for name in PEERS if name not in options.peers]:
+        print(f"Not measured: {', '.join(left_out)}.")
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

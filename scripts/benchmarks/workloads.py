@@ -36,8 +36,11 @@ class Workload:
     def episodes(self) -> Iterator[Episode]:
         return itertools.cycle(self._variants())
 
+    def distinct_checksums(self) -> list[int]:
+        return [checksum(episode) for episode in self._variants()]
+
     def checksums(self) -> Iterator[int]:
-        return itertools.cycle([checksum(episode) for episode in self._variants()])
+        return itertools.cycle(self.distinct_checksums())
 
     @property
     def budget(self) -> int:
