@@ -1,9 +1,12 @@
 """The systems to compare with that need no installation of their own."""
 
+import contextlib
+import os
 import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,10 +84,18 @@ class TorchQueue(ProcessQueue):
     def __init__(self, url: str, workload: Workload) -> None:
         self.workload = workload
         self.queue = PROCESSES.Queue(min(workload.depth, 64))  # each tensor takes a descriptor
+        self.producer = PROCESSES.Value("i", lock=False)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        yield
+        for leftover in Path("/dev/shm").glob(f"torch_{self.producer.value}_*"):
+            leftover.unlink()  # the producer was killed between making and unlinking it
 
     def produce(self) -> None:
         import torch.multiprocessing
 
+        self.producer.value = os.getpid()
         torch.set_num_threads(1)
         for episode in self.workload.episodes():
             self.queue.put({name: torch.from_numpy(array) for name, array in episode.items()})

@@ -14,14 +14,14 @@ FILL_BATCH = 1000
 VALUE = bytes(100)
 
 
-def filled(run: rt.Run, depth: int) -> "rt.Queue":
+def filled(run: rt.Run, depth: int) -> rt.Queue:
     queue = rt.Queue(run, f"depth-{depth}", max_bytes="1TB")
     for start in range(0, depth, FILL_BATCH):
         queue.put_many([VALUE] * min(FILL_BATCH, depth - start))
     return queue
 
 
-def measure(queue: "rt.Queue", depth: int, count: int) -> np.ndarray:
+def measure(queue: rt.Queue, depth: int, count: int) -> np.ndarray:
     """The median microseconds of each operation, while the depth stays the same."""
     moments = []
     for _ in range(count):

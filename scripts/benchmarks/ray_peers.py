@@ -26,6 +26,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray to 127.0.0.1
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_worker_niceness": "0",  # the priority that every other system has
     # Recording every task for a dashboard that is off only costs time.
     "RAY_task_events_report_interval_ms": "0",
     # Ray is stopped between its turns, and must not take that for a failure.

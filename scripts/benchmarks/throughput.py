@@ -156,7 +156,8 @@ def main() -> None:
         for title in options.workloads:
             results[title] = in_turn(systems(title, url, options), options.rounds)
             report(title, "episodes/s", results[title], [*options.peers, LIMIT])
-    report_goals(results, options.objects)
+    if options.objects:
+        report_goals(results, options.objects)
     if left_out := [name for name in PEERS if name not in options.peers]:
         print(f"Not measured: {', '.join(left_out)}.")
     if options.json:
