@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rl_transport._codec import Frame
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._run.member import Member
@@ -71,6 +72,13 @@ class Arena:
             held = self.held[identifier] = Held(location, area, scope)
             return held
 
+    def write(self, held: Held, frame: Frame) -> None:
+        frame.write_into(held.area.segment.data(held.location.slot, frame.size))
+
+    def frame(self, held: Held) -> Frame:
+        """What a slot holds, readable even if its file has been deleted."""
+        return Frame.of(held.area.segment.data(held.location.slot, held.location.size))
+
     def give_back(self, identifier: str) -> None:
         with self._lock:
             if held := self.held.pop(identifier, None):
@@ -85,6 +93,10 @@ class Arena:
                 for area in [a for a in areas if a.is_empty and a.segment.used <= cutoff]:
                     areas.remove(area)
                     self._remove(area)
+
+    def retire(self) -> None:
+        """Segments that hold payloads stay, since readers on this host may still want them."""
+        self.trim(idle_seconds=0)
 
     def _reuse(self, slot_size: int) -> tuple[Area, int] | None:
         for area in self._areas.get(slot_size, ()):

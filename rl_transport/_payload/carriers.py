@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._arguments import choice
-from rl_transport._codec import Frame
-from rl_transport._errors import Full
+from rl_transport._codec import Frame, gpu
+from rl_transport._errors import Full, TransportError, Unavailable
 from rl_transport._payload import chunks, scripts, segment, shm
+from rl_transport._payload.arena import Arena, Held
 from rl_transport._payload.record import Labels, Location
 from rl_transport._payload.service import Payloads
 from rl_transport._run.handle import Seat
@@ -21,9 +22,9 @@ LARGE_BYTES = 2**20
 
 
 def checked_via(via: str) -> str:
-    choice("via", via, ("auto", "inline", "redis", "shm"))
-    if via == "shm" and not segment.SUPPORTED:
-        raise ValueError("via='shm' needs Linux")
+    choice("via", via, ("auto", "inline", "redis", "shm", "cuda"))
+    if via in ("shm", "cuda") and not segment.SUPPORTED:
+        raise ValueError(f"via={via!r} needs Linux")
     return via
 
 
@@ -36,6 +37,8 @@ class Entry:
     extras: tuple[Any, ...] = ()
     """What the object's write script needs to know besides."""
     key: Any = None
+    result: int = 0
+    """What the write script has said about it."""
     staged: Location | None = None
     admitted: bool = False
 
@@ -54,6 +57,8 @@ class Carriers:
         self._warn = warn
         self._readers: dict[str, bool] = {}
         self._shares_memory = False
+        self._uses_gpu = False
+        self.follows_readers = via in ("auto", "cuda")
 
     def learn_audience(self, deadline: float) -> bool:
         """Returns whether the choice may now be another."""
@@ -64,6 +69,7 @@ class Carriers:
         if reply[0] != b"ok":  # the write that follows will be told the same
             return False
         readers = {member_of(reader.decode()) for reader in reply[2]}
+        newcomers = readers - self._readers.keys()
         self._readers = {
             reader: self._readers.get(reader) or shm.finds_token(seat.member, reader)
             for reader in readers
@@ -71,22 +77,26 @@ class Carriers:
         before = self._shares_memory
         self._shares_memory = bool(readers) and all(self._readers.values())
         self.audience = reply[1]
-        return before != self._shares_memory
+        return before != self._shares_memory or (self._uses_gpu and bool(newcomers))
 
     @property
     def has_remote_reader(self) -> bool:
         return not all(self._readers.values())
 
     def is_inline(self, frame: Frame) -> bool:
-        return self._via == "inline" or (frame.size <= INLINE_BYTES and self._via != "shm")
+        if self._via == "shm" or (self._via == "cuda" and frame.gpu_parts):
+            return False
+        return self._via == "inline" or frame.size <= INLINE_BYTES
 
     def stage(self, entries: Sequence[Entry], deadline: float) -> None:
         """Set `staged` on each entry. If this raises, what is set is for the caller to drop."""
-        if self._via == "auto" and not self.audience:
+        if self.follows_readers and not self.audience:
             self.learn_audience(deadline)
         in_redis = []
         for entry in entries:
-            if self._via == "shm" or self._shares_memory:
+            if entry.frame.gpu_parts and self.follows_readers:
+                self._stage_on_gpu(entry, deadline)
+            if entry.staged is None and (self._via == "shm" or self._shares_memory):
                 self._stage_in_shm(entry, deadline)
             if entry.staged is None:
                 entry.staged = self.payloads.chunk_location(entry.frame.size)
@@ -94,9 +104,7 @@ class Carriers:
         if in_redis:
             chunks.write(self.seat.member, in_redis, deadline)
 
-    def _stage_in_shm(self, entry: Entry, deadline: float) -> None:
-        arena, size = self.payloads.arena, entry.frame.size
-
+    def _take(self, arena: Arena, entry: Entry, deadline: float) -> Held:
         def reclaim() -> None:
             if self.freed_slots:
                 self.freed_slots = 0
@@ -104,20 +112,56 @@ class Carriers:
 
         self.payloads.listen()
         try:
+            held = arena.take(entry.frame.size, self._scope, reclaim)
+        except OSError:
+            self.payloads.reclaim(deadline)
             try:
-                held = arena.take(size, self._scope, reclaim)
+                held = arena.take(entry.frame.size, self._scope, reclaim)
             except OSError:
-                self.payloads.reclaim(deadline)
                 arena.trim(idle_seconds=0)
-                held = arena.take(size, self._scope, reclaim)
+                held = arena.take(entry.frame.size, self._scope, reclaim)
+        entry.staged = held.location
+        return held
+
+    def _fall_back(self, carrier: str, error: TransportError, instead: str) -> None:
+        if self._via == carrier:
+            raise error from None
+        self._warn(carrier, f"{error}. {instead}")
+
+    def _stage_in_shm(self, entry: Entry, deadline: float) -> None:
+        arena = self.payloads.arena
+        try:
+            arena.write(self._take(arena, entry, deadline), entry.frame)
+        except TransportError:
+            raise
         except OSError as error:
             problem = (
-                f"{names.shm_directory()} cannot take another {amount(size)} ({error.strerror}); "
-                "under Docker, raise shm_size"
+                f"{names.shm_directory()} cannot take another {amount(entry.frame.size)} "
+                f"({error.strerror}); under Docker, raise shm_size"
             )
-            if self._via == "shm":
-                raise Full(problem) from None
-            self._warn("shm", f"{problem}. What does not fit goes through Redis")
+            self._fall_back("shm", Full(problem), "What does not fit goes through Redis")
+
+    def _stage_on_gpu(self, entry: Entry, deadline: float) -> None:
+        self._uses_gpu = True
+        if not self._readers and self._via == "auto":
             return
-        entry.staged = held.location
-        entry.frame.write_into(held.area.segment.data(held.location.slot, size))
+        uuid = gpu.uuid_of(entry.frame.gpu_parts[0][1])
+        assert uuid is not None
+        arena, reach = self.payloads.on_gpu(uuid)
+        readers = list(self._readers)
+        refusal = "it is on another host" if self.has_remote_reader else ""
+        try:
+            if not (refusal := refusal or reach.known_refusal(readers)):
+                held = self._take(arena, entry, deadline)
+                if not (refusal := reach.refusal(readers, held.location.file, deadline)):
+                    arena.write(held, entry.frame)
+                    return
+            problem: TransportError = Unavailable(f"a reader cannot open GPU memory: {refusal}")
+        except TransportError:
+            raise
+        except OSError as error:
+            problem = Full(f"there is no GPU slot for {amount(entry.frame.size)}: {error}")
+        if entry.staged is not None:
+            arena.give_back(entry.staged.id)
+            entry.staged = None
+        self._fall_back("cuda", problem, "GPU tensors go through host memory")

@@ -108,12 +108,18 @@ class Reader(Handle):
     ) -> None:
         """Fill in the values that can be reached, and take them out of `pending`."""
         member = self._seated(deadline).member
-        mappings = Payloads.of(member).mappings
+        payloads = Payloads.of(member)
         in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
         fetched = chunks.read(member, [pending[index] for index in in_redis], deadline)
         found: dict[int, Bytes | None] = dict(zip(in_redis, fetched, strict=True))
         for index, place in list(pending.items()):
-            data = found.pop(index) if index in found else mappings.read(place, copy=how.copy)
+            gpu_data = None
+            if place.carrier == "redis":
+                data = found.pop(index)
+            elif place.carrier == "shm":
+                data = payloads.mappings.read(place, copy=how.copy)
+            else:
+                data, gpu_data = payloads.gpu_mappings.read(place, copy=how.copy) or (None, None)
             if data is None:
                 continue
             del pending[index]
@@ -121,9 +127,10 @@ class Reader(Handle):
                 results[index].via = place.carrier
                 results[index].value = decode(
                     data,
-                    shared=place.carrier != "redis" and not how.copy,
+                    shared=place.carrier == "shm" and not how.copy,
                     allow_pickle=self._link.allow_pickle,
                     device=how.device,
+                    gpu_data=gpu_data,
                 )
             except CodecError as error:
                 results[index] = error

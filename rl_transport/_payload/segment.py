@@ -22,6 +22,7 @@ SUPPORTED = hasattr(fcntl, "F_OFD_SETLK")
 _HEAD = struct.Struct("<4sIQ")  # magic and format, slots, slot size
 _MAGIC = b"RLS\x01"
 _STAMP = struct.Struct("<QQ")  # the payload's stamp and size
+_NOTE_AT = 128
 _STAMPS_AT = 256
 _FLOCK = struct.Struct("hhqqi4x")
 # Each slot has a range of lock offsets, in which each pin takes a byte of its own.
@@ -30,6 +31,12 @@ _PINS_PER_SLOT = 2**40
 
 def create_file(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW, 0o600)
+
+
+def lock_range(descriptor: int, command: int, kind: int, start: int, length: int = 1) -> int:
+    """Returns the kind of lock that a query has found in the way."""
+    found = fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, 0, start, length, 0))
+    return int(_FLOCK.unpack(found)[0])
 
 
 def _data_start(slots: int) -> int:
@@ -72,6 +79,11 @@ class Segment:
     def is_unlinked(self) -> bool:
         return os.fstat(self._descriptor).st_nlink == 0
 
+    @property
+    def note(self) -> memoryview:
+        """Room for what a carrier has to say about the whole segment."""
+        return memoryview(self._map)[_NOTE_AT:_STAMPS_AT]
+
     def reserve(self, slot: int, size: int) -> None:
         """Raises OSError if memory is full, where writing unreserved pages would be a SIGBUS."""
         os.posix_fallocate(self._descriptor, self._start + slot * self.slot_size, size)
@@ -89,18 +101,16 @@ class Segment:
     def pin(self, slot: int, view: object) -> None:
         """Keep the writer from reusing a slot while `view` lives. Check the stamp afterwards."""
         offset = slot * _PINS_PER_SLOT + next(self._pins)
-        self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, offset, 1)
+        lock_range(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, offset)
         weakref.finalize(view, self._unpin, offset).atexit = False
 
     def _unpin(self, offset: int) -> None:
         # After a fork two processes share the lock. It then lasts until both have closed the file.
         if self.forks == _fork.forks:
-            self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset, 1)
+            lock_range(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offset)
 
     def is_pinned(self, slot: int) -> bool:
         """Clear the stamp first: then a reader that pins later finds that it is too late."""
-        found = self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, slot * _PINS_PER_SLOT, _PINS_PER_SLOT)
-        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
-
-    def _lock(self, command: int, kind: int, start: int, length: int) -> bytes:
-        return fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, 0, start, length, 0))
+        pins = slot * _PINS_PER_SLOT, _PINS_PER_SLOT
+        found = lock_range(self._descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *pins)
+        return found != fcntl.F_UNLCK

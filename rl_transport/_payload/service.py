@@ -5,14 +5,18 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from rl_transport._codec import Frame, buffers
+from rl_transport._codec import Frame, buffers, gpu
 from rl_transport._errors import TransportError
 from rl_transport._payload import chunks, scripts
 from rl_transport._payload.arena import Arena
+from rl_transport._payload.cuda.arena import GpuArena
+from rl_transport._payload.cuda.mappings import GpuMappings
+from rl_transport._payload.cuda.reach import Reach
 from rl_transport._payload.record import Location, parse_location
 from rl_transport._payload.shm import Mappings
 from rl_transport._run.link import Link
 from rl_transport._run.member import Fenced, Member
+from rl_transport._run.scripts import fields_of
 from rl_transport._server import bulk, names
 
 
@@ -22,11 +26,32 @@ class Payloads:
         self.member = member
         self.arena = Arena(member)
         self.mappings = Mappings(member)
+        self.gpu_mappings = GpuMappings(member, self.mappings)
+        self._gpus: dict[str, tuple[GpuArena, Reach]] = {}
         self._listening = False
 
     @staticmethod
     def of(member: Member) -> "Payloads":
         return cast(Payloads, member.service)
+
+    def on_gpu(self, uuid: str) -> tuple[GpuArena, Reach]:
+        if uuid not in self._gpus:
+            arena = GpuArena(self.member, uuid, gpu.visible()[uuid], self._link.max_gpu_bytes)
+            self._gpus.setdefault(uuid, (arena, Reach(self.member, self._link.listener, uuid)))
+        return self._gpus[uuid]
+
+    @property
+    def _arenas(self) -> list[Arena]:
+        return [self.arena, *(arena for arena, _ in list(self._gpus.values()))]
+
+    @property
+    def holds_slots(self) -> bool:
+        return any(arena.held for arena in self._arenas)
+
+    def _give_back(self, identifiers: Sequence[str]) -> None:
+        for arena in self._arenas:
+            for identifier in identifiers:
+                arena.give_back(identifier)
 
     def listen(self) -> None:
         """Hear at once, not with the next heartbeat, when another member needs this one."""
@@ -44,8 +69,7 @@ class Payloads:
         """Take back the slots of payloads that have been freed."""
 
         def give_back(reply: list[bytes] | None) -> None:
-            for identifier in reply or ():
-                self.arena.give_back(identifier.decode())
+            self._give_back([identifier.decode() for identifier in reply or ()])
 
         give_back(self.member.call(scripts.RECLAIM, deadline=deadline, undo=give_back))
 
@@ -56,27 +80,31 @@ class Payloads:
             if location.carrier == "redis":
                 in_redis.append(location)
             else:
-                self.arena.give_back(location.id)
+                self._give_back([location.id])
         try:
             chunks.delete(self.member, in_redis)
         except (TransportError, ValueError):
             self._link.later(lambda: chunks.delete(self.member, in_redis))
 
-    def move_out(self, scope: str, deadline: float) -> None:
-        """Move this member's payloads of one object into Redis."""
+    def move_out(self, scope: str, deadline: float, *, from_shm: bool) -> None:
+        """Move this member's payloads of one object into Redis: those on a GPU in any case."""
         self.reclaim(deadline)
-        for held in list(self.arena.held.values()):
-            if held.scope == scope:
-                self._move(held.location, scope, deadline)
+        for arena in self._arenas[0 if from_shm else 1 :]:
+            for held in list(arena.held.values()):
+                if held.scope == scope:
+                    self._move(held.location, arena.frame(held), scope, deadline)
 
     def _frame_at(self, location: Location) -> Frame | None:
-        if held := self.arena.held.get(location.id):  # readable even if the file has been deleted
-            return Frame.of(held.area.segment.data(location.slot, location.size))
-        data = self.mappings.read(location, copy=False)
+        for arena in self._arenas:
+            if held := arena.held.get(location.id):
+                return arena.frame(held)
+        data = self.mappings.read(location, copy=False) if location.carrier == "shm" else None
         return None if data is None else Frame.of(data)
 
-    def _move(self, old: Location, scope: str, deadline: float = math.inf) -> None:
-        frame = self._frame_at(old)
+    def _move(
+        self, old: Location, frame: Frame | None, scope: str, deadline: float = math.inf
+    ) -> None:
+        """If `old` is freed and its slot reused meanwhile, the ledger refuses the copy."""
         copies = [] if frame is None else [(self.chunk_location(old.size, old.id), frame)]
 
         def undo(reply: list[bytes] | None) -> None:
@@ -98,10 +126,12 @@ class Payloads:
     def tend(self, news: bool) -> None:
         if news:
             self._do_chores(thorough=True, files=True)
-        if self.arena.held:
+        if self.holds_slots:
             self.reclaim()
-        self.arena.trim()
+        for arena in self._arenas:
+            arena.trim()
         self.mappings.trim()
+        self.gpu_mappings.trim()
         buffers.trim()
 
     def tidy(self, files: bool) -> None:
@@ -115,7 +145,7 @@ class Payloads:
         deleted: Sequence[bytes] = ()
         swept = None
         while True:
-            _, more, emptied, garbage, moves, sweep = self.member.call(
+            _, more, emptied, garbage, moves, sweep, questions = self.member.call(
                 scripts.CHORES,
                 deleted,
                 deadline=self.member.server.short_deadline(),
@@ -126,15 +156,29 @@ class Payloads:
             chunks.delete(self.member, [parse_location(entry.decode()) for entry in garbage])
             deleted, swept = garbage, sweep or None
             moves = moves if thorough else ()
+            for question, file in fields_of(questions if thorough else []).items():
+                self._answer(question, file)
             for move in moves:
-                location, scope = move.decode().split()
-                self._move(parse_location(location), scope)
+                place, scope = move.decode().split()
+                location = parse_location(place)
+                self._move(location, self._frame_at(location), scope)
             if sweep:
                 self._sweep_chunks()
             if not (more or garbage or moves or sweep):
                 break
         if files:
             self._sweep_files()
+
+    def _answer(self, question: str, file: str) -> None:
+        """Tell a writer whether its GPU memory opens here."""
+        known, refusal = True, ""
+        try:
+            self.gpu_mappings.open(names.escape(file))
+        except FileNotFoundError:  # freed since; the writer will ask about another
+            known = False
+        except OSError as error:
+            refusal = str(error)
+        self.member.call(scripts.ANSWER_REACH, question=question, known=known, refusal=refusal)
 
     def _orphans(self, candidates: Iterable[Any]) -> list[bytes]:
         deadline = self.member.server.short_deadline()
@@ -143,9 +187,9 @@ class Payloads:
         )
         return cast(list[bytes], reply[1])
 
-    def _sweep_chunks(self) -> None:
+    def _sweep_chunks(self, prefix: bytes = b"") -> None:
         member = self.member
-        for keys in member.server.scan(member.keys.chunk_prefix + b"*"):
+        for keys in member.server.scan(member.keys.chunk_prefix + prefix + b"*"):
             orphans = set(self._orphans({chunks.location_of(member, key) for key in keys}))
             bulk.delete(
                 member.server, [k for k in keys if chunks.location_of(member, k) in orphans]
@@ -158,10 +202,25 @@ class Payloads:
             self.mappings.trim()
 
     def retire(self) -> None:
-        """Files stay only where they hold payloads that a reader on this host may still want."""
+        self.gpu_mappings.clear()
         self.mappings.clear()
-        self.arena.trim(idle_seconds=0)
+        with contextlib.suppress(TransportError, Fenced, ValueError):
+            self._bequeath()
+        for arena in self._arenas:
+            arena.retire()
+        for _, reach in self._gpus.values():
+            reach.close()
         names.remove_files(self.member.epoch, [f"{self.member.id}-token"])
         with contextlib.suppress(TransportError, ValueError):
             self._sweep_files(self.member.id)
-        self.arena = Arena(self.member)
+            if self._link.lost:  # nobody else will come to sweep up a last write
+                self._sweep_chunks(b"redis:%b" % self.member.id.encode())
+        self.arena, self._gpus = Arena(self.member), {}
+
+    def _bequeath(self) -> None:
+        """After a false death, the member that took this one's place saves its GPU payloads."""
+        heir = self._link.current
+        if heir is not None and heir is not self.member:
+            for arena in self._arenas[1:]:
+                for held in list(arena.held.values()):
+                    Payloads.of(heir)._move(held.location, arena.frame(held), held.scope)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_transport._codec import Frame, encode
-from rl_transport._errors import Full, LeaseLost, Overdue, Unavailable
+from rl_transport._errors import CodecError, Full, LeaseLost, Overdue, TransportError, Unavailable
 from rl_transport._payload.backlog import Backlog
 from rl_transport._payload.carriers import (
     LARGE_BYTES,
@@ -31,6 +31,8 @@ class Writer(Handle, abc.ABC):
     """A handle that writes. Its script follows the contract at the end of payloads.lua."""
 
     _noun = "items"
+    _writes_whole = False
+    """Whether all the entries of a write go in one commit."""
 
     def __init__(
         self,
@@ -69,8 +71,13 @@ class Writer(Handle, abc.ABC):
             f"{amount(found.settings['max_bytes'])}, and readers have not freed enough"
         )
 
-    def _encode(self, value: Any) -> Frame:
-        frame = encode(value, self._link.allow_pickle)
+    def _encode(self, value: Any, where: str = "") -> Frame:
+        try:
+            frame = encode(value, self._link.allow_pickle)
+        except CodecError as error:
+            if where:
+                error.args = (f"{where}: {error}",)
+            raise
         if frame.size > MAX_INLINE_BYTES and self._via == "inline":
             raise ValueError(
                 f"via='inline' carries at most {amount(MAX_INLINE_BYTES)}, not {amount(frame.size)}"
@@ -87,6 +94,15 @@ class Writer(Handle, abc.ABC):
         """Write after all that came before. On an error, `entries` keeps the unconfirmed ones."""
         self._backlog.flush(wait)
         self._write_now(entries, wait)
+
+    def _write_all(self, entries: list[Entry], wait: Wait) -> None:
+        """`_write`, with the keys of what was not stored in the error."""
+        self._backlog.flush(wait)
+        try:
+            self._write_now(entries, wait)
+        except TransportError as error:
+            error.unconfirmed = [entry.key for entry in entries]
+            raise
 
     def _write_now(self, entries: list[Entry], wait: Wait) -> None:
         pending = deque(entries)
@@ -120,8 +136,9 @@ class Writer(Handle, abc.ABC):
         carriers = self._carriers_for(seat)
         first = pending[0]
         # Large payloads wait in their writer until there is room, not in Redis.
-        asking = blocked or (first.frame.size > LARGE_BYTES and not first.admitted)
-        group = [first] if asking else _front(pending)
+        unit = list(pending) if self._writes_whole else [first]
+        asking = blocked or (_is_large(unit) and not first.admitted)
+        group = unit if asking or self._writes_whole else _front(pending)
         outside = [] if asking else [e for e in group if not carriers.is_inline(e.frame)]
         if outside:
             self._unstage([e for e in outside if e.staged and e.staged.holder != seat.member.id])
@@ -134,9 +151,9 @@ class Writer(Handle, abc.ABC):
             first.admitted = True
         elif status == b"audience" and carriers.learn_audience(deadline):
             self._unstage(list(pending))
-        elif status == b"blocked" and pending[0].frame.size > LARGE_BYTES:
-            pending[0].admitted = False
-            self._unstage([pending[0]])
+        elif status == b"blocked" and _is_large(unit):
+            first.admitted = False
+            self._unstage(unit)
         self._committed(reply, taken, pending[0] if pending else None)
         return bytes(status)
 
@@ -168,7 +185,7 @@ class Writer(Handle, abc.ABC):
             carriers.payloads.unstage(filter(None, staged[int(reply[1]) if reply else 0 :]))
 
         common: dict[str, Undo | float | bytes] = {"deadline": deadline, "undo": undo}
-        depends_on_readers = self._via == "auto" and (outside or asking)
+        depends_on_readers = carriers.follows_readers and (outside or asking)
         common["audience"] = carriers.audience if depends_on_readers else b""
         try:
             reply = self._commit(carriers.seat, arguments, **common)
@@ -201,7 +218,7 @@ class Writer(Handle, abc.ABC):
             self._backlog.close(wait)
         finally:
             carriers = self._carriers
-            if carriers is not None and carriers.payloads.arena.held:
+            if carriers is not None and carriers.payloads.holds_slots:
                 with contextlib.suppress(Fenced):
                     self._hand_over(carriers)
         super()._wind_down(wait)
@@ -211,14 +228,17 @@ class Writer(Handle, abc.ABC):
         deadline = self._link.server.short_deadline()
         try:
             carriers.learn_audience(deadline)
-            if carriers.has_remote_reader:
-                carriers.payloads.move_out(self._scope, deadline)
+            carriers.payloads.move_out(self._scope, deadline, from_shm=carriers.has_remote_reader)
         except (Full, Unavailable) as error:
-            log.warning("%s: payloads stay in this host's memory: %s", self._title, error)
+            log.warning("%s: could not move payloads into Redis: %s", self._title, error)
 
     def _abandon(self) -> None:
         super()._abandon()
         self._backlog.stop()
+
+
+def _is_large(entries: list[Entry]) -> bool:
+    return sum(entry.frame.size for entry in entries) > LARGE_BYTES
 
 
 def _front(pending: deque[Entry]) -> list[Entry]:

@@ -59,18 +59,24 @@ class Link:
     """Set by the payload layer: any member may be the last one able to move or sweep bytes."""
 
     def __init__(
-        self, server: Server, name: str, heartbeat_timeout: float, allow_pickle: bool
+        self,
+        server: Server,
+        name: str,
+        heartbeat_timeout: float,
+        allow_pickle: bool,
+        max_gpu_bytes: int,
     ) -> None:
         self.server = server
         self.name = name
         self.keys = names.RunKeys(name)
         self.heartbeat_timeout = heartbeat_timeout
         self.allow_pickle = allow_pickle
+        self.max_gpu_bytes = max_gpu_bytes
         self.handles: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.closed = False
         self.setbacks = 0
         self._epoch = ""
-        self._lost = False
+        self.lost = False
         self._after_fork()
         reset_in_children(self)
 
@@ -115,17 +121,16 @@ class Link:
                 return self.current
             member = Member(self.server, self.keys, self.later)
             member.service = Link.make_service(self, member)
-            if not self._lost:
+            if not self.lost:
                 self._enrol(member, replaced, deadline)
+            self.current = None if self.lost else member
             if replaced is not None:
                 self.later(replaced.service.retire)
-            if self._lost:
-                self.current = None
+            if self.lost:
                 raise Unavailable(
                     f"run {shown(self.name)} is no longer on the server: it was deleted, or the "
                     "server came back empty. What it held is gone; connect again to start afresh"
                 )
-            self.current = member
             self.later(self._reseat_handles)
             self._start_threads()
             return member
@@ -150,8 +155,8 @@ class Link:
                 f"run {shown(self.name)} is stored in format {reply[1].decode()}, and this version "
                 f"of rl_transport reads format {RUN_FORMAT}; upgrade it"
             )
-        self._lost = reply[0] == b"lost"
-        if not self._lost:
+        self.lost = reply[0] == b"lost"
+        if not self.lost:
             self._epoch = member.epoch = names.escape(reply[1].decode())
 
     def _start_threads(self) -> None:
@@ -237,7 +242,7 @@ class Link:
             try:
                 task()
             except Unavailable:
-                if not self._lost:
+                if not self.lost:
                     self._tasks.append(task)
                     return
             except (TransportError, Fenced, ValueError):

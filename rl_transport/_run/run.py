@@ -4,7 +4,7 @@ import functools
 from types import TracebackType
 from typing import Any
 
-from rl_transport._arguments import seconds
+from rl_transport._arguments import byte_size, seconds
 from rl_transport._run.link import Link
 from rl_transport._run.status import run_status
 from rl_transport._server.address import parse_address
@@ -60,6 +60,7 @@ class Run:
             heartbeat_timeout=link.heartbeat_timeout,
             reconnect_timeout=link.server.reconnect_timeout,
             allow_pickle=link.allow_pickle,
+            max_gpu_bytes=link.max_gpu_bytes,
         )
         return reconnect, (link.server.address.url, link.name)
 
@@ -74,6 +75,7 @@ def connect(
     heartbeat_timeout: float = 30.0,
     reconnect_timeout: float = 60.0,
     allow_pickle: bool = False,
+    max_gpu_bytes: int | str = "4GiB",
 ) -> Run:
     """Join the run of that name, creating it if need be.
 
@@ -81,11 +83,15 @@ def connect(
     Others take this process for dead when it has been silent for `heartbeat_timeout`. Calls keep
     trying for `reconnect_timeout` when the server goes away, and then raise `Unavailable`.
     `allow_pickle` lets values travel that the codec does not know; reading one can run any code.
+    `max_gpu_bytes` caps the memory that this member takes on each GPU to share its tensors.
     """
     name = checked_name("run", run)
     heartbeat_timeout = min(seconds("heartbeat_timeout", heartbeat_timeout, 0.1), 1e8)
+    if not isinstance(allow_pickle, bool):  # "false" from a configuration file would be true
+        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
+    max_gpu_bytes = byte_size("max_gpu_bytes", max_gpu_bytes)
     server = Server(parse_address(url), seconds("reconnect_timeout", reconnect_timeout))
-    link = Link(server, name, heartbeat_timeout, bool(allow_pickle))
+    link = Link(server, name, heartbeat_timeout, allow_pickle, max_gpu_bytes)
     try:
         # A server that has never answered is more likely mistyped than restarting.
         patience = min(server.reconnect_timeout, _FIRST_CONTACT_SECONDS)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rl_transport._arguments import STORED
+from rl_transport._arguments import STORED, integer
 from rl_transport._errors import ConfigMismatch
 
 
@@ -13,6 +13,10 @@ class Setting(NamedTuple):
     check: Callable[[str, Any], Any]
     shapes_data: bool = False
     """Whether it freezes at the first write."""
+
+
+def positive(name: str, value: Any) -> int:
+    return integer(name, value, 1)
 
 
 def optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:

@@ -42,7 +42,10 @@ def _stats(flat: list[bytes]) -> dict[str, Any]:
         "dropped": sum(value for name, value in counters.items() if name.startswith("dropped_"))
     }
     for name, value in counters.items():
-        if name.endswith("_us"):
+        measure, _, part = name.partition(":")  # of one group or stage
+        if part:
+            stats[f"{measure}:{unescape(part)}"] = value
+        elif name.endswith("_us"):
             stats[name.removesuffix("us") + "seconds"] = value / 1e6
         else:
             stats[name] = value

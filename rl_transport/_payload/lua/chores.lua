@@ -1,6 +1,6 @@
 -- Takes note of deleted chunks and of a finished sweep, frees some doomed payloads, and lists what
 -- is left to do. One member at a time gets the sweep that is due after a death.
--- ok <more to free> <files to check> <garbage> <moves> <deaths to sweep for, or 0>
+-- ok <more to free> <files to check> <garbage> <moves> <deaths to sweep for, or 0> <questions>
 
 in_pieces('SREM', GARBAGE, rest())
 for _, id in ipairs(call('SPOP', DOOMED, 500)) do forget_payload(id) end
@@ -17,4 +17,5 @@ end
 local files = litter == 2 and 1 or 0
 litter = 0
 return {'ok', call('EXISTS', DOOMED), files, call('SRANDMEMBER', GARBAGE, 500),
-  call('SRANDMEMBER', PREFIX .. 'member:' .. ME .. ':moves', 100), sweep}
+  call('SRANDMEMBER', PREFIX .. 'member:' .. ME .. ':moves', 100), sweep,
+  call('HGETALL', PREFIX .. 'member:' .. ME .. ':questions')}

@@ -49,6 +49,7 @@ end
 
 -- Takes a staged payload into the object's care. Returns its id.
 local function adopt(location)
+  count(location == '-' and 'via_inline' or 'via_' .. string.match(location, '^%a+'), 1)
   if location == '-' then return '-' end
   local id = occupy(location)
   call('SADD', OBJECT .. 'payloads', id)

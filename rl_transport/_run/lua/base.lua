@@ -22,6 +22,9 @@ local MEMBER = member_of(ME)
 -- tostring keeps only 14 digits.
 local function int(number) return string.format('%d', number) end
 
+-- Padded numbers sort as text.
+local function pad(number) return string.format('%015d', tonumber(number)) end
+
 local microseconds
 local function now()
   if not microseconds then

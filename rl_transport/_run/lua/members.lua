@@ -27,7 +27,7 @@ local function end_member(member, state, message, at)
   for _, seat in ipairs(call('SMEMBERS', key .. ':seats')) do
     end_seat(seat, state, message, at)
   end
-  call('DEL', key .. ':freed', key .. ':moves')
+  call('DEL', key .. ':freed', key .. ':moves', key .. ':questions', key .. ':answers')
   if state == 'closed' then
     call('DEL', key .. ':lanes')
   else -- it may have left chunks and files behind, and may yet repeat its last call

@@ -1,0 +1,47 @@
+"""What a segment says about its GPU allocation, and who is using that."""
+
+import fcntl
+import os
+import struct
+
+from rl_transport._fork import reset_in_children
+from rl_transport._payload.segment import lock_range
+
+NOTE = struct.Struct("<64s64s")  # the IPC handle, and the GPU's UUID
+SLOT_HEAD = struct.Struct("<Q56x")  # the size of the host section, which follows
+
+# Lock offsets beyond those of any slot.
+_OWNED = 2**60
+_MAPPED = _OWNED + 1
+
+
+class Presence:
+    """Kernel locks that end with their process, even if it is killed or has forked children."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        reset_in_children(self)
+
+    def own(self) -> None:
+        lock_range(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, _OWNED)
+
+    @property
+    def owner_lives(self) -> bool:
+        found = lock_range(self._descriptor, fcntl.F_OFD_GETLK, fcntl.F_RDLCK, _OWNED)
+        return found != fcntl.F_UNLCK
+
+    def map(self) -> None:
+        """Raises OSError if the owner is already freeing the memory."""
+        lock_range(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _MAPPED)
+
+    def outlast_readers(self, *, wait: bool) -> None:
+        """Return once nobody maps the memory or ever will. Without `wait`, raise OSError."""
+        command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+        lock_range(self._descriptor, command, fcntl.F_WRLCK, _MAPPED)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    _after_fork = close

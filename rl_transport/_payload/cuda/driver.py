@@ -1,0 +1,116 @@
+"""Every call into the CUDA driver. Each raises OSError, naming the cause, if it is refused.
+
+Memory comes from cuMemAlloc, so that torch's allocator and its settings play no part. A `device`
+is a torch device of this process.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+HANDLE_BYTES = 64
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import driver  # type: ignore[import-untyped]
+    except ImportError:
+        raise OSError("cuda-bindings is not installed; it comes with the extra [cuda]") from None
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    try:
+        status, *results = getattr(_api(), name)(*arguments)
+    except RuntimeError as error:  # there is no driver to load
+        raise OSError(f"{name} failed: {str(error).splitlines()[0]}") from None
+    if status != _api().CUresult.CUDA_SUCCESS:
+        raise OSError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    _call("cuInit", 0)
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+@contextlib.contextmanager
+def _on(device: Any) -> Iterator[None]:
+    """The context that torch uses too, on any thread."""
+    _call("cuCtxPushCurrent", _primary_context(device.index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def allocate(device: Any, size: int) -> tuple[int, bytes]:
+    """The address of new memory, and the handle by which other processes open it."""
+    with _on(device):
+        address = _call("cuMemAlloc", size)
+        try:
+            handle = _call("cuIpcGetMemHandle", address)
+        except OSError:
+            _call("cuMemFree", address)
+            raise
+    return int(address), ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+
+
+def free(device: Any, address: int) -> None:
+    with _on(device):
+        _call("cuMemFree", address)
+
+
+def open_handle(device: Any, handle: bytes) -> int:
+    """Map another process's memory, which may lie on a peer of `device`."""
+    opaque = _api().CUipcMemHandle()
+    ctypes.memmove(opaque.getPtr(), handle, HANDLE_BYTES)
+    flags = _api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    with _on(device):
+        return int(_call("cuIpcOpenMemHandle", opaque, int(flags)))
+
+
+def close_handle(device: Any, address: int) -> None:
+    with _on(device):
+        _call("cuIpcCloseMemHandle", address)
+
+
+def synchronize(device: Any) -> None:
+    """Wait for every stream of this process on the device."""
+    with _on(device):
+        _call("cuCtxSynchronize")
+
+
+def copy_out(device: Any, address: int, size: int) -> Any:
+    """A finished copy as a uint8 tensor on `device`."""
+    import torch
+
+    target = torch.empty(size, dtype=torch.uint8, device=device)
+    stream = torch.cuda.current_stream(device)  # the one for which torch has set this memory aside
+    with _on(device):
+        _call("cuMemcpyAsync", target.data_ptr(), address, size, stream.cuda_stream)
+    stream.synchronize()
+    return target
+
+
+class _Span:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def view(device: Any, address: int, size: int, owner: object = None) -> Any:
+    """Memory on `device` itself as a uint8 tensor. It and its views keep `owner` alive."""
+    import torch
+
+    with _on(device):
+        return torch.as_tensor(_Span(address, size, owner), device=device)
