@@ -16,8 +16,10 @@ from rl_transport._errors import (
     WorkerFailed,
 )
 from rl_transport._items import Batch, Item
+from rl_transport._queue import Queue
 from rl_transport._run.run import Run, connect
 from rl_transport._server.local import LocalServer, local_server
+from rl_transport._table import Table
 from rl_transport._weights import Weights
 
 __all__ = [
@@ -30,8 +32,10 @@ __all__ = [
     "Item",
     "LeaseLost",
     "LocalServer",
+    "Queue",
     "RolloutPublisher",
     "Run",
+    "Table",
     "Timeout",
     "TrainerFetcher",
     "TransportError",

@@ -17,6 +17,9 @@ class Timeout(TransportError, TimeoutError):
 class Finished(TransportError):
     """The normal end: no more data will come, or none is accepted."""
 
+    remainder: int = 0
+    """How many items stay stored because they cannot be shared out evenly among the ranks."""
+
 
 class WorkerFailed(TransportError):
     """Those who could end the wait have failed or died. The message has their tracebacks."""
@@ -48,6 +51,10 @@ class CodecError(TransportError):
 
 class Overdue(Timeout, Unavailable):
     """The caller's timeout ran out while the server was away."""
+
+
+class Outdated(Timeout):
+    """Waiting longer cannot help, but the same call with newer weights can."""
 
 
 class Damaged(CodecError):

@@ -19,7 +19,8 @@ class Item:
     """One value, and what its writer said about it.
 
     `key` is the episode number, row or entry id. `attempt` counts from 1. `via` names the carrier
-    that brought the bytes: "inline", "redis", "shm" or "cuda".
+    that brought the bytes: "inline", "redis", "shm" or "cuda". `age` counts how often a table's
+    row has come back as partial.
     """
 
     value: Any = field(repr=False)
@@ -29,6 +30,12 @@ class Item:
     steps: int | None = None
     attempt: int = 1
     via: str = "inline"
+    age: int = 0
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether it only repeats a table's row, to pad a batch."""
+        return self.key is None
 
 
 class Batch(Sequence[Item]):
@@ -71,13 +78,16 @@ class Batch(Sequence[Item]):
         """Give the items back unused, so that they can be read again."""
         self._settle(self._release)
 
-    def _settle(self, action: Callable[[], object] | None) -> None:
+    def _settle(self, action: Callable[[], object] | None) -> bool:
+        """Returns whether this was the call that decides."""
         if self._pid != os.getpid():
-            return
+            return False
         with self._lock:
-            if action is not None and (self._ack or self._release):
+            is_open = bool(self._ack or self._release)
+            if action is not None and is_open:
                 action()
             self._ack = self._release = None
+        return is_open
 
     @overload
     def __getitem__(self, index: int) -> Item: ...

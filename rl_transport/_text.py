@@ -31,14 +31,20 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{round(seconds, 1):g} s"
 
 
-def listing(numbers: Sequence[int], most: int = 12) -> str:
-    """Numbers for a message: "9, 13, 17", with long runs as "20-99" and a long tail cut."""
+def spans(numbers: Sequence[int]) -> list[list[int]]:
+    """Each run of consecutive numbers as its first and last."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and number == runs[-1][1] + 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
+    return runs
+
+
+def listing(numbers: Sequence[int], most: int = 12) -> str:
+    """Numbers for a message: "9, 13, 17", with long runs as "20-99" and a long tail cut."""
+    runs = spans(numbers)
     words = [
         f"{low}-{high}" if high - low >= most else ", ".join(map(str, range(low, high + 1)))
         for low, high in runs[:most]

@@ -1,13 +1,17 @@
 """The trainer's end of episodes."""
 
+import bisect
 import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._arguments import MAX_BATCH, STORED, integer, integers, texts
+from rl_transport._delivery.team import Ranks, Team
 from rl_transport._episodes import diagnosis, scripts
+from rl_transport._episodes.ranks import agreed_outcome
 from rl_transport._episodes.scripts import padded
 from rl_transport._errors import (
     CodecError,
@@ -24,7 +28,7 @@ from rl_transport._run.run import Run
 from rl_transport._run.status import run_status
 from rl_transport._run.waiting import Wait
 from rl_transport._server.names import escape, unescape
-from rl_transport._text import duration, log, printable, shown
+from rl_transport._text import duration, listing, log, printable, shown
 
 _CLOSED_GRACE_SECONDS = 3.0
 """How long a worker that has closed has to come back before its absence counts as the end."""
@@ -44,6 +48,13 @@ class _Order:
     ahead: Sequence[int] = ()
     round: bytes = b""
     on_release: Callable[[], None] | None = None
+    evenly: bool = False
+    """Whether ranks must get equal shares."""
+    gone: int | None = None
+
+
+def _found(order: _Order, positions: list[int] | None) -> list[int]:
+    return order.numbers if positions is None else [order.numbers[i] for i in positions]
 
 
 class TrainerFetcher(Reader):
@@ -52,6 +63,9 @@ class TrainerFetcher(Reader):
     Fetching deletes nothing: `Batch.ack` and `discard` do. With `agents`, each value is
     `{agent: episode}`, all from one worker's attempt. `max_bytes` (2 GiB unless stored otherwise)
     bounds what workers may store ahead of demand.
+
+    Fetchers with `rank` and `world_size` make the same calls and have the same outcome. Each gets
+    every `world_size`-th of the episodes.
     """
 
     _kind = scripts.EPISODES
@@ -64,11 +78,18 @@ class TrainerFetcher(Reader):
         name: str = "episodes",
         agents: Iterable[str] | None = None,
         max_bytes: int | str = STORED,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
+        self._ranks = Ranks.checked(rank, world_size)
         self._agents = None if agents is None else texts("agents", agents)
         self._agent_words = " ".join(map(escape, self._agents or ()))
-        fields = {"role": "fetcher", "agents": self._agent_words}
+        fields = {"role": "fetcher", "agents": self._agent_words, "rank": rank}
         super().__init__(run, name, {"max_bytes": max_bytes}, fields, reads=True)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._team = Team(":", self._ranks, self._title) if self._ranks.places > 1 else None
 
     def fetch(
         self,
@@ -111,9 +132,11 @@ class TrainerFetcher(Reader):
 
         `ahead` more batches are requested in advance. A released batch comes again. When the
         trainer has finished or every worker has closed, what is still stored follows, and then the
-        iteration ends. `timeout` applies to each batch.
+        iteration ends. `timeout` applies to each batch. With ranks, each gets `size` episodes, a
+        released batch does not come again, and a last few that do not divide evenly stay stored.
         """
-        size = integer("size", size, 1, MAX_BATCH)
+        ranks = self._ranks.world_size
+        size = integer("size", size, 1, MAX_BATCH // ranks) * ranks
         span = size * (1 + integer("ahead", ahead, 0, MAX_BATCH // size - 1))
         return self._batches(size, span, reading(copy, device), timeout)
 
@@ -160,17 +183,24 @@ class TrainerFetcher(Reader):
             give_back = functools.partial(released.append, numbers)
             ahead = () if draining else upcoming[size:span]
             order = _Order(numbers, 0 if draining else len(numbers), None, ahead, round_, give_back)
+            order.evenly = True
             try:
                 batch = self._fetch(order, how, wait)
             except _Restarted:
                 start, round_, upcoming, released, draining = 0, b"", [], [], False
             except Gone:  # freed by someone else since the list was made
                 upcoming = self._stored_from(start) if draining else []
+                if again and (others := [number for number in numbers if number != order.gone]):
+                    released.insert(0, others)
             except Finished:
                 upcoming, draining = self._stored_from(start), True
             else:
-                if not again:
-                    start, upcoming = numbers[-1] + 1, upcoming[size:]
+                if not order.numbers:  # too few are left for the ranks to share
+                    log.warning("%s: episodes %s stay stored", self._title, listing(numbers))
+                    return
+                if not again:  # ranks have settled on the numbers of the first among them
+                    start = order.numbers[-1] + 1
+                    upcoming = upcoming[bisect.bisect_left(upcoming, start) :]
                 if batch:
                     yield batch
                 del batch  # its memory can serve the next one
@@ -187,55 +217,91 @@ class TrainerFetcher(Reader):
         stored = self._call(scripts.UNFREED, start=0, size=0, stored=True)[2]
         return sorted(number for number in map(int, stored) if number >= start)
 
-    def _fetch(self, order: _Order, how: Reading, wait: Wait) -> Batch:
+    def _describe(
+        self, order: _Order, wait: Wait, elapsed: str, with_tracebacks: bool = False
+    ) -> str:
         asked = list(map(padded, order.numbers))
-        listed = [*asked, *map(padded, order.ahead)]
-        grace = min(_CLOSED_GRACE_SECONDS, self._link.heartbeat_timeout)
+        _, missing, partial = self._call(
+            scripts.MISSING, asked, deadline=wait.deadline, give_up=False
+        )
+        status = run_status(self._link.member(), self._link.name, wait.deadline)
+        numbers = list(map(int, missing))
+        text = diagnosis.shortfall(status, self._name, len(asked), numbers, partial, elapsed)
+        return text + diagnosis.tracebacks(status, self._name) if with_tracebacks else text
 
-        def describe(elapsed: str, with_tracebacks: bool = False) -> str:
-            _, missing, partial = self._call(
-                scripts.MISSING, asked, deadline=wait.deadline, give_up=False
-            )
-            status = run_status(self._link.member(), self._link.name, wait.deadline)
-            numbers = list(map(int, missing))
-            text = diagnosis.shortfall(status, self._name, len(asked), numbers, partial, elapsed)
-            return text + diagnosis.tracebacks(status, self._name) if with_tracebacks else text
+    def _ask(self, order: _Order, wait: Wait, *, looks: bool = False) -> list[Any]:
+        return self._call(
+            scripts.FETCH,
+            list(map(padded, (*order.numbers, *order.ahead))),
+            deadline=wait.deadline,
+            size=len(order.numbers),
+            at_least=order.at_least,
+            max_steps=order.max_steps,
+            agents=self._agent_words,
+            round=order.round,
+            opened=self._seated(wait.deadline).fields["opened"],
+            grace=round(min(_CLOSED_GRACE_SECONDS, self._link.heartbeat_timeout) * 1e6),
+            looks=looks,
+        )
 
-        waited = False
+    def _fetch(self, order: _Order, how: Reading, wait: Wait) -> Batch:
         try:
-            for _ in wait.rounds(self._data_signal(), describe):
-                while True:
-                    reply = self._call(
-                        scripts.FETCH,
-                        listed,
-                        deadline=wait.deadline,
-                        size=len(asked),
-                        at_least=order.at_least,
-                        max_steps=order.max_steps,
-                        agents=self._agent_words,
-                        round=order.round,
-                        opened=self._seated(wait.deadline).fields["opened"],
-                        grace=round(grace * 1e6),
-                    )
-                    if reply[0] != b"ok":
-                        break
-                    if (batch := self._read_batch(order, reply, how, wait)) is not None:
-                        return batch
-                if reply[0] != b"waiting":
-                    raise self._failure(reply, functools.partial(describe, duration(wait.elapsed)))
-                waited = True
-        except BaseException:
-            if waited:
-                with contextlib.suppress(TransportError, ValueError):
-                    self._call(scripts.MISSING, asked, deadline=0.0, give_up=True)
+            if self._team is None:
+                return self._fetch_alone(order, how, wait)
+            return self._fetch_alone(self._share_of(order, self._team, wait), how, Wait(None))
+        except (Gone, _Restarted):
             raise
-        raise AssertionError("a wait ends by raising")
+        except BaseException:
+            with contextlib.suppress(TransportError, ValueError):
+                asked = list(map(padded, order.numbers))
+                self._call(scripts.MISSING, asked, deadline=0.0, give_up=True)
+            raise
 
-    def _failure(self, reply: list[Any], describe: Callable[..., str]) -> Exception:
+    def _fetch_alone(self, order: _Order, how: Reading, wait: Wait) -> Batch:
+        for _ in wait.rounds(self._data_signal(), functools.partial(self._describe, order, wait)):
+            while (reply := self._ask(order, wait))[0] == b"ok":
+                if (batch := self._read_batch(order, reply, how, wait)) is not None:
+                    return batch
+            if reply[0] != b"waiting":
+                break
+        raise self._failure(order, reply, wait)
+
+    def _share_of(self, order: _Order, team: Team, wait: Wait) -> _Order:
+        """This rank's part of what the ranks have agreed on, which becomes the order's numbers."""
+        ranks = self._ranks
+
+        def agree(proposal: bytes | None) -> list[Any]:
+            deadline = wait.deadline
+            return self._call(
+                scripts.AGREE, deadline=deadline, ticket=team.ticket, proposal=proposal
+            )
+
+        def look() -> list[Any]:
+            reply = self._ask(order, wait, looks=True)
+            if reply[0] == b"agents":
+                raise self._failure(order, reply, wait)
+            if reply[0] != b"ok":
+                return reply
+            found = _found(order, reply[2])
+            found = found[: len(found) - len(found) % ranks.world_size] if order.evenly else found
+            return [b"ok", reply[1], json.dumps([found, order.numbers[reply[4] :]]).encode()]
+
+        describe = functools.partial(self._describe, order, wait)
+        reply = agreed_outcome(team, agree, look, wait, self._data_signal(), describe)
+        if reply[0] != b"ok":
+            raise self._failure(order, reply, wait)
+        order.numbers, beyond_cap = json.loads(reply[2])
+        self._free(beyond_cap, reply[1], "dropped_discarded")
+        share = order.numbers[ranks.rank :: ranks.world_size]
+        return _Order(share, len(share), round=reply[1] if order.round else b"")
+
+    def _failure(self, order: _Order, reply: list[Any], wait: Wait) -> Exception:
+        describe = functools.partial(self._describe, order, wait, duration(wait.elapsed))
         status, run = reply[0], shown(self._link.name)
         if status == b"restarted":
             return _Restarted()
         if status == b"gone":
+            order.gone = int(reply[1])
             return Gone(
                 f"episode {int(reply[1])} of run {run} has been acknowledged or discarded. To use "
                 f"its number again, call restart(at={int(reply[1])})"
@@ -261,7 +327,7 @@ class TrainerFetcher(Reader):
     ) -> Batch | None:
         """None if an episode went missing on the way, so that the fetch must ask again."""
         _, round_, positions, records, cut = reply
-        numbers = order.numbers if positions is None else [order.numbers[i] for i in positions]
+        numbers = _found(order, positions)
         width = len(self._agents or "1")
         keys = numbers if width == 1 else [number for number in numbers for _ in range(width)]
         parts = self._load(keys, records, how, wait)

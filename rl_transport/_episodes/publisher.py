@@ -68,6 +68,7 @@ class RolloutPublisher(Writer):
         self._next: int | None = None
         self._numbering = b""
         self._stride = 1
+        self._uneven = -1
         self._renumbered: Signal | None = None
         self._rings_seen = 0
         self._outdated = False
@@ -133,7 +134,9 @@ class RolloutPublisher(Writer):
             try:
                 yield number
             except GeneratorExit:
-                if not claim.stored and not self._forked:
+                if claim.stored:
+                    self._claims.pop(number, None)
+                elif not self._forked:
                     with contextlib.suppress(TransportError, ValueError):
                         self._give_back(number)
                 raise
@@ -201,21 +204,28 @@ class RolloutPublisher(Writer):
             self._renumbered = self._signal("numbering")
             self._renumbered.subscribe()
         rings = self._renumbered.rings
-        if self._next is None or self._outdated or rings != self._rings_seen or self._finished:
+        if rings != self._rings_seen and self._next is not None:  # a new subscription rings too
+            self._rings_seen = rings
+            self._outdated |= self._ask_numbering(Wait(timeout))[4] != self._numbering
+        if self._next is None or self._outdated or self._finished or self._next <= self._uneven:
             wait = Wait(timeout)
             self._backlog.flush(wait)
             self._rings_seen, self._outdated = rings, False
-            reply = self._as_member(
-                lambda seat: self._commit(seat, [], True, deadline=wait.deadline, audience=b""),
-                wait.deadline,
-            )
+            reply = self._ask_numbering(wait)
             self._next, self._numbering = int(reply[3]), reply[4]
+            self._uneven = int(reply[7])
             self._stride = int(self._numbering.partition(b"/")[2])
             self._finished = reply[6] == b"1"
             if self._finished or self._worker >= self._stride:
                 self._next = None
                 raise self._refusal(b"finished" if self._finished else b"no_numbers")
         return self._next
+
+    def _ask_numbering(self, wait: Wait) -> list[Any]:
+        return self._as_member(
+            lambda seat: self._commit(seat, [], True, deadline=wait.deadline, audience=b""),
+            wait.deadline,
+        )
 
     def _commit(
         self, seat: Seat, entries: list[Any], counts_itself: bool = False, **common: Any

@@ -3,6 +3,7 @@
 import functools
 
 from rl_transport._arguments import byte_size, integer
+from rl_transport._delivery import scripts as shared
 from rl_transport._payload.scripts import PAYLOADS
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting
@@ -19,6 +20,8 @@ EPISODES = Kind(
     "episodes",
     __package__,
     PAYLOADS,
+    shared.RANGES,
+    shared.TEAMS,
     *(lua(__package__, name) for name in ("stock", "demand", "workers")),
 )
 STORE = EPISODES.once(
@@ -29,7 +32,9 @@ STORE = EPISODES.once(
 )
 CLAIM = EPISODES.once("claim", "worker agent #opened #done #takes")
 WANTED = EPISODES.repeatable("wanted", "worker agent")
-FETCH = EPISODES.repeatable("fetch", "#size #at_least #max_steps agents round #opened #grace")
+FETCH = EPISODES.repeatable(
+    "fetch", "#size #at_least #max_steps agents round #opened #grace #looks"
+)
 MISSING = EPISODES.repeatable("missing", "#give_up")
 REQUEST = EPISODES.repeatable("request", "#again")
 FREE = EPISODES.repeatable("free", "round outcome")
@@ -37,6 +42,7 @@ REJECT = EPISODES.repeatable("reject", "number record outcome")
 RESTART = EPISODES.once("restart", "#at")
 FINISH = EPISODES.repeatable("finish")
 UNFREED = EPISODES.repeatable("unfreed", "#start #size #stored")
+AGREE = shared.agree(EPISODES)
 
 
 def padded(number: int) -> bytes:

@@ -15,8 +15,8 @@ def escape(name: str) -> str:
     return quote(name, safe="", errors="surrogatepass") or "%"
 
 
-def unescape(word: str | bytes) -> str:
-    return "" if word in ("%", b"%") else unquote(word, errors="surrogatepass")
+def unescape(escaped: str | bytes) -> str:
+    return "" if escaped in ("%", b"%") else unquote(escaped, errors="surrogatepass")
 
 
 def checked_name(what: str, name: str) -> str:
@@ -25,13 +25,17 @@ def checked_name(what: str, name: str) -> str:
     return name
 
 
+def word(what: str, name: str) -> str:
+    return escape(checked_name(what, name))
+
+
 class RunKeys:
     """Records share the run's hash tag. Chunks have none, so they spread over all shards."""
 
     def __init__(self, run: str) -> None:
-        word = escape(run).encode()
-        self.prefix = b"rlt:{%b}:" % word
-        self.chunk_prefix = b"rlt:%b:chunk:" % word
+        escaped = escape(run).encode()
+        self.prefix = b"rlt:{%b}:" % escaped
+        self.chunk_prefix = b"rlt:%b:chunk:" % escaped
         # The second key never exists. While the run's slot moves between shards, Redis therefore
         # answers TRYAGAIN to every script, instead of running one on half of its keys.
         self.declared = (self.prefix + b"run", self.prefix + b"absent")

@@ -90,6 +90,10 @@ def _like_array(target: Any, source: Any, path: str) -> Any:
 def _like_tensor(target: Any, source: Any, path: str, torch: Any) -> Any:
     _check_shape(target, source, path)
     tensor = source if isinstance(source, torch.Tensor) else torch.from_numpy(np.array(source))
+    if any(
+        step == 0 and size > 1 for step, size in zip(target.stride(), target.shape, strict=True)
+    ):
+        raise ValueError(f"{path} is an expanded tensor, whose elements share their memory")
     if not torch.can_cast(tensor.dtype, target.dtype):
         raise ValueError(f"{path} has dtype {target.dtype}; the weights there have {tensor.dtype}")
     return tensor

@@ -1,12 +1,11 @@
 """The handle on one named series of weights."""
 
 import contextlib
-import functools
 import itertools
 import threading
 from typing import Any
 
-from rl_transport._arguments import STORED, integer, version_label
+from rl_transport._arguments import STORED, version_label
 from rl_transport._errors import CodecError, Damaged, Gone, TransportError
 from rl_transport._items import Item
 from rl_transport._payload.carriers import Entry
@@ -17,7 +16,7 @@ from rl_transport._payload.writer import Writer
 from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import Kind
-from rl_transport._run.settings import Setting
+from rl_transport._run.settings import Setting, positive
 from rl_transport._run.waiting import Wait
 from rl_transport._server.script import lua
 from rl_transport._text import log
@@ -37,7 +36,7 @@ class Weights(Writer, Reader):
     """
 
     _kind = _WEIGHTS
-    _settings = {"keep": Setting(2, functools.partial(integer, low=1))}  # noqa: RUF012
+    _settings = {"keep": Setting(2, positive)}  # noqa: RUF012
     _noun = "versions"
 
     def __init__(

@@ -1,6 +1,7 @@
 -- Reads episodes if enough of them are there, and else records that they are wanted and awaited.
 -- Deletes nothing, so a repeat reads the same. The first `size` numbers after REST are asked for;
 -- the others are only requested. With `max_steps`, the shortest prefix that settles it is enough.
+-- A caller that only `looks` gets no records.
 -- ok <round> <positions found, or none if all were> <records> <how many lie within the cap>
 -- | waiting <round> | gone <number> | no_steps <number> | agents <agents> | finished | closed
 -- | workers_failed | failed_twice <number> <notes> | restarted
@@ -46,7 +47,7 @@ local short = max_steps and math.min(#missing, 1) or at_least - #sets
 if short <= 0 then
   for _, number in ipairs(missing) do call('ZADD', AWAITED, GIVEN_UP, number) end
   local records = {}
-  for _, set in ipairs(sets) do
+  for _, set in ipairs(looks == 0 and sets or {}) do
     for _, part in ipairs(set) do
       local entry = call('XRANGE', stream(part.worker), part.entry, part.entry)[1]
       records[#records + 1] = entry and entry[2][2] or false

@@ -4,11 +4,11 @@ count('dropped_discarded', counter('items'))
 count('items', -counter('items'))
 count('bytes', -counter('bytes'))
 free_all()
-call('UNLINK', INDEX, FREED, CURSORS, WANTED, AWAITED, FAILURES, BLOCKED, AGENTS)
+call('UNLINK', INDEX, FREED, CURSORS, NAMED, WANTED, AWAITED, FAILURES, BLOCKED, AGENTS)
 for _, worker in ipairs(call('SMEMBERS', WORKERS)) do
   call('UNLINK', stream(worker), unfinished(worker))
   for field, seat in pairs(hash(worker_key(worker))) do
-    if field ~= 'attempt' and seat_field(seat, 'state') == 'open' then
+    if string.match(field, '^seat ') and seat_field(seat, 'state') == 'open' then
       call('SADD', AGENTS, string.sub(field, 6))
     end
   end

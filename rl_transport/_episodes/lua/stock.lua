@@ -1,16 +1,14 @@
--- What is stored, and which numbers have been freed.
+-- What is stored.
 -- Numbers travel padded to 15 digits, so that they sort as text. A part is one agent's episode.
 
 local STATE = OBJECT .. 'state'
 local INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent entry size steps payload;"
-local FREED = OBJECT .. 'freed' -- ranges: first number -> last number, as the score
 local PART = '(%d+) (%S+) (%S+) (%d+) (%S+) ([^;]+);'
 
 -- Loaded before each script: round (restarts so far), needed (the agents of a whole episode),
 -- num_workers, max_bytes, finished_at and short (arrivals until a waiting fetch can return).
 local state = {}
 
-local function pad(number) return string.format('%015d', number) end
 local function stream(worker) return OBJECT .. 'stream:' .. worker end
 local function unfinished(worker) return OBJECT .. 'unfinished:' .. worker end
 
@@ -70,30 +68,9 @@ local function remove_parts(number, worker, mine, outcome)
   if #kept > 0 then call('HSET', INDEX, number, table.concat(kept)) else call('HDEL', INDEX, number) end
 end
 
--- The end of the freed range that holds a number, or false. One lookup serves a run of numbers.
-local looked_from, range_first, range_last = math.huge, 0, 0
-local function freed_until(number)
-  if number < looked_from or number > range_last then
-    local range = call('ZRANGEBYSCORE', FREED, int(number), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    looked_from = number
-    range_first, range_last = tonumber(range[1] or '') or math.huge, tonumber(range[2] or '') or math.huge
-  end
-  return number >= range_first and range_last
-end
-
-local function mark_freed(first, last)
-  while true do
-    local range = call('ZRANGEBYSCORE', FREED, int(first - 1), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not range[1] or tonumber(range[1]) > last + 1 then break end
-    call('ZREM', FREED, range[1])
-    first, last = math.min(first, tonumber(range[1])), math.max(last, tonumber(range[2]))
-  end
-  call('ZADD', FREED, int(last), pad(first))
-  looked_from = math.huge
-end
-
 -- A worker's lowest own number that is neither freed nor stored, from its cursor on.
 local CURSORS = OBJECT .. 'cursors' -- "worker agent" -> number
+local NAMED = OBJECT .. 'named' -- owner -> the highest of its numbers that a store has named
 local function next_number(worker, agent, from)
   local number, index = from, tonumber(worker)
   while true do

@@ -3,6 +3,7 @@
 -- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
 -- <ok | blocked | room | audience | finished | no_numbers> <taken> <last number> <next number>
 -- <numbering> <how many were stale> <whether the trainer has finished>
+-- <the number up to which a writer that counts by itself may meet taken ones>
 
 local cursor_field, current, finished = worker .. ' ' .. agent, numbering(), is_finished(opened)
 local alone = #state.needed == 1 and state.needed[1] == agent
@@ -64,8 +65,10 @@ local function store_all()
       number = pad(own_next())
     end
     local dropped, listed = objection(number, origin)
+    -- An agent that stores what another has claimed holds that one up too.
+    local may_help = helps == 1 or (not alone and origin == '' and ARGV[i + 3] ~= '')
     if not dropped and tonumber(size) > room
-      and not (call('ZSCORE', AWAITED, number) or owes(worker, helps == 1)) then
+      and not (call('ZSCORE', AWAITED, number) or owes(worker, may_help)) then
       if not finished then
         call('ZADD', BLOCKED, size, worker)
         return 'blocked'
@@ -79,6 +82,9 @@ local function store_all()
       if dropped == 'dropped_stale' then stale = stale + 1 end
     else
       keep(number, listed, size, location, ARGV[i + 2], ARGV[i + 5])
+      if ARGV[i + 3] ~= '' and string.sub(origin, 1, 1) ~= 'n' then
+        call('ZADD', NAMED, 'GT', int(tonumber(number)), int(owner_of(number)))
+      end
     end
     if cursor and origin ~= '' and tonumber(number) == cursor then cursor = cursor + state.num_workers end
     last, taken = number, taken + 1
@@ -94,9 +100,9 @@ if taken > 0 then
   if not alone then
     call('HSET', PREFIX .. 'seat:' .. ME, 'attempt', call('HGET', worker_key(worker), 'attempt') or 0)
   end
-  if helps == 0 then call('SREM', HELPERS, cursor_field) end
   if status == 'ok' then call('ZREM', BLOCKED, worker) end
 end
+if helps == 0 and (taken > 0 or status == 'blocked') then call('SREM', HELPERS, cursor_field) end
 if cursor then call('HSET', CURSORS, cursor_field, int(own_next())) end
 if arrived > 0 and state.short then
   if arrived < state.short then
@@ -106,4 +112,6 @@ if arrived > 0 and state.short then
     wake('data')
   end
 end
-return {status, taken, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0}
+local uneven = counts_itself == 1 and math.max(tonumber(call('ZSCORE', NAMED, worker) or -1),
+  tonumber(call('ZRANGE', FREED, -1, -1, 'WITHSCORES')[2] or -1)) or -1
+return {status, taken, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0, int(uneven)}

@@ -2,7 +2,8 @@
 
 local WORKERS = OBJECT .. 'workers' -- every worker index seen
 local AGENTS = OBJECT .. 'agents' -- every agent name seen since the last restart
--- Holds "seat <agent>" for each agent's publisher, and `attempt`, which counts its restarts.
+-- Holds "seat <agent>" for each agent's publisher, `attempt`, which counts its restarts, and
+-- `earlier`, the last stream entry from before the latest of them.
 local function worker_key(worker) return OBJECT .. 'worker:' .. worker end
 local function seat_field(seat, field) return call('HGET', PREFIX .. 'seat:' .. seat, field) end
 
@@ -15,6 +16,12 @@ end
 -- Changes whenever numbers that were handed out earlier stop meaning what they meant.
 local function numbering() return state.round .. '/' .. int(state.num_workers or 0) end
 
+-- Parts from before a worker's restart must not be completed by parts from after it.
+local function give_up_parts(number, worker)
+  remove_parts(number, worker, true, 'dropped_discarded')
+  for _, agent in ipairs(call('SMEMBERS', AGENTS)) do call('HDEL', CURSORS, worker .. ' ' .. agent) end
+end
+
 -- A whole episode has the agents that the fetcher named, or else all that have been seen.
 local function settle_needed()
   local needed = call('HGET', STATE, 'named_agents')
@@ -24,7 +31,18 @@ local function settle_needed()
     needed = table.concat(seen, ' ')
   end
   call('HSET', STATE, 'needed', needed)
+  local grew = #words(needed) > #state.needed
   state.needed = words(needed)
+  for _, number in ipairs(grew and call('HKEYS', INDEX) or {}) do
+    local parts = stored_parts(number)
+    for _, part in ipairs(whole(parts) and {} or parts) do
+      call('SADD', unfinished(part.worker), number)
+      if call('XRANGE', stream(part.worker), part.entry,
+        call('HGET', worker_key(part.worker), 'earlier') or '0-0', 'COUNT', 1)[1] then
+        give_up_parts(number, part.worker)
+      end
+    end
+  end
 end
 
 local function deal_again()
@@ -74,7 +92,7 @@ end
 
 local function has_open_seat(worker)
   for field, seat in pairs(hash(worker_key(worker))) do
-    if field ~= 'attempt' and seat_field(seat, 'state') == 'open' then return true end
+    if string.match(field, '^seat ') and seat_field(seat, 'state') == 'open' then return true end
   end
   return false
 end
@@ -93,6 +111,7 @@ end
 -- A worker's last seat is kept, so that readers can tell how it ended.
 function hooks.on_left(id, seat)
   if seat.role ~= 'publisher' then
+    leave_teams(id, seat)
     call('DEL', AWAITED) -- any other waiting fetch will say so again
     return false
   end
@@ -119,12 +138,10 @@ function hooks.on_left(id, seat)
   return true
 end
 
--- Parts from before a worker's restart must not be completed by parts from after it.
 local function start_attempt(worker)
-  for _, number in ipairs(call('SMEMBERS', unfinished(worker))) do
-    remove_parts(number, worker, true, 'dropped_discarded')
-    for _, agent in ipairs(call('SMEMBERS', AGENTS)) do call('HDEL', CURSORS, worker .. ' ' .. agent) end
-  end
+  for _, number in ipairs(call('SMEMBERS', unfinished(worker))) do give_up_parts(number, worker) end
+  local last = call('XREVRANGE', stream(worker), '+', '-', 'COUNT', 1)[1]
+  if last then call('HSET', worker_key(worker), 'earlier', last[1]) end
   return int(call('HINCRBY', worker_key(worker), 'attempt', 1))
 end
 

@@ -1,0 +1,1 @@
+"""What queues, tables and replay buffers share: limits, endings, leases, ranks and exact resume."""

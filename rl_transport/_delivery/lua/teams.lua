@@ -1,0 +1,74 @@
+-- Readers that go through the same steps: data-parallel ranks, or one named reader. The first to
+-- know a step's outcome records it, and the others follow. A team's hash holds its `size`, each
+-- "decision <step>", and for each place its "holder", "step" and, once it has left, "away".
+
+local function team_key(name) return OBJECT .. 'team:' .. name end
+-- A team's leases are its own affair: set by leases.lua.
+local void_leases, void_team = function() end, function() end
+
+local function disband(name)
+  local key = team_key(name)
+  for place = 0, tonumber(call('HGET', key, 'size') or 0) - 1 do
+    void_leases(name .. '/' .. place, false)
+  end
+  void_team(name)
+  call('DEL', key)
+  wake('data')
+end
+
+-- `ticket` is "team place size token joined step". A newcomer whose place is taken is the start of
+-- a relaunch, so the team begins again. Returns the team, or nil and displaced or regrouped.
+local function enter_team(ticket)
+  local name, place, size, token, joined, step = string.match(ticket, '^(%S+) (%d+) (%d+) (%x+) (%d) (%d+)$')
+  local key = team_key(name)
+  local stored = call('HMGET', key, 'holder ' .. place, 'size', 'broken', 'oldest')
+  if stored[1] ~= token then
+    if joined == '1' then return nil, stored[1] and stored[1] ~= '-' and 'displaced' or 'regrouped' end
+    if stored[1] or stored[3] or (stored[2] and stored[2] ~= size) then disband(name) end
+    stored[4] = call('HGET', key, 'oldest')
+  end
+  call('HSET', key, 'size', size, 'holder ' .. place, token, 'step ' .. place, step, 'seat ' .. place, ME)
+  call('HDEL', key, 'away ' .. place)
+  call('HSET', PREFIX .. 'seat:' .. ME, 'team ' .. name, place)
+
+  local fields, oldest, slowest = {}, tonumber(stored[4] or 0), tonumber(step)
+  for each = 1, tonumber(size) do fields[each] = 'step ' .. (each - 1) end
+  for _, at in ipairs(in_pieces('HMGET', key, fields)) do slowest = math.min(slowest, tonumber(at or 0)) end
+  for passed = oldest, slowest - 1 do call('HDEL', key, 'decision ' .. int(passed)) end
+  if slowest > oldest then call('HSET', key, 'oldest', int(slowest)) end
+  return {name = name, key = key, place = tonumber(place), size = tonumber(size), step = step}
+end
+
+local function decision_of(team) return call('HGET', team.key, 'decision ' .. team.step) end
+
+local function decide(team, decision)
+  call('HSET', team.key, 'decision ' .. team.step, decision)
+  if team.size > 1 then wake('data') end
+  return decision
+end
+
+-- The decision for a step that cannot be taken because one of the team has left.
+local function absence(team)
+  for place = 0, team.size - 1 do
+    local state = call('HGET', team.key, 'away ' .. place)
+    if state then return (state == 'closed' and 'rank_closed ' or 'rank_failed ') .. place end
+  end
+end
+
+-- A name with something before its colon is a named reader's, whose leases outlive it.
+local function is_named(name) return string.sub(name, 1, 1) ~= ':' end
+
+local function leave_teams(id, seat)
+  for field, place in pairs(seat) do
+    local name = string.match(field, '^team (.*)$')
+    local key = name and team_key(name)
+    if key and call('HGET', key, 'seat ' .. place) == id then
+      call('HSET', key, 'away ' .. place, seat.state)
+      if seat.state ~= 'closed' then call('HSET', key, 'broken', 1) end
+      if not is_named(name) then
+        call('HSET', key, 'holder ' .. place, '-')
+        void_leases(name .. '/' .. place, true)
+      end
+    end
+  end
+end

@@ -1,0 +1,128 @@
+"""Exact resume: a named reader's checkpoint says which stored items it has trained on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rl_transport._arguments import integer
+from rl_transport._delivery.consumer import Consumer
+from rl_transport._errors import Gone
+from rl_transport._run.waiting import Wait
+from rl_transport._text import log, spans
+
+_FORMAT = 1
+_PIECE = 2000
+_MAX_COVERED = 10**8
+
+
+def _pieces(ranges: list[list[int]]) -> Iterator[list[int]]:
+    """The numbers in the ranges, as at least one list."""
+    piece: list[int] = []
+    for first, last in ranges:
+        for number in range(first, last + 1):
+            piece.append(number)
+            if len(piece) == _PIECE:
+                yield piece
+                piece = []
+    yield piece
+
+
+class Resumable(Consumer):
+    _saved: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data for the model's checkpoint: the batches that this reader has acknowledged.
+
+        With ranks, it covers every rank's share of those steps.
+        """
+        groups = {}
+        for team in self._named_teams():
+            known = self._team(team.partition(":")[2])
+            _, committed, ids = self._call(
+                self._scripts.trained, list(known.open_steps), team=team, step=known.step
+            )
+            trained = spans(sorted(map(int, ids.split())))
+            groups[team] = {"committed": committed, "trained": trained}
+        self._saved = {**self._identity(), "epoch": self._seated().member.epoch, "groups": groups}
+        return self._saved
+
+    def commit(self, state: Mapping[str, Any] | None = None) -> None:
+        """Free what a saved checkpoint covers: `state`, or else the last `state_dict()`."""
+        self._identity()
+        if (state := state or self._saved) is None:
+            raise ValueError("commit() frees what a state covers; call state_dict() and save first")
+        for team, (_, trained) in self._covered(state).items():
+            for piece in _pieces(trained):
+                self._call(self._scripts.commit, piece, team=team, dry=False)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Leave exactly the items that a checkpoint has not trained on. Every rank calls this.
+
+        Raises `Gone`, and changes nothing, if a later checkpoint has been committed.
+        """
+        covered = self._covered(state)
+        for name, (committed, trained) in covered.items():
+            replies = [
+                self._call(self._scripts.commit, piece, team=name, dry=True)
+                for piece in _pieces(trained)
+            ]
+            if (freed := replies[0][1] - committed - sum(reply[2] for reply in replies)) > 0:
+                raise Gone(
+                    f"a later commit has freed {freed} {self._noun} of {self._title} that this "
+                    "checkpoint has not trained on. Load the later one, or read on without loading"
+                )
+        if covered:
+            self.commit(state)
+        for name in self._named_teams():
+            team = self._team(name.partition(":")[2])
+            with team.turn(Wait(None)):
+                team.start_afresh()
+                team.check(self._call(self._scripts.agree, ticket=team.ticket, proposal=None))
+
+    def _identity(self) -> dict[str, Any]:
+        if not self._reader:
+            raise ValueError(
+                f'exact resume needs a named reader: pass reader="..." to {self._name!r}'
+            )
+        return {"format": _FORMAT, "object": self._scope, "reader": self._reader}
+
+    def _named_teams(self) -> list[str]:
+        """One for each group that this reader has read, in this process or an earlier one."""
+        reader = self._identity()["reader"]
+        stored = self._call(self._scripts.commit, team=f"{reader}:", dry=True)[3]
+        names = {*map(bytes.decode, stored), *(team.name for team in list(self._teams.values()))}
+        return sorted(name for name in names if name.startswith(f"{reader}:"))
+
+    def _covered(self, state: Mapping[str, Any]) -> dict[str, tuple[int, list[list[int]]]]:
+        identity = self._identity()
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must come from state_dict(), not be a {type(state).__name__}")
+        if not state:
+            return {}
+        for field, expected in identity.items():
+            if state.get(field) != expected:
+                raise ValueError(
+                    f"the state is not this reader's: its {field} is {state.get(field)!r}, "
+                    f"not {expected!r}"
+                )
+        try:
+            epoch = state["epoch"]
+            covered = {
+                team: (
+                    integer("committed", group["committed"]),
+                    [
+                        [integer("id", first), integer("id", last)]
+                        for first, last in group["trained"]
+                    ],
+                )
+                for team, group in state["groups"].items()
+            }
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"the state is damaged: {error!r}") from None
+        for team, (_, trained) in covered.items():
+            size = sum(abs(last - first) for first, last in trained)
+            if size > _MAX_COVERED or not str(team).startswith(f"{self._reader}:"):
+                raise ValueError(f"the state is damaged: its entry {team!r} is impossible")
+        if epoch != self._seated().member.epoch:
+            log.warning("%s is newer than the state, which covers nothing in it", self._title)
+            return {}
+        return covered

@@ -1,0 +1,137 @@
+"""One process's place among readers that go through the same steps."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from rl_transport._arguments import integer
+from rl_transport._errors import (
+    Finished,
+    LeaseLost,
+    Overdue,
+    Timeout,
+    TransportError,
+    WorkerFailed,
+)
+from rl_transport._run.waiting import Signal, Wait
+
+MAX_PLACES = 4096
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    replica_rank: int = 0
+    replica_size: int = 1
+
+    @classmethod
+    def checked(
+        cls, rank: int | None, world_size: int | None, replica_rank: int = 0, replica_size: int = 1
+    ) -> "Ranks":
+        if (rank is None) != (world_size is None):
+            raise ValueError("give both rank and world_size, or neither")
+        ranks = 1 if world_size is None else integer("world_size", world_size, 1, MAX_PLACES)
+        copies = integer("replica_size", replica_size, 1, MAX_PLACES // ranks)
+        rank = integer("rank", rank or 0, 0, ranks - 1)
+        return cls(rank, ranks, integer("replica_rank", replica_rank, 0, copies - 1), copies)
+
+    @property
+    def place(self) -> int:
+        return self.rank * self.replica_size + self.replica_rank
+
+    @property
+    def places(self) -> int:
+        return self.world_size * self.replica_size
+
+
+class Team:
+    """`name` is "reader:group", or ":group" for ranks that are not a named reader."""
+
+    def __init__(self, name: str, ranks: Ranks, title: str) -> None:
+        self.name = name
+        self.holder = f"{name}/{ranks.place}"
+        self._ranks = ranks
+        self._title = title
+        self._busy = threading.Lock()
+        self._free = Signal()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._token = secrets.token_hex(8)
+        self.joined = False
+        self.step = 0
+        self.open_steps: set[int] = set()
+        """Those whose batch has been handed out and is not settled."""
+
+    @property
+    def ticket(self) -> str:
+        ranks = self._ranks
+        return f"{self.name} {ranks.place} {ranks.places} {self._token} {self.joined:d} {self.step}"
+
+    @contextlib.contextmanager
+    def turn(self, wait: Wait) -> Iterator[None]:
+        """Threads that share a handle take its steps one after the other."""
+
+        def describe(elapsed: str) -> str:
+            return f"another thread has been reading {self._title} on this handle for {elapsed}"
+
+        for _ in wait.rounds(self._free, describe):
+            if self._busy.acquire(blocking=False):
+                break
+        try:
+            yield
+        finally:
+            self._busy.release()
+            self._free.ring()
+
+    def check(self, reply: list[Any]) -> None:
+        """Raise if the reply says that the team has changed."""
+        status = reply[0]
+        if status == b"displaced":
+            raise LeaseLost(f"a newer reader has taken this one's place in {self._title}")
+        if status == b"regrouped":
+            self.start_afresh()
+            raise LeaseLost(
+                f"a rank that reads {self._title} was restarted or taken for dead, so all ranks "
+                "have lost their leases. The next read starts their steps afresh"
+            )
+        self.joined = True
+        if status in (b"rank_closed", b"rank_failed"):
+            self.step += 1
+            rank = int(reply[1]) // self._ranks.replica_size
+            if status == b"rank_closed":
+                raise Finished(f"rank {rank} has closed its handle on {self._title}")
+            raise WorkerFailed(f"rank {rank}, which reads {self._title} too, has failed or died")
+
+
+def outcome_of(
+    ask: Callable[[bool], list[Any]],
+    team: Team | None,
+    wait: Wait,
+    signal: Signal,
+    describe: Callable[[str], str],
+) -> tuple[list[Any], TransportError | None]:
+    """Ask until the answer is not to wait. A team times out together, or not at all.
+
+    `ask` gets whether to give up. Also returns this caller's own timeout, if it had one.
+    """
+
+    def attempt(give_up: bool) -> list[Any]:
+        while True:
+            reply = ask(give_up)
+            if team is not None:
+                team.check(reply)
+            if reply[0] != b"again":
+                return reply
+
+    try:
+        for _ in wait.rounds(signal, describe):
+            if (reply := attempt(False))[0] != b"waiting":
+                break
+    except Timeout as timeout:
+        if team is None or isinstance(timeout, Overdue):
+            raise
+        return attempt(True), timeout
+    return reply, None

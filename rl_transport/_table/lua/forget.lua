@@ -1,0 +1,8 @@
+-- Takes values that have been read off the front of metrics: after REST, each key and how many.
+
+for i = REST, #ARGV, 2 do
+  local values = OBJECT .. 'metric:' .. ARGV[i]
+  call('LTRIM', values, ARGV[i + 1], -1)
+  if call('EXISTS', values) == 0 then call('HDEL', OBJECT .. 'metrics', ARGV[i]) end
+end
+return {'ok'}

@@ -1,0 +1,238 @@
+-- A table's rows. Its stages are the groups of marks.lua; here a "group" is `group_size` rows,
+-- which come into being together.
+--
+-- A row is {cells, stages, tries, age, version}. For a stage it is UNREADY, WAITING, LEASED or DONE.
+-- A group, under "g<number>", is {cells, living, absent}: its shared cells, how many of its rows are
+-- stored, and for each stage how many are UNREADY or LEASED.
+-- A cell is {size, payload, length, unfinished}. `unfinished` is '' for a whole cell, and for a
+-- partial one "@<writer>" until its batch ends, and then the stage that is to go on with it.
+
+local ROWS = OBJECT .. 'rows'
+local RECORDS = OBJECT .. 'records' -- "row column" or "g<number> column" -> record
+local UNREADY, WAITING, LEASED, DONE = nil, 'w', 'l', 'd'
+-- Both hold padded numbers, oldest first. The second may list groups that are no longer whole.
+local function waiting_rows(stage) return OBJECT .. 'waiting:' .. stage end
+local function whole_groups(stage) return OBJECT .. 'whole:' .. stage end
+
+local loaded, changed, tallied = {}, {}, {}
+local function entry(id)
+  if loaded[id] == nil then
+    local text = call('HGET', ROWS, id)
+    loaded[id] = text and cjson.decode(text)
+  end
+  return loaded[id]
+end
+
+local function group_of(id) return 'g' .. int(math.floor(tonumber(id) / limit('group_size'))) end
+local function rows_of(group)
+  local ids, size = {}, limit('group_size')
+  for i = 1, size do ids[i] = int(tonumber(string.sub(group, 2)) * size + i - 1) end
+  return ids
+end
+local function cell_of(id, column) return entry(id).cells[column] or entry(group_of(id)).cells[column] end
+
+local stage_names, declared, needed = nil, nil, {}
+function stock.groups()
+  if not stage_names then
+    stage_names, declared = {}, cjson.decode(settings_json.stages)
+    for stage in pairs(declared) do stage_names[#stage_names + 1] = stage end
+    table.sort(stage_names)
+  end
+  return stage_names
+end
+
+-- A stage that is declared as '*' needs what its latest reader asked for.
+local function needs(stage)
+  stock.groups()
+  if needed[stage] == nil then
+    local asked = state['needs ' .. stage]
+    needed[stage] = declared[stage] ~= '*' and declared[stage] or (asked and split(asked)) or false
+  end
+  return needed[stage]
+end
+
+local function lacks(id, stage)
+  local missing = {}
+  for _, column in ipairs(needs(stage) or {'*'}) do
+    local cell = cell_of(id, column)
+    if not cell or (cell[4] ~= '' and cell[4] ~= stage) then missing[#missing + 1] = column end
+  end
+  return missing
+end
+
+local function rows_in(stage, status)
+  local field = (status or 'u') .. ' ' .. stage
+  return tallied[field] or recall(field)
+end
+local function add_rows(stage, status, amount)
+  if status ~= DONE then tallied[(status or 'u') .. ' ' .. stage] = rows_in(stage, status) + amount end
+end
+
+local function set_status(id, stage, status)
+  local row, name = entry(id), group_of(id)
+  local before, group = row.stages[stage], entry(name)
+  if before == status then return end
+  row.stages[stage], changed[id], changed[name], grown[stage] = status, true, true, true
+  add_rows(stage, before, -1)
+  add_rows(stage, status, 1)
+  if before == WAITING then call('ZREM', waiting_rows(stage), pad(id)) end
+  if status == WAITING then call('ZADD', waiting_rows(stage), int(-row.age), pad(id)) end
+  local was_absent = group.absent[stage] or limit('group_size')
+  local absent = was_absent - ((before == UNREADY or before == LEASED) and 1 or 0)
+    + ((status == UNREADY or status == LEASED) and 1 or 0)
+  group.absent[stage] = absent
+  if absent == 0 then
+    call('ZADD', whole_groups(stage), int(-row.age), pad(string.sub(name, 2)))
+  elseif was_absent == 0 then
+    call('ZREM', whole_groups(stage), pad(string.sub(name, 2)))
+  end
+end
+
+local function reconsider(id, stage)
+  local status = entry(id).stages[stage]
+  if status == UNREADY or status == WAITING then
+    set_status(id, stage, #lacks(id, stage) == 0 and WAITING or UNREADY)
+  end
+end
+
+-- Returns the bytes of the cells.
+local function delete_entry(id)
+  local bytes, fields = 0, {}
+  for column, cell in pairs(entry(id).cells) do
+    bytes, fields[#fields + 1] = bytes + cell[1], id .. ' ' .. column
+    free(cell[2])
+  end
+  in_pieces('HDEL', RECORDS, fields)
+  loaded[id], changed[id] = false, true
+  return bytes
+end
+
+local function drop_group(name, outcome)
+  local ids = rows_of(name)
+  for _, id in ipairs(ids) do
+    if entry(id) then discard(id, outcome) end
+  end
+  mark_freed(tonumber(ids[1]), tonumber(ids[#ids]))
+  wake('cells')
+end
+
+stock.item_limit, stock.readers_write = 'max_rows', true
+function stock.ready(stage) return rows_in(stage, WAITING) end
+function stock.coming(stage) return needs(stage) and rows_in(stage, UNREADY) > 0 end
+
+function stock.present(ids)
+  local found = {}
+  for _, id in ipairs(ids) do
+    if entry(id) then found[#found + 1] = id end
+  end
+  return found
+end
+
+function stock.size(id)
+  local bytes = 0
+  for _, cell in pairs(entry(id).cells) do bytes = bytes + cell[1] end
+  return bytes
+end
+
+function stock.remove(ids)
+  local bytes = 0
+  for _, id in ipairs(ids) do
+    local name = group_of(id)
+    local group = entry(name)
+    for _, stage in ipairs(stock.groups()) do set_status(id, stage, DONE) end
+    bytes = bytes + delete_entry(id)
+    mark_freed(tonumber(id), tonumber(id))
+    group.living, changed[name] = group.living - 1, true
+    if group.living == 0 then
+      count('bytes', -delete_entry(name))
+      for _, stage in ipairs(stock.groups()) do call('ZREM', whole_groups(stage), pad(string.sub(name, 2))) end
+    end
+  end
+  return bytes
+end
+
+function stock.close(stage, ids)
+  for _, id in ipairs(ids) do set_status(id, stage, DONE) end
+end
+
+function stock.offer(stage, ids, failed)
+  for _, id in ipairs(ids) do
+    if failed then entry(id).tries[stage] = (entry(id).tries[stage] or 0) + 1 end
+    set_status(id, stage, WAITING)
+  end
+end
+
+function stock.reject(_, id, outcome) drop_group(group_of(id), outcome) end
+
+-- A row in which the stage has left a partial cell is not done: it waits again, one older.
+function stock.finishing(lease, ids)
+  local ended = {}
+  for _, id in ipairs(ids) do
+    local row, again = entry(id), false
+    for _, cell in pairs(row.cells) do
+      if cell[4] == '@' .. ME or cell[4] == lease.group then cell[4], again = lease.group, true end
+    end
+    if again then
+      row.age = row.age + 1
+      call('ZREM', uncommitted(lease.team), id)
+    else
+      ended[#ended + 1] = id
+    end
+    set_status(id, lease.group, again and WAITING or DONE)
+  end
+  return ended
+end
+
+-- The columns, the rows as "row group version age attempt", the cells' fields, then their records.
+-- A stage also gets the partial cells that it is to go on with.
+local function cells_for(ids, columns, stage)
+  local rows, fields, seen = {}, {}, {}
+  for _, id in ipairs(stock.present(ids)) do
+    local row, group, asked = entry(id), group_of(id), {}
+    rows[#rows + 1] = table.concat({id, group, row.version or '-', row.age, (row.tries[stage] or 0) + 1}, ' ')
+    for _, column in ipairs(columns) do
+      asked[column] = true
+      local field = cell_of(id, column) and (row.cells[column] and id or group) .. ' ' .. column
+      if field and not seen[field] then fields[#fields + 1], seen[field] = field, true end
+    end
+    for column, cell in pairs(row.cells) do
+      if cell[4] == stage and not asked[column] then fields[#fields + 1] = id .. ' ' .. column end
+    end
+  end
+  local list = {table.concat(columns, ' '), table.concat(rows, ' '), table.concat(fields, ' ')}
+  for i, record in ipairs(in_pieces('HMGET', RECORDS, fields)) do list[i + 3] = record end
+  return list
+end
+
+local conclude_leases = hooks.conclude
+function hooks.conclude()
+  local stored, deleted = {}, {}
+  for id in pairs(changed) do
+    if loaded[id] then
+      stored[#stored + 1], stored[#stored + 2] = id, cjson.encode(loaded[id])
+    else
+      deleted[#deleted + 1] = id
+    end
+  end
+  in_pieces('HSET', ROWS, stored)
+  in_pieces('HDEL', ROWS, deleted)
+  for field, rows in pairs(tallied) do remember(field, rows) end
+  changed, tallied = {}, {}
+  conclude_leases()
+end
+
+function hooks.on_left(id, seat)
+  reader_left(id, seat)
+  writer_left(id, seat)
+end
+
+function hooks.stats()
+  local stats = supply_stats()
+  stats.in_flight, stats.kept_bytes = counter('in_flight'), counter('kept_bytes')
+  stats.has_rows = recall('has_rows')
+  for _, stage in ipairs(stock.groups()) do
+    stats['unready:' .. stage], stats['waiting:' .. stage] = rows_in(stage, UNREADY), stock.ready(stage)
+    stats['leased:' .. stage] = rows_in(stage, LEASED)
+  end
+  return stats
+end

@@ -1,0 +1,93 @@
+-- Stores all its cells or none, and acknowledges the lease that they complete. Limits hold back only
+-- the first write of a group. Cells of freed rows are passed over, and counted. Each entry's extras
+-- are its row, column, kind (whole, partial or shared) and length, and for the first entry
+-- "version lease holder".
+-- <ok | blocked | room | audience | finished | too_large | lost | gone> <taken> <size, or row>
+
+local version, number, holder = string.match(ARGV[REST + 7], '^(%S+) (%S+) (%S+)$')
+local lease = number ~= '-' and call('SISMEMBER', holds(holder), number) == 1 and lease_of(number)
+if number ~= '-' and not lease then return {'lost', 0} end
+if audience_changed(audience) then return {'audience', 0} end
+
+local size, fresh, new_rows, new_bytes, is_open = limit('group_size'), {}, 0, 0, {}
+local any_resting, any_open = call('EXISTS', RESTING) == 1, false
+for i = REST, #ARGV, 8 do
+  local id, group = ARGV[i + 3], group_of(ARGV[i + 3])
+  if is_open[id] == nil then
+    if entry(group) then
+      is_open[id] = entry(id) and not (any_resting and call('SISMEMBER', RESTING, id) == 1)
+    else
+      is_open[id] = not freed_until(tonumber(id))
+      if is_open[id] and not fresh[group] then fresh[group], new_rows = true, new_rows + size end
+    end
+  end
+  any_open = any_open or is_open[id]
+  if fresh[group] then new_bytes = new_bytes + tonumber(ARGV[i]) end
+end
+if not any_open and not lease then return {'gone', 0, ARGV[REST + 3]} end
+if new_rows > 0 then
+  if state.finished then return {'finished', 0} end
+  if new_rows > (limit('max_rows') or new_rows) or new_bytes > limit('max_bytes') then
+    return {'too_large', 0, int(new_bytes)}
+  end
+  local rows, bytes = room('max_rows')
+  if new_rows > rows or new_bytes > bytes then
+    press()
+    return {block(token, int(new_bytes)), 0}
+  end
+end
+if ARGV[REST + 1] == ASKING then return {'room', 0} end
+
+local touched, records = {}, {}
+for group in pairs(fresh) do
+  loaded[group], changed[group] = {cells = {}, living = size, absent = {}}, true
+  for _, id in ipairs(rows_of(group)) do
+    loaded[id], changed[id], touched[id] = {cells = {}, stages = {}, tries = {}, age = 0}, true, true
+  end
+end
+if new_rows > 0 then
+  for _, stage in ipairs(stock.groups()) do add_rows(stage, UNREADY, new_rows) end
+  count('produced', new_rows)
+  count('items', new_rows)
+  remember('has_rows', 1)
+  remember('pressure', nil)
+  call('ZREM', BLOCKED, token)
+end
+
+local next_row = recall('next')
+for i = REST, #ARGV, 8 do
+  local id, column, kind = ARGV[i + 3], ARGV[i + 4], ARGV[i + 5]
+  local payload = adopt(ARGV[i + 1])
+  if is_open[id] then
+    local owner = kind == 'shared' and group_of(id) or id
+    local cells = entry(owner).cells
+    local old = cells[column]
+    if old then free(old[2]) end
+    cells[column] = {tonumber(ARGV[i]), payload, tonumber(ARGV[i + 6]), kind == 'partial' and '@' .. ME or ''}
+    count('bytes', tonumber(ARGV[i]) - (old and old[1] or 0))
+    records[#records + 1], records[#records + 2] = owner .. ' ' .. column, ARGV[i + 2]
+    changed[owner], next_row = true, math.max(next_row, tonumber(id) + 1)
+    for _, each in ipairs(kind == 'shared' and stock.present(rows_of(owner)) or {id}) do
+      local row = entry(each)
+      touched[each], next_row = true, math.max(next_row, tonumber(each) + 1)
+      if version ~= '-' and (not row.version or tonumber(version) < tonumber(row.version)) then
+        row.version, changed[each] = version, true
+      end
+    end
+  else
+    free(payload)
+    count('late_cells', 1)
+  end
+end
+in_pieces('HSET', RECORDS, records)
+remember('next', next_row)
+for id in pairs(touched) do
+  for _, stage in ipairs(stock.groups()) do reconsider(id, stage) end
+end
+if lease then acknowledge(lease, holder) end
+note_writer()
+if state.reading then
+  remember('reading', nil)
+  wake('cells')
+end
+return {'ok', (#ARGV - REST + 1) / 8}

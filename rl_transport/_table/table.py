@@ -1,0 +1,294 @@
+"""The handle on one table."""
+
+import dataclasses
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rl_transport._arguments import STORED, integers, version_label
+from rl_transport._delivery.consumer import Lease, Order, Rejects, amounts, until_finished
+from rl_transport._delivery.resume import Resumable
+from rl_transport._delivery.team import Ranks
+from rl_transport._errors import CodecError, Damaged, Finished, Gone, TransportError
+from rl_transport._items import Batch, Item
+from rl_transport._payload.reader import Lost, Reading, reading
+from rl_transport._run.run import Run
+from rl_transport._run.waiting import Wait
+from rl_transport._server.names import unescape, word
+from rl_transport._table import scripts
+from rl_transport._table.scripts import column_words
+from rl_transport._table.writing import TableWriter
+from rl_transport._text import listing, log
+
+
+def _lacking(pairs: list[bytes]) -> dict[int, list[str]]:
+    found = defaultdict(list)
+    for row, column in zip(pairs[::2], pairs[1::2], strict=True):
+        found[int(row)].append(unescape(column))
+    return dict(sorted(found.items()))
+
+
+def _in_words(missing: Mapping[int, list[str]]) -> str:
+    by_column = defaultdict(list)
+    for row, columns in missing.items():
+        for column in columns:
+            by_column[column].append(row)
+    return "; ".join(
+        f"{name!r} is missing in rows {listing(rows)}" for name, rows in by_column.items()
+    )
+
+
+class Table(TableWriter, Resumable):
+    """Rows whose columns are filled in by stages. Each stage gets each row once.
+
+    `stages` maps each stage to the columns that it needs, or to None if its readers will say. Rows
+    `g * group_size` onwards form group `g`. A row is freed when every stage is done with it.
+
+    `reader`, `rank` and `world_size` work as on `Queue`. The `replica_size` processes of one rank,
+    numbered by `replica_rank`, get the same rows, which are done when all have acknowledged them.
+    """
+
+    _kind = scripts.TABLE
+    _settings = scripts.SETTINGS
+    _scripts = scripts.LEASES
+    _finish = scripts.FINISH
+    _item_limit = "max_rows"
+    _noun = "rows"
+
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        *,
+        stages: Mapping[str, Iterable[str] | None] = STORED,
+        group_size: int = STORED,
+        max_rows: int | None = STORED,
+        max_bytes: int | str = STORED,
+        reader: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        replica_rank: int = 0,
+        replica_size: int = 1,
+        via: str = "redis",
+    ) -> None:
+        settings = {
+            "stages": stages,
+            "group_size": group_size,
+            "max_rows": max_rows,
+            "max_bytes": max_bytes,
+        }
+        ranks = Ranks.checked(rank, world_size, replica_rank, replica_size)
+        super().__init__(run, name, settings, via, reader, ranks)
+
+    def take(
+        self,
+        stage: str,
+        count: int,
+        *,
+        at_least: int | None = None,
+        min_version: int | None = None,
+        columns: Iterable[str] | None = None,
+        whole_groups: bool = True,
+        balance: Iterable[str] = (),
+        pad: bool = False,
+        timeout: float | None = None,
+        copy: bool = True,
+        device: Any = None,
+    ) -> Batch:
+        """Lease `count` rows that have the stage's columns, oldest first, in whole groups.
+
+        Each value is `{column: cell}`: the stage's columns or just `columns`, and any partial cell
+        that the stage has left. A group with a row older than `min_version` is dropped and counted.
+
+        With ranks, shares are balanced by the lengths of the `balance` columns. With `pad`, rows
+        that do not divide evenly are taken too, and short shares are filled up with fillers.
+        """
+        options: dict[str, Any] = {"whole": bool(whole_groups), "pad": bool(pad)}
+        options["balance"] = column_words("balance", balance)
+        if columns is not None:
+            options["columns"] = column_words("columns", columns)
+        if min_version is not None:
+            options["min_version"] = str(version_label(min_version, "min_version"))
+        how, wait = reading(copy, device), Wait(timeout)
+        return self._take(
+            Order(word("stage", stage), *amounts(count, at_least), [json.dumps(options)], how, wait)
+        )
+
+    def batches(self, stage: str, size: int, **options: Any) -> Iterator[Batch]:
+        """`take(stage, size, **options)` until the table has finished. Complete each batch."""
+        return until_finished(lambda: self.take(stage, size, **options))
+
+    def read(
+        self,
+        rows: Iterable[int],
+        columns: Iterable[str],
+        *,
+        partial: bool = False,
+        timeout: float | None = None,
+        copy: bool = True,
+        device: Any = None,
+    ) -> Batch:
+        """Wait for cells and return their rows in the order asked. Takes and frees nothing.
+
+        With `partial`, a partial cell will do.
+        """
+        numbers, words = integers("rows", rows), " ".join(column_words("columns", columns))
+        how, wait = reading(copy, device), Wait(timeout)
+        self._as_reader(wait.deadline)
+        reply: list[Any] = []
+
+        def describe(elapsed: str) -> str:
+            return f"after {elapsed}, in {self._title}, {_in_words(_lacking(reply[1]))}"
+
+        for _ in wait.rounds(self._signal("data", "cells", counter="reader_wait_us"), describe):
+            while (reply := self._read_cells(numbers, words, "", bool(partial), wait))[0] == b"ok":
+                if (found := self._rows(reply[1], how, wait)) is None:
+                    continue
+                for row, outcome in found[1]:
+                    self._call(scripts.DROP, [row], outcome=outcome)
+                if not found[1]:
+                    return Batch(found[0])
+            if reply[0] != b"waiting":
+                break
+        if reply[0] == b"gone":
+            raise self._gone(int(reply[1]))
+        if reply[0] == b"finished":
+            raise Finished(f"{self._title} has finished without some of these rows")
+        raise self._writers_failed(reply[1])
+
+    def drop(self, rows: Iterable[int]) -> None:
+        """Free the whole groups of these rows, wherever they have got to."""
+        self._call(scripts.DROP, integers("rows", rows), outcome="dropped_discarded")
+
+    def reissue(self, rows: Iterable[int], *, stage: str | None = None) -> int:
+        """Take the batches that hold these rows away from their readers, and offer them again.
+
+        Returns how many rows that is. Without `stage`, does so for every stage.
+        """
+        name = None if stage is None else word("stage", stage)
+        return int(self._call(scripts.REISSUE, integers("rows", rows), stage=name)[0])
+
+    def missing(self, stage: str) -> dict[int, list[str]]:
+        """The rows that a stage cannot take yet, each with the columns that it lacks."""
+        return self._missing(word("stage", stage), pages=None)
+
+    def done(self, stage: str) -> bool:
+        """Whether there have been rows, or a `finish`, and the stage has completed them all."""
+        stats = self.stats()
+        if f"waiting:{stage}" not in stats:
+            raise self._no_stage(word("stage", stage))
+        left = sum(stats[f"{status}:{stage}"] for status in ("unready", "waiting", "leased"))
+        return not left and bool(stats["has_rows"] or stats["finished"])
+
+    def clear(self) -> None:
+        """Drop every row, lease and metric, and undo `finish`. Writes to earlier rows then fail."""
+        self._call(scripts.CLEAR)
+
+    def _missing(self, stage: str, pages: int | None) -> dict[int, list[str]]:
+        found: dict[int, list[str]] = {}
+        cursor = b"0"
+        for _ in itertools.islice(itertools.count(), pages):
+            reply = self._call(scripts.MISSING, stage=stage, cursor=cursor)
+            if reply[0] == b"no_stage":
+                raise self._no_stage(stage)
+            found.update(_lacking(reply[2]))
+            if (cursor := reply[1]) == b"0":
+                break
+        return dict(sorted(found.items()))
+
+    def _no_stage(self, stage: str) -> ValueError:
+        stages = list(map(unescape, self._inspect(with_seats=False).settings["stages"]))
+        return ValueError(f"{self._title} has no stage {unescape(stage)!r}; it has {stages}")
+
+    def _read_cells(
+        self, rows: list[Any], columns: str | bytes, stage: str, partial: bool, wait: Wait
+    ) -> list[Any]:
+        opened = self._seated(wait.deadline).fields["opened"]
+        named = {"columns": columns, "stage": stage, "partial": partial, "opened": opened}
+        return self._call(scripts.READ, rows, deadline=wait.deadline, **named)
+
+    def _rows(
+        self, listed: list[Any], how: Reading, wait: Wait
+    ) -> tuple[list[Item], Rejects] | None:
+        """The rows in a script's list. None if a cell was replaced or freed while being read."""
+        words = listed[2].split()
+        fields = list(zip(words[::2], words[1::2], strict=True))
+        cells: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
+        for (owner, column), cell in zip(
+            fields, self._load(fields, listed[3:], how, wait), strict=True
+        ):
+            if isinstance(cell, Gone):
+                return None
+            if isinstance(cell, CodecError) and not isinstance(cell, Damaged):
+                where = f"column {unescape(column)!r} of {self._title}"
+                raise CodecError(f"{where} cannot be read here: {cell}") from cell.__cause__
+            cells[owner][column] = cell
+        names = {column: unescape(column) for column in (*listed[0].split(), *set(words[1::2]))}
+        items, rejects = [], []
+        words = listed[1].split()
+        for at in range(0, len(words), 5):
+            row, group, version, age, attempt = words[at : at + 5]
+            own = {**cells[group], **cells[row]}
+            if fault := next((c for c in own.values() if not isinstance(c, Item)), None):
+                outcome = "dropped_lost" if isinstance(fault, Lost) else "dropped_corrupt"
+                rejects.append((int(row), outcome))
+                log.warning(
+                    "row %d of %s is dropped with its group: %s", int(row), self._title, fault
+                )
+                continue
+            value = {name: own[column].value for column, name in names.items() if column in own}
+            item = Item(value, int(row), None, None if version == b"-" else int(version))
+            item.attempt, item.age = int(attempt), int(age)
+            item.via = next((cell.via for cell in own.values() if cell.via != "inline"), "inline")
+            items.append(item)
+        return items, rejects
+
+    def _unpack(
+        self, order: Order, lease: Lease, details: list[Any], wait: Wait
+    ) -> tuple[list[Item], Rejects]:
+        while (found := self._rows(details, order.how, wait)) is None:
+            rows = details[1].split()[::5]
+            details = self._read_cells(rows, details[0], order.group, True, wait)[1]
+        items, rejects = found
+        if items and json.loads(order.options[0])["pad"]:
+            filler = dataclasses.replace(items[-1], key=None)
+            items = [] if lease.borrowed else items
+            items += [filler] * (lease.widest - len(items))
+        return items, rejects
+
+    def _refusal(self, order: Order, reply: list[Any], timeout: TransportError | None) -> Exception:
+        stage = unescape(order.group)
+        if reply[0] == b"no_stage":
+            return self._no_stage(order.group)
+        if reply[0] == b"no_columns":
+            return ValueError(f"stage {stage!r} is declared without columns; pass columns=[...]")
+        if reply[0] == b"not_needed":
+            return ValueError(f"{unescape(reply[1])!r} is not among the columns of stage {stage!r}")
+        if reply[0] == b"not_whole":
+            return ValueError(
+                f"count must be a multiple of group_size, {int(reply[1])}, not {order.most}; or "
+                "pass whole_groups=False"
+            )
+        return super()._refusal(order, reply, timeout)
+
+    def _describe_wait(self, order: Order, elapsed: str) -> str:
+        stats = self._inspect(with_seats=False, deadline=order.wait.deadline).stats
+        stage, need = unescape(order.group), order.least * self._ranks.world_size
+        parts = [
+            f"stage {stage!r} of {self._title} has {stats[f'waiting:{stage}']} of {need} rows "
+            f"ready after {elapsed}",
+            _in_words(self._missing(order.group, pages=10)),
+            "" if stats["produced"] else "Nobody has ever written a row",
+            f"{stats['dropped_stale']} rows were dropped as stale"
+            if stats["dropped_stale"]
+            else "",
+            *(
+                f"Stage {name.removeprefix('leased:')!r} is working on {rows} rows"
+                for name, rows in stats.items()
+                if name.startswith("leased:") and rows
+            ),
+            self._usage(order.wait),
+        ]
+        return ". ".join(filter(None, parts))

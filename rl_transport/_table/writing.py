@@ -1,0 +1,158 @@
+"""The writing side of a table: cells and metrics."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rl_transport._arguments import MAX_BATCH, integer, version_label
+from rl_transport._codec import decode, encode
+from rl_transport._delivery.consumer import Consumer, Lease, LeasedBatch
+from rl_transport._delivery.limited import several
+from rl_transport._errors import Finished, Full, Gone, LeaseLost
+from rl_transport._items import Batch
+from rl_transport._payload.carriers import MAX_INLINE_BYTES, Entry
+from rl_transport._payload.record import Labels
+from rl_transport._run.handle import Seat
+from rl_transport._run.waiting import Wait
+from rl_transport._server.names import unescape, word
+from rl_transport._table import scripts
+from rl_transport._text import amount
+
+MAX_CELLS = 50_000
+_NO_LABELS = Labels()
+
+
+def _length(cell: Any) -> int:
+    """What a cell weighs when shares are balanced."""
+    shape = getattr(cell, "shape", None)
+    if shape is not None:
+        return int(shape[0]) if len(shape) else 1
+    return len(cell) if isinstance(cell, Sequence) else 1
+
+
+def _cells(name: str, columns: Any, count: int, unit: str) -> dict[str, list[Any]]:
+    if not hasattr(columns, "items"):
+        raise TypeError(f"{name} must map column names to cells, not be a {type(columns).__name__}")
+    listed = {}
+    for column, values in columns.items():
+        cells = listed[word("a column's name", column)] = several(f"{name}[{column!r}]", values)
+        if len(cells) != count:
+            raise ValueError(f"{name}[{column!r}] has {len(cells)} cells for {count} {unit}")
+    return listed
+
+
+class TableWriter(Consumer):
+    _writes_whole = True
+
+    def allocate(self, count: int) -> range:
+        """Row numbers that nobody has had before, also across `clear`."""
+        count = integer("count", count, 0, 10**9)
+        reply = self._call(scripts.ALLOCATE, amount=count)
+        if reply[0] == b"finished":
+            raise Finished(f"{self._title} has finished, and takes no new rows")
+        return range(int(reply[1]), int(reply[1]) + count)
+
+    def write(
+        self,
+        rows: Iterable[int | None],
+        columns: Mapping[str, Iterable[Any]],
+        *,
+        shared: Mapping[str, Iterable[Any]] | None = None,
+        partial: bool | Iterable[bool] = False,
+        completes: Batch | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Store one cell per row in each of `columns`: all of them, or none.
+
+        `shared` has one cell per group, in the order in which `rows` come to the groups.
+        `completes` is acknowledged in the same step; if its lease is lost, nothing is stored.
+        `partial`, for all rows or for each, offers the rows again to the stage that wrote them.
+        A filler, whose key is None, is passed over, and so is a freed row among living ones.
+        """
+        numbers = [row if row is None else integer("rows", row) for row in several("rows", rows)]
+        flags = several("partial", partial) if isinstance(partial, Iterable) else None
+        if flags is not None and len(flags) != len(numbers):
+            raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
+        kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
+        cells = [
+            (row, column, kind, cell)
+            for column, values in _cells("columns", columns, len(numbers), "rows").items()
+            for row, kind, cell in zip(numbers, kinds, values, strict=True)
+            if row is not None
+        ]
+        wait = Wait(timeout)
+        if shared:
+            size = self._inspect(with_seats=False, deadline=wait.deadline).settings["group_size"]
+            firsts = list({row // size: row for row in numbers if row is not None}.values())
+            for column, values in _cells("shared", shared, len(firsts), "groups").items():
+                cells += [
+                    (row, column, "shared", cell) for row, cell in zip(firsts, values, strict=True)
+                ]
+        if len(cells) > MAX_CELLS:
+            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {len(cells):,}")
+        entries = [
+            Entry(
+                self._encode(cell, f"column {unescape(column)!r} of row {row}"),
+                _NO_LABELS,
+                (row, column, kind, _length(cell), b""),
+            )
+            for row, column, kind, cell in cells
+        ]
+        store = functools.partial(self._store, entries, version_label(version), wait)
+        if completes is None:
+            store(None)
+        elif not isinstance(completes, LeasedBatch) or completes._source._scope != self._scope:
+            raise ValueError(f"completes must be a batch from take() on {self._title}")
+        elif not completes._settle(functools.partial(store, completes._lease)):
+            raise LeaseLost("this batch has been acknowledged or released, so nothing was stored")
+
+    def _store(
+        self, entries: list[Entry], version: int | None, wait: Wait, lease: Lease | None
+    ) -> None:
+        if entries:
+            self._as_writer(wait.deadline)
+            held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
+            context = f"{'-' if version is None else version} {held}"
+            entries[0].extras = (*entries[0].extras[:-1], context)
+            self._write(entries, wait)
+            if lease is not None:
+                lease.ended()
+        elif lease is not None:
+            self._acknowledge(lease)
+
+    def _commit(self, seat: Seat, entries: list[Any], **common: Any) -> list[Any]:
+        return self._call_from(seat, scripts.WRITE, entries, token=self._token, **common)
+
+    def _committed(self, reply: list[Any], taken: list[Entry], refused: Entry | None) -> None:
+        super()._committed(reply, taken, refused)
+        if reply[0] == b"lost":
+            raise self._lease_lost()
+        if reply[0] == b"gone":
+            raise self._gone(int(reply[2]))
+
+    def _gone(self, row: int) -> Gone:
+        return Gone(
+            f"row {row} of {self._title} has been finished, dropped or cleared. Row numbers are "
+            "not used twice; allocate() gives new ones"
+        )
+
+    def log(self, key: str, value: Any, *, append: bool = False) -> None:
+        """Set a metric to a small value or, with `append`, add the value to the metric's list."""
+        frame = encode(value, self._link.allow_pickle)
+        if frame.size > MAX_INLINE_BYTES:
+            raise ValueError(f"a metric's value takes at most {amount(MAX_INLINE_BYTES)}")
+        named: dict[str, Any] = {"key": word("key", key), "value": frame.to_bytes()}
+        if self._call(scripts.LOG, append=bool(append), most=MAX_BATCH, **named)[0] == b"full":
+            raise Full(f"metric {key!r} has {MAX_BATCH:,} values; call metrics(reset=True)")
+
+    def metrics(self, *, reset: bool = False) -> dict[str, Any]:
+        """Each metric's value, or its list. With `reset`, the lists start again after these."""
+        found, read = {}, []
+        for key, append, frames in sorted(self._call(scripts.METRICS)[1]):
+            values = [decode(bytearray(f), allow_pickle=self._link.allow_pickle) for f in frames]
+            found[unescape(key)] = values if append == b"1" else values[0]
+            read += [key, len(values)] if append == b"1" else []
+        if reset and read:
+            self._call(scripts.FORGET, read)
+        return found

@@ -1,0 +1,72 @@
+"""A real Redis Cluster of three shards on loopback."""
+
+from tests.support import RedisProcess, eventually, free_port
+
+SLOTS = 16384
+
+
+def _cluster(node, *words):
+    return node.client.execute_command("CLUSTER", *words)
+
+
+class Cluster:
+    is_real = True
+
+    def __init__(self, directory, *options):
+        self.nodes = []
+        try:
+            self._form(directory, options)
+        except BaseException:
+            self.kill()
+            raise
+        self.url = self.nodes[0].url
+
+    def _form(self, directory, options):
+        for index in range(3):
+            home, bus = directory / f"shard-{index}", free_port()
+            home.mkdir()
+            node = RedisProcess(home, "--cluster-enabled", "yes", "--cluster-port", bus, *options)
+            self.nodes.append(node)
+            _cluster(node, "SET-CONFIG-EPOCH", index + 1)
+            _cluster(node, "ADDSLOTSRANGE", SLOTS * index // 3, SLOTS * (index + 1) // 3 - 1)
+            for earlier in self.nodes[:-1]:
+                _cluster(earlier, "MEET", "127.0.0.1", node.port, bus)
+        eventually(lambda: all(b"state:ok" in _cluster(node, "INFO") for node in self.nodes), 60)
+
+    def keys(self, pattern="*"):
+        """The matching keys of each shard."""
+        return [node.client.keys(pattern) for node in self.nodes]
+
+    def holder(self, key):
+        (node,) = (node for node in self.nodes if key in node.client.keys())
+        return node
+
+    def move_slot(self, key, halfway=lambda: None):
+        """Move a key's slot to another shard, calling `halfway` when half its keys have gone."""
+        source = self.holder(key)
+        target = next(node for node in self.nodes if node is not source)
+        slot = _cluster(source, "KEYSLOT", key)
+        source_id, target_id = _cluster(source, "MYID"), _cluster(target, "MYID")
+
+        def migrate(keys):
+            if keys:
+                source.client.migrate("127.0.0.1", target.port, keys, 0, 10_000)
+
+        _cluster(target, "SETSLOT", slot, "IMPORTING", source_id)
+        _cluster(source, "SETSLOT", slot, "MIGRATING", target_id)
+        migrate(_cluster(source, "GETKEYSINSLOT", slot, 10_000)[::2])
+        halfway()
+        while keys := _cluster(source, "GETKEYSINSLOT", slot, 10_000):
+            migrate(keys)
+        for node in dict.fromkeys([target, source, *self.nodes]):
+            _cluster(node, "SETSLOT", slot, "NODE", target_id)
+
+    def kill(self):
+        for node in self.nodes:
+            node.kill()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()

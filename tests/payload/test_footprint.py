@@ -1,0 +1,89 @@
+"""Memory for one large item, and over a long run."""
+
+import contextlib
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import rl_transport as rt
+from tests.payload.tools import MB, bytes_used, episode, private_memory
+
+LARGE = 600 * MB
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """The kernel keeps no peak of private memory alone, so it is sampled."""
+    before, growth, done = private_memory(), [0], threading.Event()
+
+    def sample():
+        while not done.wait(0.002):
+            growth[0] = max(growth[0], private_memory() - before)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    yield growth
+    done.set()
+    thread.join()
+    growth[0] = max(growth[0], private_memory() - before)
+
+
+def send_large(pipe, url, via, confirm):
+    value = {"frames": np.arange(LARGE // 4, dtype=np.uint32)}
+    with rt.connect(url) as run, rt.RolloutPublisher(run, 0, 1, via=via) as publisher:
+        with peak_growth() as growth:
+            publisher.store(value, confirm=confirm)
+            publisher.flush()
+        pipe.send(growth[0])
+
+
+def receive_large(pipe, url):
+    with rt.connect(url) as run, rt.TrainerFetcher(run) as fetcher:
+        pipe.send("open")
+        with peak_growth() as growth:
+            (item,) = fetcher.fetch([0], timeout=150)
+        frames = item.value["frames"]
+        pipe.send((growth[0], item.via, np.array_equal(frames[::999], np.r_[: LARGE // 4 : 999])))
+
+
+@pytest.mark.parametrize("confirm", [True, False])
+@pytest.mark.parametrize(("via", "expected"), [("redis", "redis"), ("auto", "shm")])
+def test_a_large_item_is_held_about_once(start_redis, spawn, record_property, via, expected, confirm):
+    url = start_redis().url
+    reader = spawn(receive_large, url)
+    reader.receive()
+    sending = spawn(send_large, url, via, confirm).receive(150)
+    receiving, came_via, intact = reader.receive(150)
+    record_property("growth", f"sending {sending / LARGE:.3f}, receiving {receiving / LARGE:.3f}")
+    assert (came_via, intact) == (expected, True)
+    assert sending <= 1.3 * LARGE
+    assert 0.9 * LARGE <= receiving <= 1.3 * LARGE
+
+
+def cycle_on_demand(pipe, url, via, copy):
+    with rt.connect(url) as run:
+        fetcher, publisher = rt.TrainerFetcher(run), rt.RolloutPublisher(run, 0, 1, via=via)
+        value = episode(0, MB)
+        while count := pipe.recv():
+            for _ in range(count):
+                fetcher.fetch([publisher.store(value)], copy=copy, timeout=20).ack()
+            pipe.send((private_memory(), len(os.listdir("/proc/self/fd"))))
+
+
+@pytest.mark.parametrize(("via", "copy"), [("redis", True), ("auto", True), ("auto", False)])
+def test_memory_keys_and_files_level_off(start_redis, spawn, shm, via, copy):
+    server = start_redis()
+    child = spawn(cycle_on_demand, server.url, via, copy)
+
+    def use_after(cycles):
+        child.send(cycles)
+        memory, descriptors = child.receive()
+        keys = server.client.keys()
+        stored = sum(server.client.memory_usage(key, samples=0) or 0 for key in keys)
+        return np.array([memory, descriptors, len(keys), stored, bytes_used(shm)])
+
+    early = use_after(100)
+    growth = use_after(600) - early
+    assert (growth <= [8 * MB, 3, 2, 5000, 2 * MB]).all(), growth
