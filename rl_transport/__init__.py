@@ -1,7 +1,9 @@
 """Carries reinforcement-learning rollouts to trainers, and weights back, over Redis."""
 
+from rl_transport._archive import archive, load
 from rl_transport._codec import register_type
 from rl_transport._collate import collate
+from rl_transport._envs import EnvPool, Step, serve_env
 from rl_transport._episodes import RolloutPublisher, TrainerFetcher
 from rl_transport._errors import (
     CodecError,
@@ -17,6 +19,7 @@ from rl_transport._errors import (
 )
 from rl_transport._items import Batch, Item
 from rl_transport._queue import Queue
+from rl_transport._replay import ReplayBuffer
 from rl_transport._run.run import Run, connect
 from rl_transport._server.local import LocalServer, local_server
 from rl_transport._table import Table
@@ -26,6 +29,7 @@ __all__ = [
     "Batch",
     "CodecError",
     "ConfigMismatch",
+    "EnvPool",
     "Finished",
     "Full",
     "Gone",
@@ -33,8 +37,10 @@ __all__ = [
     "LeaseLost",
     "LocalServer",
     "Queue",
+    "ReplayBuffer",
     "RolloutPublisher",
     "Run",
+    "Step",
     "Table",
     "Timeout",
     "TrainerFetcher",
@@ -42,8 +48,11 @@ __all__ = [
     "Unavailable",
     "Weights",
     "WorkerFailed",
+    "archive",
     "collate",
     "connect",
+    "load",
     "local_server",
     "register_type",
+    "serve_env",
 ]

@@ -2,6 +2,7 @@
 
 import click
 
+from rl_transport._cli.archives import run_archive, run_load
 from rl_transport._cli.common import Commands
 from rl_transport._cli.demo.command import run_demo
 
@@ -12,4 +13,6 @@ def main() -> None:
     """Carry reinforcement-learning rollouts and weights over Redis."""
 
 
+main.add_command(run_archive)
 main.add_command(run_demo)
+main.add_command(run_load)

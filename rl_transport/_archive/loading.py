@@ -1,0 +1,128 @@
+"""From an archive, or any JSON Lines file, to a queue or a replay buffer."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rl_transport._archive.places import Place, open_source
+from rl_transport._archive.rows import Loadable, Source
+from rl_transport._archive.verbatim import VerbatimQueue, check
+from rl_transport._arguments import integer, seconds
+from rl_transport._errors import CodecError, TransportError, Unavailable
+from rl_transport._queue import Queue
+from rl_transport._text import log, printable
+
+_BATCH_ITEMS = 1000
+_BATCH_BYTES = 8 * 2**20
+
+
+def load(
+    source: Place,
+    into: Queue,
+    *,
+    start: int = 1,
+    skip_bad: bool = False,
+    from_run: str | None = None,
+    from_name: str | None = None,
+    encoding: str | None = None,
+    timeout: float | None = None,
+    stop: threading.Event | None = None,
+) -> int:
+    """Add an archive's items, or each line of a JSON Lines file, in order. Returns how many.
+
+    All of `source` is checked first, so a bad line raises `CodecError` before anything is loaded,
+    or with `skip_bad` is logged and left out. `from_run` and `from_name` choose among the objects
+    of an archive. `timeout` limits each wait for room. Every `TransportError`, also the one raised
+    when `stop` is set, says what was loaded and from which `start` to go on.
+    """
+    if not isinstance(into, Queue):
+        raise TypeError(f"into must be a Queue or a ReplayBuffer, not {type(into).__name__}")
+    start = integer("start", start, 1)
+    timeout = None if timeout is None else seconds("timeout", timeout)
+    wanted = {"run": from_run, "name": from_name}
+    into.flush(timeout)
+    with (
+        contextlib.closing(open_source(source, encoding)) as opened,
+        contextlib.closing(VerbatimQueue(into._run, into.name, via=into._via)) as target,
+    ):
+        target.stop = stop
+        reading = _Reading(opened, start, wanted, skip_bad, into._link.allow_pickle, stop)
+        return _transfer(reading, target, timeout)
+
+
+@dataclass
+class _Reading:
+    source: Source
+    start: int
+    wanted: dict[str, str | None]
+    skip_bad: bool
+    allow_pickle: bool
+    stop: threading.Event | None
+
+    def items(
+        self, *, last: float = math.inf, quiet: bool = False
+    ) -> Iterator[tuple[int, Loadable]]:
+        for number, read in self.source.entries(self.start):
+            if number > last:
+                return
+            check(self.stop)
+            try:
+                item = read()
+                if any(v not in (None, item.labels.get(k)) for k, v in self.wanted.items()):
+                    continue
+                if item.has_pickle and not self.allow_pickle:
+                    raise ValueError(
+                        "it holds a pickle, which can run code in readers; allow pickles if you "
+                        "trust this archive"
+                    )
+            except (CodecError, RecursionError, TypeError, ValueError) as error:
+                reason = "it is nested too deeply" if type(error) is RecursionError else str(error)
+                problem = f"{self.source.unit} {number} of {self.source.title}: {printable(reason)}"
+                if not self.skip_bad:
+                    raise CodecError(problem) from None
+                if not quiet:
+                    log.warning("skipped %s", problem)
+            else:
+                yield number, item
+
+
+def _batches(items: Iterator[tuple[int, Loadable]]) -> Iterator[dict[int, Loadable]]:
+    batch, size = {}, 0
+    for number, item in items:
+        batch[number], size = item, size + item.frame.size
+        if len(batch) == _BATCH_ITEMS or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _transfer(reading: _Reading, target: VerbatimQueue, timeout: float | None) -> int:
+    checked, reached, in_doubt = reading.source.is_repeatable, 0, False
+    try:
+        last = math.inf
+        if checked:  # this also fixes the end, should an archive be adding what gets loaded
+            last = max((number for number, _ in reading.items()), default=0)
+        for batch in _batches(reading.items(last=last, quiet=checked)):
+            before = target.confirmed
+            try:
+                target.write(list(batch.values()), timeout)
+            except Unavailable:
+                in_doubt = True
+                raise
+            finally:
+                reached = max(list(batch)[: target.confirmed - before], default=reached)
+    except TransportError as error:
+        outcome = "Nothing was loaded"
+        if reached:
+            outcome = (
+                f"Loaded {target.confirmed} items, through {reading.source.unit} {reached}; "
+                f"to go on, start at {reached + 1}"
+            )
+        if in_doubt:
+            outcome += f". Up to {_BATCH_ITEMS} more may have been stored without a confirmation"
+        error.args, error.unconfirmed = (f"{str(error).rstrip('.')}. {outcome}",), ()
+        raise
+    return target.confirmed

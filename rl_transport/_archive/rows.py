@@ -1,0 +1,98 @@
+"""One item as an archive holds it, and what every kind of archive can do."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from rl_transport._archive.outline import Outline, outline
+from rl_transport._arguments import integer, version_label
+from rl_transport._codec import Frame
+from rl_transport._items import Item
+
+FORMAT = 1
+
+
+class Origin(NamedTuple):
+    run: str
+    epoch: str
+    """Differs between two runs of one name, whose keys both count from the start."""
+    kind: str
+    name: str
+
+
+class Value(NamedTuple):
+    """A value that has not been decoded."""
+
+    frame: bytes
+    outline: Outline
+
+
+class Row(NamedTuple):
+    labels: dict[str, Any]
+    value: Value
+
+    @classmethod
+    def of(cls, origin: Origin, item: Item, priority: float | None = None) -> "Row":
+        labels = {
+            **origin._asdict(),
+            "key": item.key,
+            "worker": item.worker,
+            "version": item.version,
+            "priority": priority,
+        }
+        # The bytes count too, as a server that comes back from an older snapshot reuses keys.
+        digest = hashlib.sha256(ascii((*origin, item.key, item.worker, item.version)).encode())
+        digest.update(item.value.frame)
+        return cls({"id": digest.hexdigest()[:32], **labels}, item.value)
+
+    @property
+    def id(self) -> str:
+        return str(self.labels["id"])
+
+
+class Loadable(NamedTuple):
+    frame: Frame
+    labels: Mapping[str, Any]
+    has_pickle: bool = False
+
+    @classmethod
+    def of(cls, frame: bytes, labels: Mapping[str, Any]) -> "Loadable":
+        return cls(Frame.of(frame), labels, outline(frame).has_pickle)
+
+
+def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, Any]:
+    if integer("the format", format_number) != FORMAT:
+        raise ValueError(f"it has archive format {format_number}; this version reads {FORMAT}")
+    priority = labels.get("priority")
+    if priority is not None and not (type(priority) in (int, float) and 0 <= priority < math.inf):
+        raise ValueError("its priority is not a finite number of at least 0")
+    return {
+        "run": labels.get("run"),
+        "name": labels.get("name"),
+        "worker": version_label(labels.get("worker"), "worker"),
+        "version": version_label(labels.get("version")),
+        "priority": priority,
+    }
+
+
+class Sink(Protocol):
+    def append(self, rows: list[Row]) -> int:
+        """Write those that are not there yet, durably. Returns how many that were."""
+
+    def replace(self, origin: Origin, rows: Iterable[Row]) -> int:
+        """Put these in the place of an object's earlier rows, all at once or not at all."""
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    title: str
+    unit: str
+    """What its numbers count: "line" or "row"."""
+    is_repeatable: bool
+
+    def entries(self, start: int) -> Iterator[tuple[int, Callable[[], Loadable]]]:
+        """Each entry's number, and a function that reads it or raises to say what is wrong."""
+
+    def close(self) -> None: ...
