@@ -1,7 +1,7 @@
 """Carries reinforcement-learning rollouts to trainers, and weights back, over Redis."""
 
 from rl_transport._archive import archive, load
-from rl_transport._codec import register_type
+from rl_transport._codec import dumps, loads, register_type
 from rl_transport._collate import collate
 from rl_transport._envs import EnvPool, Step, serve_env
 from rl_transport._episodes import RolloutPublisher, TrainerFetcher
@@ -51,7 +51,9 @@ __all__ = [
     "archive",
     "collate",
     "connect",
+    "dumps",
     "load",
+    "loads",
     "local_server",
     "register_type",
     "serve_env",

@@ -48,12 +48,19 @@ def version_label(value: Any, name: str = "version") -> int | None:
     return None if value is None else integer(name, value, -MAX_INTEGER)
 
 
-def seconds(name: str, value: Any, low: float = 0.0) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if math.isnan(value) or value < low:
-        raise ValueError(f"{name} must be at least {low:g} seconds, not {value}")
+def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    if type(value) is not float:
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
     return float(value)
+
+
+def seconds(name: str, value: Any, low: float = 0.0) -> float:
+    return real(f"{name}, in seconds,", value, low)
 
 
 def byte_size(name: str, value: Any) -> int:

@@ -24,6 +24,9 @@ class Finished(TransportError):
 class WorkerFailed(TransportError):
     """Those who could end the wait have failed or died. The message has their tracebacks."""
 
+    ids: Sequence[int] = ()
+    """In an `EnvPool`: the environments that must be reset."""
+
 
 class Full(TransportError):
     """A budget, the server's memory or shared memory cannot hold what was asked."""

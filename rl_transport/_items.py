@@ -46,6 +46,9 @@ class Batch(Sequence[Item]):
     child.
     """
 
+    remaining: int | None = None
+    """From a queue or a table: how many more were waiting for the same readers."""
+
     def __init__(
         self,
         items: list[Item],

@@ -103,7 +103,7 @@ class Consumer(Limited):
             action = functools.partial(self._ask, order, team, give_up)
             return self._as_member(action, order.wait.deadline)
 
-        with contextlib.nullcontext() if team is None else team.turn(order.wait):
+        with contextlib.nullcontext() if team is None else team.turns.take(order.wait):
             while True:
                 reply, timeout = outcome_of(ask, team, order.wait, signal, describe)
                 if reply[0] != b"ok":
@@ -111,7 +111,8 @@ class Consumer(Limited):
                         team.step += 1
                     raise self._refusal(order, reply, timeout)
                 lease = Lease(reply[1], reply.pop(), reply[2] == b"1", int(reply[3]))
-                if (batch := self._read_lease(order, team, lease, reply[4:])) is not None:
+                if (batch := self._read_lease(order, team, lease, reply[5:])) is not None:
+                    batch.remaining = int(reply[4])
                     return batch
 
     def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> list[Any]:
@@ -144,7 +145,7 @@ class Consumer(Limited):
         if reply[0] == b"full":
             return self._never_enough(order.least * self._ranks.world_size, order.wait)
         if reply[0] == b"workers_failed":
-            return self._writers_failed(reply[4:-1])
+            return self._writers_failed(reply[5:-1])
         remainder = int(reply[1])
         left = f"; {remainder} {self._noun} stay stored, as they cannot be shared out evenly"
         end = Finished(f"{self._title} has finished{left if remainder else ''}")
@@ -198,11 +199,15 @@ class Consumer(Limited):
         def undo() -> None:
             self._settle(lease, "undo", deadline=self._link.server.short_deadline())
 
-        with contextlib.suppress(ValueError):
-            try:
-                undo()
-            except TransportError:
-                self._link.later(undo)
+        self._eventually(undo)
+
+    def _take_back(self, result: Any) -> None:
+        if isinstance(result, LeasedBatch):
+            result._lease.ended()
+            if self._ranks.places == 1:
+                self._give_up(result._lease)
+            else:  # the others go on, so this rank's next read gets the same share
+                self._team(result._lease.holder.partition(":")[2].rpartition("/")[0]).step -= 1
 
     def _acknowledge(self, lease: Lease) -> None:
         if not self._settle(lease, "ack"):

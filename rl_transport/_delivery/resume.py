@@ -74,7 +74,7 @@ class Resumable(Consumer):
             self.commit(state)
         for name in self._named_teams():
             team = self._team(name.partition(":")[2])
-            with team.turn(Wait(None)):
+            with team.turns.take(Wait(None)):
                 team.start_afresh()
                 team.check(self._call(self._scripts.agree, ticket=team.ticket, proposal=None))
 

@@ -1,9 +1,7 @@
 """One process's place among readers that go through the same steps."""
 
-import contextlib
 import secrets
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rl_transport._arguments import integer
@@ -15,7 +13,7 @@ from rl_transport._errors import (
     TransportError,
     WorkerFailed,
 )
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, Turns, Wait
 
 MAX_PLACES = 4096
 
@@ -54,8 +52,7 @@ class Team:
         self.holder = f"{name}/{ranks.place}"
         self._ranks = ranks
         self._title = title
-        self._busy = threading.Lock()
-        self._free = Signal()
+        self.turns = Turns(f"reading {title}")
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -69,22 +66,6 @@ class Team:
     def ticket(self) -> str:
         ranks = self._ranks
         return f"{self.name} {ranks.place} {ranks.places} {self._token} {self.joined:d} {self.step}"
-
-    @contextlib.contextmanager
-    def turn(self, wait: Wait) -> Iterator[None]:
-        """Threads that share a handle take its steps one after the other."""
-
-        def describe(elapsed: str) -> str:
-            return f"another thread has been reading {self._title} on this handle for {elapsed}"
-
-        for _ in wait.rounds(self._free, describe):
-            if self._busy.acquire(blocking=False):
-                break
-        try:
-            yield
-        finally:
-            self._busy.release()
-            self._free.ring()
 
     def check(self, reply: list[Any]) -> None:
         """Raise if the reply says that the team has changed."""

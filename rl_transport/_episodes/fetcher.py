@@ -156,6 +156,10 @@ class TrainerFetcher(Reader):
         """End the `requests()` of every publisher that is open now."""
         self._call(scripts.FINISH)
 
+    def _take_back(self, result: Any) -> None:
+        if isinstance(result, Batch) and self._team is not None:
+            self._team.step -= 1
+
     def _free(self, numbers: list[int], round_: bytes, outcome: str) -> None:
         ascending = list(map(padded, sorted(set(numbers))))
         if ascending:

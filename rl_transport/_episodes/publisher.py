@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from rl_transport._payload.record import Labels
 from rl_transport._payload.writer import Writer
 from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, Turns, Wait
 from rl_transport._server.names import checked_name, escape
 from rl_transport._text import log, shown
 
@@ -64,7 +63,7 @@ class RolloutPublisher(Writer):
         self._helps = False
         self._finished = False
         # For confirm=False, which must name a number before the server can.
-        self._counting = threading.Lock()
+        self._counting = Turns("storing an episode")
         self._next: int | None = None
         self._numbering = b""
         self._stride = 1
@@ -101,19 +100,23 @@ class RolloutPublisher(Writer):
                 origin, labels = claim.origin, labels._replace(attempt=claim.attempt)
         entry = Entry(self._encode(episode), labels, key=number)
         length = b"-" if steps is None else steps
-        if number is None and not confirm:
-            with self._counting:
-                entry.key = number = self._own_next(timeout)
-                entry.extras = (padded(number), b"n" + self._numbering, length)
-                self._write_later(entry, timeout)
-                self._next = number + self._stride
-            return number
-        entry.extras = (b"" if number is None else padded(number), origin, length)
-        if confirm:
-            self._outdated = True
-            self._write([entry], Wait(timeout))
+        wait = Wait(timeout)
+        if number is None:
+            with self._counting.take(wait):
+                if confirm:
+                    entry.extras, self._outdated = (b"", origin, length), True
+                    self._write([entry], wait)
+                else:
+                    entry.key = self._own_next(wait)
+                    entry.extras = (padded(entry.key), b"n" + self._numbering, length)
+                    self._write_later(entry, timeout)
+                    self._next = entry.key + self._stride
         else:
-            self._write_later(entry, timeout)
+            entry.extras = (padded(number), origin, length)
+            if confirm:
+                self._write([entry], wait)
+            else:
+                self._write_later(entry, timeout)
         if claim := self._claims.get(entry.key):
             claim.stored = True
         return int(entry.key)
@@ -154,11 +157,10 @@ class RolloutPublisher(Writer):
         return {"worker": self._worker, "agent": self._agent, "opened": seat.fields["opened"]}
 
     def _claim(self, wait: Wait) -> int | None:
-        self._backlog.flush(wait)
         signal = self._signal("requests", f"requests:{self._worker}")
         for _ in wait.rounds(signal, self._describe_idle):
-            self._backlog.check()
             done = [number for number, claim in list(self._claims.items()) if not claim.playing]
+            self._backlog.flush(wait)  # or those that are still on their way would be given back
             busy = [number for number in list(self._claims) if number not in done]
             ask = functools.partial(self._ask, done, busy, True, wait.deadline)
             reply = self._as_member(ask, wait.deadline)
@@ -199,16 +201,18 @@ class RolloutPublisher(Writer):
             f"{self._name!r} for {elapsed}: no trainer has asked for one of its numbers"
         )
 
-    def _own_next(self, timeout: float | None) -> int:
+    def _own_next(self, wait: Wait) -> int:
         if self._renumbered is None:
             self._renumbered = self._signal("numbering")
             self._renumbered.subscribe()
         rings = self._renumbered.rings
         if rings != self._rings_seen and self._next is not None:  # a new subscription rings too
             self._rings_seen = rings
-            self._outdated |= self._ask_numbering(Wait(timeout))[4] != self._numbering
+            try:
+                self._outdated |= self._ask_numbering(wait)[4] != self._numbering
+            except TransportError:  # the backlog will say what that has left unconfirmed
+                self._outdated = True
         if self._next is None or self._outdated or self._finished or self._next <= self._uneven:
-            wait = Wait(timeout)
             self._backlog.flush(wait)
             self._rings_seen, self._outdated = rings, False
             reply = self._ask_numbering(wait)

@@ -103,7 +103,7 @@ class Backlog:
         )
 
     def _listing(self, error: BaseException, entries: list[Entry]) -> TransportError:
-        keys = [entry.key for entry in entries]
+        keys = [entry.key for entry in entries if not entry.confirmed]
         kind = type(error) if isinstance(error, TransportError) else TransportError
         failure = kind(f"{error}. Unconfirmed {self._noun}: {listing(keys)}")
         failure.unconfirmed = keys

@@ -41,6 +41,7 @@ class Entry:
     """What the write script has said about it."""
     staged: Location | None = None
     admitted: bool = False
+    confirmed: bool = False
 
 
 class Carriers:

@@ -41,6 +41,7 @@ class Reader(Handle):
     """A handle that reads. Writers choose their carrier for the readers that they know of."""
 
     _has_read = False
+    _decode = staticmethod(decode)
 
     def _before_sitting(self, member: Member) -> None:
         if self._reads:
@@ -76,7 +77,7 @@ class Reader(Handle):
                 worker, version, steps, attempt, place = unpack_record(record)
                 value = None
                 if isinstance(place, bytes):
-                    value = decode(bytearray(place), allow_pickle=allow_pickle, device=device)
+                    value = self._decode(bytearray(place), allow_pickle=allow_pickle, device=device)
                 else:
                     elsewhere[len(results)] = place
                 results.append(Item(value, key, worker, version, steps, attempt))
@@ -125,7 +126,7 @@ class Reader(Handle):
             del pending[index]
             try:
                 results[index].via = place.carrier
-                results[index].value = decode(
+                results[index].value = self._decode(
                     data,
                     shared=place.carrier == "shm" and not how.copy,
                     allow_pickle=self._link.allow_pickle,

@@ -146,6 +146,8 @@ class Writer(Handle, abc.ABC):
         reply = self._send(carriers, group, outside, asking, deadline)
 
         status, taken = reply[0], [pending.popleft() for _ in range(int(reply[1]))]
+        for entry in taken:
+            entry.confirmed = True
         carriers.freed_slots = reply[-1]
         if status == b"room":
             first.admitted = True

@@ -26,7 +26,8 @@ class Queue(QueueWriter, Resumable):
     """Items in order of arrival. Each group gets every item, split among the group's readers.
 
     An item stays stored until every group has acknowledged it. A group exists from when a handle
-    names it, in `groups` or in a read, and starts at the oldest stored item.
+    names it, in `groups` or in a read, and starts at the oldest stored item. `max_items` counts
+    all that are stored, and `max_waiting` only those that no reader holds.
 
     A named `reader` keeps what it has acknowledged until `commit`, for exact resume. Handles with
     `rank` and `world_size` read in lock-step: each gets its own share of the same size.
@@ -43,6 +44,7 @@ class Queue(QueueWriter, Resumable):
         name: str,
         *,
         max_items: int | None = STORED,
+        max_waiting: int | None = STORED,
         max_bytes: int | str = STORED,
         when_full: str = STORED,
         max_attempts: int | None = STORED,
@@ -57,6 +59,7 @@ class Queue(QueueWriter, Resumable):
     ) -> None:
         settings = {
             "max_items": max_items,
+            "max_waiting": max_waiting,
             "max_bytes": max_bytes,
             "when_full": when_full,
             "max_attempts": max_attempts,
@@ -64,8 +67,6 @@ class Queue(QueueWriter, Resumable):
             "per_version": per_version,
             "producers": producers,
         }
-        if (max_lag in (STORED, None)) != (per_version in (STORED, None)):
-            raise ValueError("pacing needs both max_lag and per_version")
         words = " ".join(map(_group_word, () if groups is STORED else texts("groups", groups)))
         ranks = Ranks.checked(rank, world_size)
         super().__init__(run, name, settings, via, reader, ranks, groups=words)

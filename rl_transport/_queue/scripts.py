@@ -10,6 +10,7 @@ from rl_transport._server.script import lua
 
 SETTINGS = {
     "max_items": Setting(None, optional(positive)),
+    "max_waiting": Setting(None, optional(positive)),
     "max_bytes": Setting(2 * 2**30, byte_size),
     "when_full": Setting(
         "wait", functools.partial(choice, options=("wait", "drop_oldest", "raise"))

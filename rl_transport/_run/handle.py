@@ -236,6 +236,17 @@ class Handle:
                 return f"{counter} {round(waited * 1e6)}"
         return ""
 
+    def _eventually(self, errand: Callable[[], object]) -> None:
+        """Do something now or, if the server is away, later. Closing makes it needless."""
+        with contextlib.suppress(ValueError):
+            try:
+                errand()
+            except TransportError:
+                self._link.later(errand)
+
+    def _take_back(self, result: Any) -> None:
+        """Undo a read whose caller was cancelled before it got the result."""
+
     def _wind_down(self, wait: Wait) -> None:
         """What a subclass must do while it still has its seat."""
 

@@ -20,7 +20,7 @@ from rl_transport._errors import ConfigMismatch, Finished, TransportError, Unava
 from rl_transport._fork import reset_in_children
 from rl_transport._run import scripts
 from rl_transport._run.member import Fenced, Member, Service
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Cancelled, Wait
 from rl_transport._server import bulk, names
 from rl_transport._server.listener import Listener
 from rl_transport._server.server import Server
@@ -38,15 +38,19 @@ class Dependent(Protocol):
     def _follow(self) -> None: ...
 
 
-def ending(error: BaseException | None) -> dict[str, str | bytes]:
-    """How a member or a seat ends, as the arguments of the script that ends it."""
-    clean_exit = isinstance(error, SystemExit) and not error.code
-    if error is None or clean_exit or isinstance(error, Finished | GeneratorExit):
-        return {"state": "closed", "message": ""}
+def traceback_of(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error))
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
-    return {"state": "failed", "message": text.encode(errors="backslashreplace")}
+    return text
+
+
+def ending(error: BaseException | None) -> dict[str, str | bytes]:
+    """How a member or a seat ends, as the arguments of the script that ends it."""
+    clean_exit = isinstance(error, SystemExit) and not error.code
+    if error is None or clean_exit or isinstance(error, Finished | GeneratorExit | Cancelled):
+        return {"state": "closed", "message": ""}
+    return {"state": "failed", "message": traceback_of(error).encode(errors="backslashreplace")}
 
 
 def closing_wait(error: BaseException | None, timeout: float | None = None) -> Wait:

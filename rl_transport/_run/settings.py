@@ -50,6 +50,8 @@ class Wishes:
         )
 
     def check_reply(self, reply: list[Any], owner: str) -> None:
+        if reply[0] == b"conflict":
+            raise ValueError(f"{owner}: {reply[1].decode()}")
         if reply[0] not in (b"mismatch", b"frozen"):
             return
         name = reply[1].decode()

@@ -76,6 +76,36 @@ cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextV
 )
 
 
+class Turns:
+    """A lock for calls that may wait, so that those behind keep their own timeouts."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._lock = threading.Lock()
+        self._free = Signal()
+        self._contended = False
+
+    def take(self, wait: "Wait") -> "Turns":
+        """Use the result in `with`, whose end passes the turn on."""
+        if not self._lock.acquire(False):
+            self._contended = True
+            for _ in wait.rounds(self._free, self._describe):
+                if self._lock.acquire(False):
+                    break
+        return self
+
+    def _describe(self, elapsed: str) -> str:
+        return f"another thread has been {self._what} on this handle for {elapsed}"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *outcome: object) -> None:
+        self._lock.release()
+        if self._contended:
+            self._free.ring()
+
+
 class Wait:
     """The time that one call may take."""
 

@@ -45,6 +45,7 @@ TABLE = Kind(
     shared.RANGES,
     lua(__package__, "rows"),
     lua(__package__, "choose"),
+    lua(__package__, "revisions"),
 )
 WRITE = TABLE.once("write", "token audience", grows=True, details="write_details")
 READ = TABLE.repeatable("read", "columns stage #partial #opened")

@@ -18,8 +18,8 @@ from rl_transport._run.run import Run
 from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape, word
 from rl_transport._table import scripts
+from rl_transport._table.choosing import Choosing
 from rl_transport._table.scripts import column_words
-from rl_transport._table.writing import TableWriter
 from rl_transport._text import listing, log
 
 
@@ -40,7 +40,7 @@ def _in_words(missing: Mapping[int, list[str]]) -> str:
     )
 
 
-class Table(TableWriter, Resumable):
+class Table(Choosing, Resumable):
     """Rows whose columns are filled in by stages. Each stage gets each row once.
 
     `stages` maps each stage to the columns that it needs, or to None if its readers will say. Rows
@@ -276,6 +276,8 @@ class Table(TableWriter, Resumable):
     def _describe_wait(self, order: Order, elapsed: str) -> str:
         stats = self._inspect(with_seats=False, deadline=order.wait.deadline).stats
         stage, need = unescape(order.group), order.least * self._ranks.world_size
+        if f"waiting:{stage}" not in stats:
+            return f"nobody has declared the stages of {self._title} after {elapsed}"
         parts = [
             f"stage {stage!r} of {self._title} has {stats[f'waiting:{stage}']} of {need} rows "
             f"ready after {elapsed}",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rl_transport._arguments import MAX_BATCH, integer, version_label
-from rl_transport._codec import decode, encode
+from rl_transport._codec import dumps, loads
 from rl_transport._delivery.consumer import Consumer, Lease, LeasedBatch
 from rl_transport._delivery.limited import several
 from rl_transport._errors import Finished, Full, Gone, LeaseLost
@@ -102,7 +102,7 @@ class TableWriter(Consumer):
         store = functools.partial(self._store, entries, version_label(version), wait)
         if completes is None:
             store(None)
-        elif not isinstance(completes, LeasedBatch) or completes._source._scope != self._scope:
+        elif not isinstance(completes, LeasedBatch) or completes._source._title != self._title:
             raise ValueError(f"completes must be a batch from take() on {self._title}")
         elif not completes._settle(functools.partial(store, completes._lease)):
             raise LeaseLost("this batch has been acknowledged or released, so nothing was stored")
@@ -139,10 +139,10 @@ class TableWriter(Consumer):
 
     def log(self, key: str, value: Any, *, append: bool = False) -> None:
         """Set a metric to a small value or, with `append`, add the value to the metric's list."""
-        frame = encode(value, self._link.allow_pickle)
-        if frame.size > MAX_INLINE_BYTES:
+        data = dumps(value, allow_pickle=self._link.allow_pickle)
+        if len(data) > MAX_INLINE_BYTES:
             raise ValueError(f"a metric's value takes at most {amount(MAX_INLINE_BYTES)}")
-        named: dict[str, Any] = {"key": word("key", key), "value": frame.to_bytes()}
+        named: dict[str, Any] = {"key": word("key", key), "value": data}
         if self._call(scripts.LOG, append=bool(append), most=MAX_BATCH, **named)[0] == b"full":
             raise Full(f"metric {key!r} has {MAX_BATCH:,} values; call metrics(reset=True)")
 
@@ -150,7 +150,7 @@ class TableWriter(Consumer):
         """Each metric's value, or its list. With `reset`, the lists start again after these."""
         found, read = {}, []
         for key, append, frames in sorted(self._call(scripts.METRICS)[1]):
-            values = [decode(bytearray(f), allow_pickle=self._link.allow_pickle) for f in frames]
+            values = [loads(f, allow_pickle=self._link.allow_pickle) for f in frames]
             found[unescape(key)] = values if append == b"1" else values[0]
             read += [key, len(values)] if append == b"1" else []
         if reset and read:

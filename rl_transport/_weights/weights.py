@@ -1,12 +1,11 @@
 """The handle on one named series of weights."""
 
-import contextlib
 import itertools
 import threading
 from typing import Any
 
 from rl_transport._arguments import STORED, version_label
-from rl_transport._errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._errors import CodecError, Damaged, Gone
 from rl_transport._items import Item
 from rl_transport._payload.carriers import Entry
 from rl_transport._payload.reader import Lost, Reader, Reading, reading
@@ -159,11 +158,11 @@ class Weights(Writer, Reader):
         def unpin() -> None:
             self._call(_UNPIN, deadline=self._link.server.short_deadline(), read=read, **result)
 
-        with contextlib.suppress(ValueError):
-            try:
-                unpin()
-            except TransportError:  # the weights have been applied, so the read must not fail now
-                self._link.later(unpin)
+        self._eventually(unpin)  # the weights have been applied, so the read must not fail now
+
+    def _take_back(self, result: Any) -> None:
+        if isinstance(result, Item):
+            self._serial = 0
 
     def _commit(self, seat: Seat, entries: list[Any], **common: Any) -> list[Any]:
         return self._call_from(seat, _PUBLISH, entries, **common)

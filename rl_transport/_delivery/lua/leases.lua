@@ -140,7 +140,8 @@ function hooks.conclude()
     end
   end
   grown = {}
-  if (counts.items or 0) < 0 or (counts.bytes or 0) < 0 then make_room(stock.item_limit) end
+  if (counts.items or 0) < 0 or (counts.bytes or 0) < 0
+    or ((counts.in_flight or 0) > 0 and limit('max_waiting')) then make_room(stock.item_limit) end
 end
 
 -- What take.lua adds to its reply.

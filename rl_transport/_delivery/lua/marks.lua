@@ -1,7 +1,7 @@
 -- What each group has done with each item. An item is freed when all groups are done with it.
 --
 -- The object fills in `stock`:
---   item_limit, readers_write     the setting that limits items; whether its readers also write
+--   item_limit                    the setting that limits items
 --   groups()                      the groups' names
 --   present(ids), size(id)        those that are stored; the bytes of one
 --   remove(ids)                   deletes items, and returns their bytes
@@ -11,7 +11,8 @@
 --   offer(group, ids, failed)     lets leased items wait again
 --   close(group, ids, leased)     the group will not be given these again
 --   reject(group, id, outcome)    an item cannot be read
--- and may set finishing(group, ids), which returns those that an acknowledgement really ends.
+-- and may set finishing(group, ids), which returns those that an acknowledgement really ends, and
+-- suppliers(group), the test for failures_since.
 local stock = {}
 
 -- id -> "class group=mark ...", only for items that some group is not done with. A mark is

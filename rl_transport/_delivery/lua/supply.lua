@@ -57,7 +57,7 @@ local function set_producers(seat, inside, note, at)
   end
   for _ = inside + 1, before do
     remember('inside', recall('inside') - 1)
-    if note then note_failure(at, '-', note) else remember('departed', recall('departed') + 1) end
+    if note then note_failure(at, '=', note) else remember('departed', recall('departed') + 1) end
   end
   if before > inside and recall('inside') == 0 then
     local replaced = limit('producers') or call('EXISTS', FAILURES) == 0
@@ -75,24 +75,26 @@ local function writer_left(id, seat)
   if inside > 0 then
     set_producers(id, 0, note, seat.ended)
   elseif note and not is_counting_producers() then
-    note_failure(seat.ended, seat.group or '-', note)
+    note_failure(seat.ended, seat.group or '=', note)
   end
   call('HDEL', WRITERS, id)
 end
 
 -- The notes of writers that have failed since `opened`, if nobody is left to write. Where readers
--- write too, they name their `group`, whose other readers were never going to help them.
-local function failures_since(opened, group)
+-- write too, `supplies(group)` says whether the readers of a group could end the caller's wait.
+local function failures_since(opened, supplies)
   if call('EXISTS', FAILURES) == 0 then return end
   if is_counting_producers() then
     if recall('inside') > 0 or not has_seen_all_producers() then return end
-  elseif call('HLEN', WRITERS) > (group and call('HEXISTS', WRITERS, ME) or 0) then
-    return
+  else
+    for _, seat in ipairs(call('HKEYS', WRITERS)) do
+      if not supplies or (seat ~= ME and supplies(call('HGET', PREFIX .. 'seat:' .. seat, 'group') or '=')) then return end
+    end
   end
   local notes = {}
   for _, failure in ipairs(call('LRANGE', FAILURES, -8, -1)) do
-    local at, served, note = string.match(failure, '^(%d+) (%S+) (.*)$')
-    if tonumber(at) >= opened and served ~= group then notes[#notes + 1] = note end
+    local at, group, note = string.match(failure, '^(%d+) (%S+) (.*)$')
+    if tonumber(at) >= opened and (not supplies or supplies(group)) then notes[#notes + 1] = note end
   end
   return #notes > 0 and notes or nil
 end
@@ -100,7 +102,9 @@ end
 -- How many more items and bytes the limits allow.
 local function room(item_limit)
   local held = call('HMGET', OBJECT .. 'stats', 'items', 'bytes')
-  return (limit(item_limit) or math.huge) - tonumber(held[1] or 0) - (counts.items or 0),
+  local items = tonumber(held[1] or 0) + (counts.items or 0)
+  return math.min((limit(item_limit) or math.huge) - items,
+    limit('max_waiting') and limit('max_waiting') - hooks.depth() or math.huge),
     limit('max_bytes') - tonumber(held[2] or 0) - (counts.bytes or 0)
 end
 

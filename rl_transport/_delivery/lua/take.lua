@@ -1,14 +1,14 @@
 -- Leases between `least` and `most` items of a group to the caller, or as many to each rank of its
 -- team, whose places come in replicas of `copies`. With `give_up`, a step that would wait times out.
--- The reply has four words, then take_details:
--- ok <lease, or -> <whether it only borrows from that lease> <size of the largest share>
+-- The reply has five words, then take_details:
+-- ok <lease, or -> <whether it only borrows from that lease> <size of the largest share> <left>
 -- | finished <items left over> | workers_failed | full | timeout | waiting | again | displaced
 -- | regrouped | rank_closed or rank_failed <place> | a status of the object's own
 
 local team, refused
 if ticket ~= '' then
   team, refused = enter_team(ticket)
-  if not team then return {refused, 0, 0, 0} end
+  if not team then return {refused, 0, 0, 0, 0} end
 end
 local ranks = team and team.size / copies or 1
 
@@ -29,10 +29,11 @@ local function lease_out(shares)
 end
 
 local function outcome()
-  failure_notes = failures_since(opened, stock.readers_write and group)
+  failure_notes = failures_since(opened, stock.suppliers and stock.suppliers(group))
   local complete = state.finished and not stock.coming(group)
   local closing = complete or failure_notes
-  local shares, status = stock.choose(group, {most = most, least = least, ranks = ranks, closing = closing})
+  local wish = {most = most, least = least, ranks = ranks, closing = closing}
+  local shares, status = stock.choose(group, wish)
   if shares then return lease_out(shares) end
   if status then return status end
   -- What others hold may yet come back. Two readers that both hold some must not wait for each other.
@@ -43,6 +44,7 @@ local function outcome()
   if not closing and ready < need and (need > (limit(stock.item_limit) or need)
     or (state.pressure and ready == counter('items'))) then return 'full' end
   if give_up == 1 then return 'timeout' end
+  need = wish.fewest or need
   call('HSET', WAKE_AT, group, math.min(need, tonumber(call('HGET', WAKE_AT, group) or need)))
   return 'waiting'
 end
@@ -53,6 +55,6 @@ if not decision then
   if team and decision ~= 'waiting' and decision ~= 'again' then decide(team, decision) end
 end
 local words = split(decision)
-if words[1] ~= 'ok' then return {words[1], words[2] or 0, 0, 0} end
+if words[1] ~= 'ok' then return {words[1], words[2] or 0, 0, 0, 0} end
 local own = words[3 + (team and math.floor(team.place / copies) or 0)]
-return {'ok', own == '-' and words[3] or own, own == '-' and 1 or 0, words[2]}
+return {'ok', own == '-' and words[3] or own, own == '-' and 1 or 0, words[2], stock.ready(group)}

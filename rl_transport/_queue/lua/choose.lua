@@ -120,6 +120,10 @@ local function cancel(reservation)
   wake('data')
 end
 
+function hooks.conflict(value)
+  return (not value('max_lag')) ~= (not value('per_version')) and 'pacing needs both max_lag and per_version'
+end
+
 function hooks.on_open(seat, previous, forked)
   load_state()
   if previous == '' then
@@ -137,11 +141,16 @@ function hooks.on_left(id, seat)
   end
 end
 
+function hooks.depth()
+  local depth = #stock.groups() == 0 and counter('items') or 0
+  for _, group in ipairs(stock.groups()) do depth = math.max(depth, stock.ready(group)) end
+  return depth
+end
+
 function hooks.stats()
   local stats, oldest = supply_stats(), nil
-  stats.depth, stats.groups = #stock.groups() == 0 and counter('items') or 0, #stock.groups()
+  stats.depth, stats.groups = hooks.depth(), #stock.groups()
   for _, group in ipairs(stock.groups()) do
-    stats.depth = math.max(stats.depth, stock.ready(group))
     stats['waiting:' .. group] = stock.ready(group)
     local id = stock.ready(group) > 0 and oldest_waiting(group, 1)[1]
     if id and (not oldest or tonumber(id) < tonumber(oldest)) then oldest = id end

@@ -11,7 +11,8 @@ local WAITED = ARGV[5]
 local ALIVE = PREFIX .. 'alive'
 local call = redis.call
 
--- An object's helper file sets on_left, and may set on_open, on_configure, prepare, stats and conclude.
+-- An object's helper file sets on_left, and may set on_open, on_configure, prepare, stats,
+-- conclude, and conflict, which says why numeric settings do not go together.
 local hooks = {}
 -- Tells the caller what it must delete, because a script cannot: 1 for chunks, 2 for files too.
 local litter = 0

@@ -13,6 +13,11 @@ local function merge_settings(settings)
     end
   end
   for _, wish in ipairs(settings) do
+    stored[wish[1]] = wish[3] == 'default' and stored[wish[1]] or wish[2]
+  end
+  local conflict = hooks.conflict and hooks.conflict(function(name) return tonumber(stored[name]) end)
+  if conflict then return {'conflict', conflict} end
+  for _, wish in ipairs(settings) do
     if wish[3] == 'default' then
       call('HSETNX', key, wish[1], wish[2])
     else

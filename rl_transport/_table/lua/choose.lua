@@ -8,13 +8,9 @@ local function first_units(stage, whole, most)
     for _, id in ipairs(whole and rows_of('g' .. padded) or {int(tonumber(padded))}) do
       if entry(id) and entry(id).stages[stage] == WAITING then unit[#unit + 1] = id end
     end
-    if #unit == 0 then
-      call('ZREM', whole_groups(stage), padded)
-      units.outdated = true
-    end
     units[#units + 1] = unit
   end
-  return not units.outdated and units
+  return units
 end
 
 -- Returns whether there were any.
@@ -79,6 +75,7 @@ function stock.choose(stage, wish)
   local options = cjson.decode(ARGV[REST])
   local size = options.whole and limit('group_size') or 1
   if wish.most % size ~= 0 then return nil, 'not_whole ' .. size end
+  if #stock.groups() == 0 and counter('produced') == 0 then return nil end -- yet to be declared
   local refused = adopt_columns(stage, options.columns)
   if refused then return nil, refused end
   call('HSETNX', WRITERS, ME, 0) -- whoever takes rows may be about to write to them
@@ -86,11 +83,10 @@ function stock.choose(stage, wish)
 
   local least = (wish.closing and 1 or math.ceil(wish.least / size)) * wish.ranks
   if wish.closing and options.pad then least = 1 end
+  if state.has_partials then wish.fewest = least end -- a group may be down to one row
   if stock.ready(stage) < least and not options.min_version then return nil end
   local units = first_units(stage, size > 1, wish.most / size * wish.ranks)
-  if not units or (options.min_version and drop_stale(units, tonumber(options.min_version))) then
-    return nil, 'again'
-  end
+  if options.min_version and drop_stale(units, tonumber(options.min_version)) then return nil, 'again' end
   if #units < least then return nil end
   while not options.pad and #units % wish.ranks > 0 do units[#units] = nil end
   for _, unit in ipairs(units) do

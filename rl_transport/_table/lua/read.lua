@@ -15,7 +15,7 @@ for _, id in ipairs(stage == '' and ids or {}) do
 end
 if #missing == 0 then return {'ok', cells_for(ids, asked, stage ~= '' and stage or '=')} end
 if unborn and state.finished then return {'finished'} end
-local notes = failures_since(opened, '=')
+local notes = failures_since(opened, function() return true end)
 if notes then return {'workers_failed', notes} end
 remember('reading', 1)
 return {'waiting', missing}

@@ -2,15 +2,16 @@
 -- which come into being together.
 --
 -- A row is {cells, stages, tries, age, version}. For a stage it is UNREADY, WAITING, LEASED or DONE.
--- A group, under "g<number>", is {cells, living, absent}: its shared cells, how many of its rows are
--- stored, and for each stage how many are UNREADY or LEASED.
+-- A group, under "g<number>", is {cells, living, age, waiting, absent}: its shared cells, how many of
+-- its rows are stored, their highest age, and for each stage how many wait, and are UNREADY or LEASED.
 -- A cell is {size, payload, length, unfinished}. `unfinished` is '' for a whole cell, and for a
--- partial one "@<writer>" until its batch ends, and then the stage that is to go on with it.
+-- partial one the stage that is to go on with it, or '@' if its writer held the row for none.
 
 local ROWS = OBJECT .. 'rows'
 local RECORDS = OBJECT .. 'records' -- "row column" or "g<number> column" -> record
 local UNREADY, WAITING, LEASED, DONE = nil, 'w', 'l', 'd'
--- Both hold padded numbers, oldest first. The second may list groups that are no longer whole.
+local IS_ABSENT = {u = 1, l = 1}
+-- Both hold padded numbers, oldest first.
 local function waiting_rows(stage) return OBJECT .. 'waiting:' .. stage end
 local function whole_groups(stage) return OBJECT .. 'whole:' .. stage end
 
@@ -77,13 +78,14 @@ local function set_status(id, stage, status)
   add_rows(stage, status, 1)
   if before == WAITING then call('ZREM', waiting_rows(stage), pad(id)) end
   if status == WAITING then call('ZADD', waiting_rows(stage), int(-row.age), pad(id)) end
-  local was_absent = group.absent[stage] or limit('group_size')
-  local absent = was_absent - ((before == UNREADY or before == LEASED) and 1 or 0)
-    + ((status == UNREADY or status == LEASED) and 1 or 0)
-  group.absent[stage] = absent
-  if absent == 0 then
-    call('ZADD', whole_groups(stage), int(-row.age), pad(string.sub(name, 2)))
-  elseif was_absent == 0 then
+  local absent, waiting = group.absent[stage] or limit('group_size'), group.waiting[stage] or 0
+  local was_whole = absent == 0 and waiting > 0
+  absent = absent - (IS_ABSENT[before or 'u'] or 0) + (IS_ABSENT[status or 'u'] or 0)
+  waiting = waiting - (before == WAITING and 1 or 0) + (status == WAITING and 1 or 0)
+  group.absent[stage], group.waiting[stage], group.age = absent, waiting, math.max(group.age, row.age)
+  if absent == 0 and waiting > 0 then
+    call('ZADD', whole_groups(stage), int(-group.age), pad(string.sub(name, 2)))
+  elseif was_whole then
     call('ZREM', whole_groups(stage), pad(string.sub(name, 2)))
   end
 end
@@ -107,8 +109,15 @@ local function delete_entry(id)
   return bytes
 end
 
+-- A row that is used without having been allocated takes its whole group out of allocation.
+local function spend(id)
+  local size = limit('group_size')
+  if tonumber(id) >= recall('next') then remember('next', (math.floor(tonumber(id) / size) + 1) * size) end
+end
+
 local function drop_group(name, outcome)
   local ids = rows_of(name)
+  spend(ids[#ids])
   for _, id in ipairs(ids) do
     if entry(id) then discard(id, outcome) end
   end
@@ -116,7 +125,18 @@ local function drop_group(name, outcome)
   wake('cells')
 end
 
-stock.item_limit, stock.readers_write = 'max_rows', true
+-- A stage that needs all that another needs cannot be the one that the other is waiting for.
+local function upstream_of(stage)
+  return function(other)
+    local theirs = ' ' .. table.concat(needs(other) or {}, ' ') .. ' '
+    for _, column in ipairs(needs(stage) or {}) do
+      if not string.find(theirs, ' ' .. column .. ' ', 1, true) then return true end
+    end
+    return not declared[other]
+  end
+end
+
+stock.item_limit, stock.suppliers = 'max_rows', upstream_of
 function stock.ready(stage) return rows_in(stage, WAITING) end
 function stock.coming(stage) return needs(stage) and rows_in(stage, UNREADY) > 0 end
 
@@ -143,10 +163,7 @@ function stock.remove(ids)
     bytes = bytes + delete_entry(id)
     mark_freed(tonumber(id), tonumber(id))
     group.living, changed[name] = group.living - 1, true
-    if group.living == 0 then
-      count('bytes', -delete_entry(name))
-      for _, stage in ipairs(stock.groups()) do call('ZREM', whole_groups(stage), pad(string.sub(name, 2))) end
-    end
+    if group.living == 0 then count('bytes', -delete_entry(name)) end
   end
   return bytes
 end
@@ -169,11 +186,10 @@ function stock.finishing(lease, ids)
   local ended = {}
   for _, id in ipairs(ids) do
     local row, again = entry(id), false
-    for _, cell in pairs(row.cells) do
-      if cell[4] == '@' .. ME or cell[4] == lease.group then cell[4], again = lease.group, true end
-    end
+    for _, cell in pairs(row.cells) do again = again or cell[4] == lease.group end
     if again then
       row.age = row.age + 1
+      remember('has_partials', 1)
       call('ZREM', uncommitted(lease.team), id)
     else
       ended[#ended + 1] = id

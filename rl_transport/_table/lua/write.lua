@@ -40,7 +40,7 @@ if ARGV[REST + 1] == ASKING then return {'room', 0} end
 
 local touched, records = {}, {}
 for group in pairs(fresh) do
-  loaded[group], changed[group] = {cells = {}, living = size, absent = {}}, true
+  loaded[group], changed[group] = {cells = {}, living = size, absent = {}, waiting = {}, age = 0}, true
   for _, id in ipairs(rows_of(group)) do
     loaded[id], changed[id], touched[id] = {cells = {}, stages = {}, tries = {}, age = 0}, true, true
   end
@@ -54,7 +54,11 @@ if new_rows > 0 then
   call('ZREM', BLOCKED, token)
 end
 
-local next_row = recall('next')
+local function author(id)
+  local stage = lease and lease.group or call('HGET', PREFIX .. 'seat:' .. ME, 'group')
+  return stage and entry(id).stages[stage] == LEASED and stage or '@'
+end
+
 for i = REST, #ARGV, 8 do
   local id, column, kind = ARGV[i + 3], ARGV[i + 4], ARGV[i + 5]
   local payload = adopt(ARGV[i + 1])
@@ -63,13 +67,14 @@ for i = REST, #ARGV, 8 do
     local cells = entry(owner).cells
     local old = cells[column]
     if old then free(old[2]) end
-    cells[column] = {tonumber(ARGV[i]), payload, tonumber(ARGV[i + 6]), kind == 'partial' and '@' .. ME or ''}
+    cells[column] = {tonumber(ARGV[i]), payload, tonumber(ARGV[i + 6]), kind == 'partial' and author(id) or ''}
     count('bytes', tonumber(ARGV[i]) - (old and old[1] or 0))
     records[#records + 1], records[#records + 2] = owner .. ' ' .. column, ARGV[i + 2]
-    changed[owner], next_row = true, math.max(next_row, tonumber(id) + 1)
+    changed[owner] = true
+    spend(id)
     for _, each in ipairs(kind == 'shared' and stock.present(rows_of(owner)) or {id}) do
       local row = entry(each)
-      touched[each], next_row = true, math.max(next_row, tonumber(each) + 1)
+      touched[each] = true
       if version ~= '-' and (not row.version or tonumber(version) < tonumber(row.version)) then
         row.version, changed[each] = version, true
       end
@@ -80,7 +85,6 @@ for i = REST, #ARGV, 8 do
   end
 end
 in_pieces('HSET', RECORDS, records)
-remember('next', next_row)
 for id in pairs(touched) do
   for _, stage in ipairs(stock.groups()) do reconsider(id, stage) end
 end

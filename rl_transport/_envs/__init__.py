@@ -1,0 +1,6 @@
+"""Environments that run elsewhere, stepped by a policy that stays in the trainer."""
+
+from rl_transport._envs.pool import EnvPool, Step
+from rl_transport._envs.server import serve_env
+
+__all__ = ["EnvPool", "Step", "serve_env"]

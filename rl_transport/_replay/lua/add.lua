@@ -1,0 +1,58 @@
+-- Adds items in order, for as long as the limiter lets them in, and evicts to stay within the
+-- limits. Each entry's extras are its priority (none: the highest so far) and its version.
+-- <ok | blocked | room | audience | finished | too_large> <taken> <the first key, or the size>
+
+if state.finished then return {'finished', 0} end
+if audience_changed(audience) then return {'audience', 0} end
+local items, bytes = room('max_items')
+local allowed, first = inserts_allowed(counter('items')), recall('last') + 1
+local status, taken, records, ages, highest = 'ok', 0, {}, {}, tonumber(state.top or '')
+local result = int(first)
+
+for i = REST, #ARGV, 5 do
+  local size, key = tonumber(ARGV[i]), int(first + taken)
+  if size > limit('max_bytes') then
+    status, result = taken > 0 and 'ok' or 'too_large', taken > 0 and result or ARGV[i]
+    break
+  end
+  if taken >= allowed then status = block(token, size) break end
+  if ARGV[i + 1] == ASKING then status = 'room' break end
+  local item = {key = key, size = ARGV[i], payload = adopt(ARGV[i + 1]), version = ARGV[i + 4], uses = '0',
+    priority = ARGV[i + 3] ~= '' and ARGV[i + 3] or exact(highest or 1)}
+  highest = math.max(highest or 0, tonumber(item.priority))
+  offer(item)
+  save(item)
+  records[#records + 1], records[#records + 2], ages[#ages + 1], ages[#ages + 2] = key, ARGV[i + 2], key, key
+  if by_lowest then call('ZADD', LOWEST, item.priority, pad(key)) end
+  if item.version ~= '-' then call('ZADD', VERSIONS, item.version, key) end
+  items, bytes, taken = items - 1, bytes - size, taken + 1
+  count('bytes', size)
+end
+if taken == 0 then return {status, 0, result} end
+
+in_pieces('HSET', RECORDS, records)
+in_pieces('ZADD', AGES, ages)
+count('items', taken)
+count('produced', taken)
+remember('last', first + taken - 1)
+remember('inserts', recall('inserts') + taken)
+remember('pressure', bytes < 0 and 1 or nil)
+note_priority(highest)
+note_writer()
+for _ = 1, 5000 do -- after the limits have been lowered, later adds go on
+  if items >= 0 and bytes >= 0 then break end
+  local victim = item_at(int(tonumber(call('ZRANGE', by_lowest and LOWEST or AGES, 0, 0)[1])))
+  items, bytes = items + 1, bytes + tonumber(victim.size)
+  remove(victim, 'dropped_overflow')
+end
+if status == 'ok' then call('ZREM', BLOCKED, token) end
+if state.wanted then
+  local balance, _, slack = owed()
+  if state.pressure or (counter('items') >= math.max(limit('min_items'), recall('distinct'))
+    and (not balance or balance - recall('wanted') >= -slack)) then
+    remember('wanted', nil)
+    remember('distinct', nil)
+    wake('data')
+  end
+end
+return {status, taken, result}

@@ -1,0 +1,121 @@
+-- Drawing keys in proportion to their weights, in constant time. Weights within a factor of two
+-- share a bucket, which is a dense array. A draw picks a bucket by its sum, and then tries its
+-- slots at random, accepting each with a chance of at least a half.
+
+local BUCKETS = OBJECT .. 'buckets' -- exponent -> "size sum"
+local SLOTS = OBJECT .. 'slots' -- "exponent:position" -> "key weight"
+local WEIGHTLESS = -2000 -- drawn from, evenly, only when there is nothing else
+
+local function exact(number) return string.format('%.17g', number) end
+
+-- A hash that is read once and written at the end. False stands for a missing field.
+local function cached(key)
+  local cache = {values = {}, changed = {}}
+  function cache.get(field)
+    if cache.values[field] == nil then cache.values[field] = call('HGET', key, field) end
+    return cache.values[field]
+  end
+  function cache.set(field, value) cache.values[field], cache.changed[field] = value, true end
+  function cache.save()
+    local stored, deleted = {}, {}
+    for field in pairs(cache.changed) do
+      local value = cache.values[field]
+      if value then stored[#stored + 1], stored[#stored + 2] = field, value else deleted[#deleted + 1] = field end
+    end
+    in_pieces('HSET', key, stored)
+    in_pieces('HDEL', key, deleted)
+    cache.changed = {}
+  end
+  return cache
+end
+
+local slots = cached(SLOTS)
+local buckets, heaviest_first
+local function load_buckets()
+  if buckets then return end
+  buckets = {}
+  for exponent, text in pairs(hash(BUCKETS)) do
+    local size, sum = string.match(text, '^(%d+) (%S+)$')
+    buckets[tonumber(exponent)] = {size = tonumber(size), sum = tonumber(sum), prefix = exponent .. ':'}
+  end
+end
+
+local function bucket_for(weight)
+  local fraction, exponent = math.frexp(weight)
+  exponent = weight == 0 and WEIGHTLESS or exponent - (fraction == 0.5 and 1 or 0)
+  load_buckets()
+  buckets[exponent] = buckets[exponent] or {size = 0, sum = 0, prefix = int(exponent) .. ':'}
+  buckets[exponent].changed, heaviest_first = true, nil
+  return buckets[exponent]
+end
+
+-- Returns the key's slot.
+local function put_in(key, weight)
+  local bucket = bucket_for(weight)
+  local slot = bucket.prefix .. int(bucket.size)
+  bucket.size, bucket.sum = bucket.size + 1, bucket.sum + weight
+  slots.set(slot, key .. ' ' .. exact(weight))
+  return slot
+end
+
+-- Returns the key that has been moved into the slot, if one has.
+local function take_out(slot, weight)
+  local bucket = bucket_for(weight)
+  bucket.size = bucket.size - 1
+  bucket.sum = bucket.size > 0 and bucket.sum - weight or 0
+  local last = bucket.prefix .. int(bucket.size)
+  local moved = last ~= slot and slots.get(last)
+  slots.set(last, false)
+  if not moved then return end
+  slots.set(slot, moved)
+  return string.match(moved, '^%d+')
+end
+
+-- Returns false, and does nothing, if the new weight belongs in another bucket.
+local function reweigh(slot, key, before, weight)
+  local bucket = bucket_for(weight)
+  if bucket ~= bucket_for(before) then return false end
+  bucket.sum = bucket.sum - before + weight
+  slots.set(slot, key .. ' ' .. exact(weight))
+  return true
+end
+
+-- A key, and the chance that it had.
+local function draw()
+  if not heaviest_first then
+    load_buckets()
+    heaviest_first = {total = 0}
+    for exponent, bucket in pairs(buckets) do
+      if bucket.size > 0 then heaviest_first[#heaviest_first + 1] = exponent end
+    end
+    table.sort(heaviest_first, function(a, b) return a > b end)
+    if #heaviest_first > 1 and heaviest_first[#heaviest_first] == WEIGHTLESS then table.remove(heaviest_first) end
+    for _, exponent in ipairs(heaviest_first) do heaviest_first.total = heaviest_first.total + buckets[exponent].sum end
+  end
+  local total, exponent = heaviest_first.total, nil
+  local point = math.random() * total
+  for i = 1, #heaviest_first do
+    exponent = heaviest_first[i]
+    point = point - buckets[exponent].sum
+    if point < 0 then break end
+  end
+  local bucket = buckets[exponent]
+  while true do
+    local key, weight = string.match(slots.get(bucket.prefix .. int(math.random(bucket.size) - 1)), '^(%d+) (%S+)$')
+    if exponent == WEIGHTLESS then return key, 1 / bucket.size end
+    weight = tonumber(weight)
+    if math.ldexp(weight, -exponent) >= math.random() then return key, weight / total end
+  end
+end
+
+local function save_urn()
+  slots.save()
+  for exponent, bucket in pairs(buckets or {}) do
+    if bucket.changed and bucket.size == 0 then
+      call('HDEL', BUCKETS, int(exponent))
+    elseif bucket.changed then
+      call('HSET', BUCKETS, int(exponent), int(bucket.size) .. ' ' .. exact(bucket.sum))
+    end
+    bucket.changed = nil
+  end
+end

@@ -1,0 +1,288 @@
+"""The same objects with awaited methods, usable from any number of event loops.
+
+Each call runs on a thread of its own. A cancelled read stops waiting and gives back what it had
+claimed; a cancelled write may have been stored. A handle opens in the background: an error in its
+arguments is raised by `await`, by `async with`, or by its first call.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+import typing
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from typing import Any
+
+import rl_transport as rt
+from rl_transport._queue.slots import Block, Slot
+from rl_transport._run.waiting import Cancellation, cancellation
+
+__all__ = [
+    "Batch",
+    "EnvPool",
+    "Queue",
+    "ReplayBuffer",
+    "RolloutPublisher",
+    "Run",
+    "Table",
+    "TrainerFetcher",
+    "Weights",
+    "connect",
+    "serve_env",
+    "wrap",
+]
+
+_GIVING_BACK_SECONDS = 2.0
+_END = object()
+
+
+def _start(work: Callable[[], Any], cancel: Cancellation | None = None) -> Any:
+    """A future for `work`. Not from a pool, in which waiting reads could starve a write."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    in_order = cuda.stream(cuda.current_stream()) if cuda and cuda.is_initialized() else None
+
+    def run() -> None:
+        cancellation.set(cancel)
+        try:
+            with in_order or contextlib.nullcontext():
+                result = work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    threading.Thread(target=run, name="rl_transport-aio", daemon=True).start()
+    return future
+
+
+async def _on_thread(
+    work: Callable[[], Any], give_back: Callable[[Any], object] | None = None
+) -> Any:
+    cancel = Cancellation()
+    future = _start(work, cancel)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        cancel.request()
+
+        def clean_up() -> None:
+            if future.exception() is None and give_back is not None:
+                with contextlib.suppress(rt.TransportError, ValueError):  # its lease ends anyway
+                    give_back(future.result())
+
+        await asyncio.wait([asyncio.wrap_future(_start(clean_up))], timeout=_GIVING_BACK_SECONDS)
+        raise
+
+
+def _plain(value: Any) -> Any:
+    return value._opened.result() if isinstance(value, _Wrapper) else value
+
+
+def _apply(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return function(*map(_plain, arguments), **{name: _plain(v) for name, v in keywords.items()})
+
+
+def _wrapped(result: Any) -> Any:
+    for wrapper in _Wrapper.__subclasses__():
+        if isinstance(result, Block if wrapper is _Block else wrapper._wraps):
+            instance = object.__new__(wrapper)
+            instance._opened = concurrent.futures.Future()
+            instance._opened.set_result(result)
+            return instance
+    return result
+
+
+def wrap(handle: Any) -> Any:
+    """A synchronous run, handle or batch with awaited methods. Both are then the same object."""
+    if (wrapped := _wrapped(handle)) is handle:
+        raise TypeError(f"a {type(handle).__name__} is no run, handle or batch of rl_transport")
+    return wrapped
+
+
+class _Entering(Coroutine[Any, Any, Any]):
+    """A coroutine whose result can also be entered directly, as in `async with connect(...)`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> Any:
+        self._entered = await self._coroutine
+        return self._entered
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        await self._entered.__aexit__(*outcome)
+
+
+class _Iteration:
+    """After a cancelled step it starts over, with what is still unacknowledged."""
+
+    def __init__(self, owner: "_Wrapper", start: Callable[[], Iterator[Any]]) -> None:
+        self._owner = owner
+        self._start = start
+        self._running: list[Any] = []
+
+    def __aiter__(self) -> "_Iteration":
+        return self
+
+    async def __anext__(self) -> Any:
+        running = self._running
+
+        def step() -> Any:
+            running[:] = running or [self._start()]
+            return next(running[0], _END)
+
+        def give_back(result: Any) -> None:
+            self._owner._take_back(result)
+            running.pop().close()
+
+        try:
+            result = await _on_thread(step, give_back)
+        except asyncio.CancelledError:
+            self._running = []
+            raise
+        if result is _END:
+            raise StopAsyncIteration
+        return _wrapped(result)
+
+    async def aclose(self) -> None:
+        if self._running:
+            await _on_thread(self._running.pop().close)
+
+    def __del__(self) -> None:
+        if self._running and not sys.is_finalizing():  # closing may talk to the server
+            _start(self._running.pop().close)
+
+
+def _awaited(name: str, method: Any) -> Any:
+    returns = inspect.signature(method).return_annotation
+
+    def bound(self: "_Wrapper", arguments: Any, keywords: Any) -> Callable[[], Any]:
+        return lambda: _apply(getattr(self._opened.result(), name), arguments, keywords)
+
+    async def call(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
+        return _wrapped(await _on_thread(bound(self, arguments, keywords), self._take_back))
+
+    def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
+        return _Iteration(self, bound(self, arguments, keywords))
+
+    def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
+        return _Entering(call(self, *arguments, **keywords))
+
+    if typing.get_origin(returns) is Iterator:
+        return functools.wraps(method)(iterate)
+    is_block = isinstance(returns, type) and issubclass(returns, Block)
+    return functools.wraps(method)(enter if is_block else call)
+
+
+class _Wrapper:
+    _opened: "concurrent.futures.Future[Any]"
+    _wraps: Any
+
+    def __init_subclass__(cls, wraps: Any = None, plain: Sequence[str] = ()) -> None:
+        """Takes over the public methods of `wraps`, apart from those that never block."""
+        cls._wraps, cls.__doc__ = wraps, wraps.__doc__
+        for name, method in inspect.getmembers(wraps, inspect.isfunction):
+            if not name.startswith("_") and name not in plain:
+                setattr(cls, name, _awaited(name, method))
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._opened = _start(lambda: _apply(self._wraps, arguments, keywords))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (self._opened.done() or hasattr(self._wraps, name)):
+            raise AttributeError(name)
+        if not self._opened.done():
+            raise RuntimeError(f"await this {type(self).__name__} before reading its {name}")
+        return getattr(self._opened.result(), name)
+
+    def _take_back(self, result: Any) -> None:
+        if isinstance(result, Block):
+            result.close()
+        elif take_back := getattr(self._opened.result(), "_take_back", None):
+            take_back(result)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Any:
+        await asyncio.wrap_future(self._opened)
+        return self
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        await _on_thread(lambda: self._opened.result().__exit__(*outcome))
+
+    def __repr__(self) -> str:
+        is_open = self._opened.done() and not self._opened.exception()
+        return f"<aio {self._opened.result()!r}>" if is_open else f"<aio {type(self).__name__}>"
+
+
+class Batch(_Wrapper, Sequence[rt.Item], wraps=rt.Batch, plain=("stack", "count", "index")):
+    def __getitem__(self, index: Any) -> Any:
+        return self._opened.result()[index]
+
+    def __len__(self) -> int:
+        return len(self._opened.result())
+
+
+class Run(_Wrapper, wraps=rt.Run):
+    pass
+
+
+class RolloutPublisher(_Wrapper, wraps=rt.RolloutPublisher):
+    pass
+
+
+class TrainerFetcher(_Wrapper, wraps=rt.TrainerFetcher):
+    pass
+
+
+class Weights(_Wrapper, wraps=rt.Weights):
+    pass
+
+
+class Queue(_Wrapper, wraps=rt.Queue):
+    pass
+
+
+class Table(_Wrapper, wraps=rt.Table):
+    pass
+
+
+class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer):
+    pass
+
+
+class EnvPool(_Wrapper, wraps=rt.EnvPool):
+    pass
+
+
+class _Block(_Wrapper, wraps=Slot):
+    pass
+
+
+def _awaited_function(function: Any, give_back: Any = None) -> Callable[..., Any]:
+    async def call(arguments: Any, keywords: Any) -> Any:
+        return _wrapped(await _on_thread(lambda: _apply(function, arguments, keywords), give_back))
+
+    return functools.wraps(function)(lambda *given, **named: _Entering(call(given, named)))
+
+
+connect = _awaited_function(rt.connect, rt.Run.close)
+serve_env = _awaited_function(rt.serve_env)
