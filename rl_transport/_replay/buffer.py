@@ -198,7 +198,7 @@ class ReplayBuffer(Limited):
             if not listed:
                 return
             after = int(listed[-1].partition(b":")[0])
-            found, _ = self._decode(listed, records, reading(True, None), Wait(timeout))
+            found, _ = self._items_of(listed, records, reading(True, None), Wait(timeout))
             page = Page([item for item, _, _ in found])
             page.priorities = np.array([priority for _, priority, _ in found])
             page.uses = np.array([uses for _, _, uses in found], np.int64)
@@ -260,7 +260,7 @@ class ReplayBuffer(Limited):
             raise self._writers_failed(reply[2:])
         rejects: list[Any] = []
         try:
-            found, rejects = self._decode(reply[2 : 2 + size], reply[2 + size :], how, wait)
+            found, rejects = self._items_of(reply[2 : 2 + size], reply[2 + size :], how, wait)
         finally:
             if rejects or reply[1] == b"1":
                 self._eventually(functools.partial(self._unpin, read, rejects))
@@ -269,7 +269,7 @@ class ReplayBuffer(Limited):
     def _unpin(self, read: int, rejects: list[Any]) -> None:
         self._call(scripts.UNPIN, rejects, deadline=self._link.server.short_deadline(), read=read)
 
-    def _decode(
+    def _items_of(
         self, listed: list[bytes], records: list[Any], how: Reading, wait: Wait
     ) -> tuple[_Drawn, list[Any]]:
         """Each item with its two numbers, and each unreadable key with its outcome."""

@@ -24,7 +24,7 @@ def write(server: Server, values: Sequence[tuple[bytes, list[Any]]], deadline: f
 
     keys = [key for key, _ in values]
     for window in _windows([0] * len(keys)):
-        _pipeline(server, keys, window, request, lambda wire, _: wire.receive(), deadline)
+        _pipeline(server, keys, window, request, lambda wire, _: wire.receive(), deadline, True)
 
 
 def read_into(
@@ -74,6 +74,7 @@ def _pipeline(
     request: Callable[[int], Iterable[Any]],
     receive: Callable[[Wire, int], Any],
     deadline: float,
+    stores: bool = False,
 ) -> list[Any]:
     """Send to every shard first and read afterwards, so that they work side by side."""
 
@@ -81,7 +82,10 @@ def _pipeline(
         def talk(wire: Wire) -> Any:
             wire.call(b"ASKING")
             wire.send_pieces(request(index))
-            return receive(wire, index)
+            reply = receive(wire, index)
+            if stores:
+                server.durability.wait(wire)
+            return reply
 
         host, _, port = str(redirect).split()[2].rpartition(":")
         return server.on(Node(host or server.topology.masters[0].host, int(port)), timeout, talk)
@@ -100,6 +104,9 @@ def _pipeline(
                 for wire in wires
                 for index in shares[wire.node]
             }
+            # On one server, the wait for the record covers its chunks.
+            for wire in wires if stores and server.topology.sharded else ():
+                server.durability.wait(wire)
         except BaseException:
             for wire in wires:
                 server.discard(wire)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from rl_transport._errors import Full, Overdue, TransportError, Unavailable
 from rl_transport._fork import reset_in_children
 from rl_transport._server.address import Address, Node
+from rl_transport._server.durability import Durability
 from rl_transport._server.script import Script
 from rl_transport._server.topology import Topology, server_info
 from rl_transport._server.wire import ErrorReply, Wire, login_refused
@@ -32,7 +33,10 @@ _PASSING = (
 
 
 class Server:
-    def __init__(self, address: Address, reconnect_timeout: float) -> None:
+    def __init__(
+        self, address: Address, reconnect_timeout: float, durability: Durability | None = None
+    ) -> None:
+        self.durability = durability or Durability()
         self.address = address
         self.reconnect_timeout = reconnect_timeout
         self.topology = Topology(address)
@@ -52,7 +56,7 @@ class Server:
     ) -> T:
         """Repeat `action(socket timeout)` for as long as it raises OSError and time is left."""
         patience = self.reconnect_timeout if patience is None else patience
-        failures = 0
+        failures, failing = 0, 0.0
         while True:
             started = time.monotonic()
             allowed = min(patience, deadline - started)
@@ -73,34 +77,32 @@ class Server:
             self.topology.stale = True
             self._drop_idle()
             failures += 1
-            self._note_failure(cause, started, timeout, deadline, patience, failures)
-            time.sleep(min(0.25, 0.01 * (2 ** min(failures - 1, 8) - 1)))
+            now = time.monotonic()
+            failing += min(now - started, timeout)  # others may get through while this one cannot
+            since = min(self._outage_start(started, timeout), now - failing)
+            if failures > 1 or now - started >= timeout:  # else an idle connection had gone stale
+                self._report(cause, now - since, now >= deadline, patience)
+            pause = min(0.25, 0.01 * (2 ** min(failures - 1, 8) - 1))
+            failing += pause
+            time.sleep(pause)
 
-    def _note_failure(
-        self,
-        cause: str,
-        started: float,
-        timeout: float,
-        deadline: float,
-        patience: float,
-        failures: int,
-    ) -> None:
-        now = time.monotonic()
-        since = self._away_since
+    def _outage_start(self, started: float, timeout: float) -> float:
+        now, since = time.monotonic(), self._away_since
         # A long gap means that this process was paused or idle, which says nothing of the server.
         if since is None or now - self._last_failure > 3 * SOCKET_TIMEOUT:
             since = self._away_since = max(started, now - timeout)
         self._last_failure = now
-        if failures == 1 and now - started < timeout:  # an idle connection may just have gone stale
-            return
-        message = f"cannot reach Redis at {self.address} for {duration(now - since)}: {cause}"
-        if now - since >= patience:
+        return since
+
+    def _report(self, cause: str, away: float, overdue: bool, patience: float) -> None:
+        message = f"cannot reach Redis at {self.address} for {duration(away)}: {cause}"
+        if away >= patience:
             raise Unavailable(message)
-        if now >= deadline:
+        if overdue:
             raise Overdue(message)
-        if now - since > 5 and now - self._warned > 30:
-            self._warned = now
-            log.warning("%s; still trying for %s", message, duration(patience - (now - since)))
+        if away > 5 and time.monotonic() - self._warned > 30:
+            self._warned = time.monotonic()
+            log.warning("%s; still trying for %s", message, duration(patience - away))
 
     def short_deadline(self) -> float:
         """For calls on the way out, which share a few seconds if the server is away."""
@@ -159,6 +161,8 @@ class Server:
             reply = wire.call(b"EVALSHA", script.sha, len(keys), *keys, *arguments)
             if isinstance(reply, ErrorReply) and "NOSCRIPT" in str(reply):
                 reply = wire.call(b"EVAL", script.source, len(keys), *keys, *arguments)
+            if script.stores and not isinstance(reply, ErrorReply):
+                self.durability.wait(wire)
             return reply
 
         def action(timeout: float) -> Any:

@@ -139,7 +139,9 @@ local function once(main, grows, details)
     call('HINCRBY', lanes, 'calls', 1) -- as the first write, this is refused over maxmemory
     review()
     words = table.concat(main(), ' ')
-    call('HSET', lanes, lane, serial .. ' ' .. words)
+  else
+    allow_over_maxmemory()
   end
+  call('HSET', lanes, lane, serial .. ' ' .. words) -- in a repeat, this gives WAIT a write to follow
   return conclude({'once', words, details and details(words) or {}})
 end

@@ -1,0 +1,40 @@
+"""How far a write must have got before it counts as confirmed."""
+
+import re
+from typing import NamedTuple
+
+from rl_transport._errors import Unavailable
+from rl_transport._server.wire import ErrorReply, Wire
+
+_SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below any socket timeout
+
+
+class Durability(NamedTuple):
+    replicas: int = 0
+    disk: bool = False
+
+    def check(self, info: dict[str, str]) -> None:
+        version = tuple(map(int, re.findall(r"\d+", info.get("redis_version", "7.2"))[:2]))
+        if self.disk and version < (7, 2):
+            raise Unavailable(
+                "confirm_disk needs Redis 7.2 or later; on this server, `appendfsync always` "
+                "gives the same promise without it"
+            )
+        if self.disk and info.get("aof_enabled") == "0":
+            raise Unavailable("confirm_disk needs a server with `appendonly yes`")
+
+    def wait(self, wire: Wire) -> None:
+        """For what has been written on this wire. OSError means: write it again, and wait again."""
+        if self.disk:
+            reply = wire.call(b"WAITAOF", 1, self.replicas, _SLICE_MILLISECONDS)
+        elif self.replicas:
+            reply = wire.call(b"WAIT", self.replicas, _SLICE_MILLISECONDS)
+        else:
+            return
+        if isinstance(reply, ErrorReply):
+            raise Unavailable(f"the write may not be safe: Redis at {wire.node} says {reply}")
+        on_disk, replicas = reply if self.disk else (True, reply)
+        if not on_disk:
+            raise ConnectionError("the write has not reached its disk")
+        if replicas < self.replicas:
+            raise ConnectionError(f"the write has reached {replicas} of {self.replicas} replicas")
