@@ -1,6 +1,7 @@
 """Every call into torch's CUDA side. GPUs are named by UUID, since indices differ by process."""
 
 import functools
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +22,9 @@ def _uuid_at(index: int) -> str:
     return str(sys.modules["torch"].cuda.get_device_properties(index).uuid)
 
 
+os.register_at_fork(after_in_child=_uuid_at.cache_clear)  # so that `visible` asks torch again
+
+
 def visible() -> dict[str, Any]:
     """The torch device of each GPU that this process can use, by UUID."""
     import torch
@@ -37,7 +41,8 @@ def _staging_buffer() -> Any:
         return _staging.pop()
     except IndexError:
         torch = sys.modules["torch"]
-        return torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        with torch.inference_mode(False):  # or it could never be written to outside that mode
+            return torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def download(flat: Any) -> Iterator[Any]:

@@ -2,16 +2,18 @@
 
 import contextlib
 import os
+import struct
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rl_transport._codec import Frame, buffers, gpu
-from rl_transport._codec.frame import SECTION_ALIGNMENT
 from rl_transport._payload.arena import SEGMENT_BYTES, Area, Arena, Held
 from rl_transport._payload.cuda import driver
-from rl_transport._payload.cuda.control import NOTE, SLOT_HEAD, Presence
-from rl_transport._run.member import Member
+from rl_transport._payload.cuda.control import NOTE, SLOT_HEAD, SLOT_OVERHEAD, Presence, aligned
+from rl_transport._run.member import Fenced, Member
 from rl_transport._text import amount, log
 
 _GRANULE = 2 * 2**20  # anything smaller would share its handle with other allocations
@@ -21,15 +23,33 @@ own_addresses: dict[tuple[int, bytes], int] = {}
 """By process id and handle. The driver does not let a process open its own handle."""
 
 
+def quietly(pid: int, action: Callable[..., None], *arguments: Any) -> None:
+    """Clean up, unless this is a forked child of `pid`, which cannot use its parent's CUDA."""
+    if os.getpid() == pid:
+        with contextlib.suppress(OSError):  # the driver may be shutting down
+            action(*arguments)
+
+
+class _Memory:
+    """Freed with its last reference, since another thread may be in the middle of a copy."""
+
+    def __init__(self, device: Any, size: int) -> None:
+        self.size = size
+        self.address, self.handle = driver.allocate(device, size)
+        free = weakref.finalize(self, quietly, os.getpid(), driver.free, device, self.address)
+        free.atexit = False
+
+
 class _Allocation(NamedTuple):
-    address: int
-    size: int
-    handle: bytes
+    memory: _Memory
     presence: Presence
 
 
-def gpu_start(host_size: int) -> int:
-    return host_size + -host_size % SECTION_ALIGNMENT
+class _GpuArea(Area):
+    @property
+    def is_empty(self) -> bool:
+        """Removing an area that is still viewed would free nothing, and lose its other slots."""
+        return super().is_empty and not any(map(self.segment.is_pinned, self.free))
 
 
 class GpuArena(Arena):
@@ -41,38 +61,62 @@ class GpuArena(Arena):
         self._device = device
         self._max_bytes = max_bytes
         self._allocations: dict[int, _Allocation] = {}
-        self._freeing: list[threading.Thread] = []
+        self._freeing: list[tuple[threading.Thread, float]] = []
+        """Each thread that waits for readers to let go, and until when that is worth awaiting."""
+
+    def take(self, size: int, scope: str, reclaim: Callable[[], None]) -> Held:
+        try:
+            return super().take(size, scope, reclaim)
+        except OSError:
+            if not self._freeing or self._slot_size(size) > self._max_bytes:
+                raise
+        self._await_freeing()
+        return super().take(size, scope, reclaim)
 
     def write(self, held: Held, frame: Frame) -> None:
-        segment, slot, size = held.area.segment, held.location.slot, frame.host_size
-        segment.reserve(slot, SLOT_HEAD.size + size)
-        host = Frame([SLOT_HEAD.pack(size), *frame.parts], SLOT_HEAD.size + size, [], 0)
-        host.write_into(segment.data(slot, host.host_size))
-        target = self._gpu_section(held, size)
-        for offset, tensor in frame.gpu_parts:  # queued behind the caller's own work
-            start = offset - gpu_start(size)
-            target[start : start + len(tensor)].copy_(tensor)
-        gpu.synchronize(target)
-
-    def frame(self, held: Held) -> Frame:
+        target = self._gpu_section(held, frame.host_size)
+        if target is None:  # the member has ended since it took the slot
+            raise Fenced(b"fenced")
+        sizes = [len(tensor) for _, tensor in frame.gpu_parts]
+        head, tail = (
+            SLOT_HEAD.pack(frame.host_size, len(sizes)),
+            struct.pack(f"<{len(sizes)}Q", *sizes),
+        )
+        size = len(head) + frame.host_size + len(tail)
         segment, slot = held.area.segment, held.location.slot
-        (size,) = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)
+        segment.reserve(slot, size)
+        Frame([head, *frame.parts, tail], size, [], size).write_into(segment.data(slot, size))
+        try:
+            for offset, tensor in frame.gpu_parts:  # queued behind the caller's own work
+                start = offset - aligned(frame.host_size)
+                target[start : start + len(tensor)].copy_(tensor)
+        finally:
+            gpu.synchronize(target)
+
+    def frame(self, held: Held) -> Frame | None:  # type: ignore[override]
+        """None if the payload has been freed since the caller found it."""
+        segment, slot = held.area.segment, held.location.slot
+        size, _ = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)
+        if held.location.id not in self.held or (section := self._gpu_section(held, size)) is None:
+            return None
         host = segment.data(slot, SLOT_HEAD.size + size)[SLOT_HEAD.size :]
-        gpu_parts = [(gpu_start(size), self._gpu_section(held, size))]
-        return Frame([host], size, gpu_parts, held.location.size)
+        return Frame([host], size, [(aligned(size), section)], held.location.size)
 
     def _gpu_section(self, held: Held, host_size: int) -> Any:
-        start = held.location.slot * held.area.slot_size
-        address = self._allocations[held.area.number].address + start
-        return driver.view(self._device, address, held.location.size - gpu_start(host_size))
+        if (allocation := self._allocations.get(held.area.number)) is None:
+            return None
+        memory = allocation.memory
+        address = memory.address + held.location.slot * held.area.slot_size
+        return driver.view(self._device, address, held.location.size - aligned(host_size), memory)
 
     def retire(self) -> None:
         for identifier in list(self.held):
             self.give_back(identifier)
-        super().retire()
-        limit = time.monotonic() + _LETTING_GO_SECONDS
-        for thread in self._freeing:
-            thread.join(max(0.0, limit - time.monotonic()))
+        with self._lock:
+            for areas in self._areas.values():
+                while areas:
+                    self._remove(areas.pop())
+        self._await_freeing()
         if self._allocations:
             log.warning(
                 "readers still use this process's GPU memory, which is freed when they let go. "
@@ -80,28 +124,28 @@ class GpuArena(Arena):
             )
 
     def _slot_size(self, size: int) -> int:
-        size += SLOT_HEAD.size
+        size += SLOT_OVERHEAD
         coarse = super()._slot_size(size)
         return coarse if coarse < SEGMENT_BYTES else buffers.size_class(size)
 
     def _create(self, number: int, slots: int, slot_size: int) -> Area:
-        room = self._max_bytes - sum(each.size for each in list(self._allocations.values()))
-        slots = min(slots, (room - room % _GRANULE) // slot_size)
+        # Under a low cap, the first size of slot must leave room for other sizes.
+        share = max(_GRANULE, self._max_bytes // 8) // slot_size
+        room = self._max_bytes - sum(each.memory.size for each in list(self._allocations.values()))
+        slots = min(slots, max(1, share), (room - room % _GRANULE) // slot_size)
         if slots < 1:
             raise OSError(f"the arena has reached max_gpu_bytes, {amount(self._max_bytes)}")
-        size = slots * slot_size + -slots * slot_size % _GRANULE
+        memory = _Memory(self._device, slots * slot_size + -slots * slot_size % _GRANULE)
         with contextlib.ExitStack() as undo:
-            address, handle = driver.allocate(self._device, size)
-            undo.callback(driver.free, self._device, address)
             area = super()._create(number, slots, slot_size)
             undo.callback(super()._remove, area)
             presence = Presence(self._path(number))
             undo.pop_all()
         presence.own()
-        area.segment.note[:] = NOTE.pack(handle, self._uuid.encode())
-        self._allocations[number] = _Allocation(address, size, handle, presence)
-        own_addresses[os.getpid(), handle] = address
-        return area
+        area.segment.note[:] = NOTE.pack(memory.handle, self._uuid.encode())
+        self._allocations[number] = _Allocation(memory, presence)
+        own_addresses[os.getpid(), memory.handle] = memory.address
+        return _GpuArea(number, area.segment, slot_size)
 
     def _reserve(self, area: Area, slot: int, size: int) -> None:
         """Only the host section needs shared memory, and `write` reserves that."""
@@ -115,13 +159,15 @@ class GpuArena(Arena):
                 target=self._free, args=(area.number, True), name="rl_transport-gpu", daemon=True
             )
             thread.start()
-            self._freeing = [thread, *filter(threading.Thread.is_alive, self._freeing)]
+            earlier = [each for each in self._freeing if each[0].is_alive()]
+            self._freeing = [*earlier, (thread, time.monotonic() + _LETTING_GO_SECONDS)]
+
+    def _await_freeing(self) -> None:
+        for thread, limit in self._freeing:
+            thread.join(max(0.0, limit - time.monotonic()))
 
     def _free(self, number: int, wait: bool) -> None:
-        address, _, handle, presence = self._allocations[number]
+        memory, presence = self._allocations[number]
         presence.outlast_readers(wait=wait)
-        del own_addresses[os.getpid(), handle]
-        with contextlib.suppress(OSError):  # the driver may be shutting down
-            driver.free(self._device, address)
-        del self._allocations[number]
+        del own_addresses[os.getpid(), memory.handle], self._allocations[number]
         presence.close()

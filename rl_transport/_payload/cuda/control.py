@@ -4,15 +4,23 @@ import fcntl
 import os
 import struct
 
+from rl_transport._codec.frame import SECTION_ALIGNMENT
 from rl_transport._fork import reset_in_children
 from rl_transport._payload.segment import lock_range
 
 NOTE = struct.Struct("<64s64s")  # the IPC handle, and the GPU's UUID
-SLOT_HEAD = struct.Struct("<Q56x")  # the size of the host section, which follows
+# A slot of the segment holds this head, the frame's host section, and each GPU tensor's size.
+SLOT_HEAD = struct.Struct("<QQ48x")  # the size of the host section, and how many tensors
+SLOT_OVERHEAD = SLOT_HEAD.size + 8  # every tensor but the last takes more room than its size does
 
 # Lock offsets beyond those of any slot.
 _OWNED = 2**60
 _MAPPED = _OWNED + 1
+
+
+def aligned(offset: int) -> int:
+    """Where a GPU tensor starts, if what comes before it ends at `offset`."""
+    return offset + -offset % SECTION_ALIGNMENT
 
 
 class Presence:

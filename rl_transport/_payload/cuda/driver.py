@@ -7,10 +7,11 @@ is a torch device of this process.
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 HANDLE_BYTES = 64
+_LEGACY_STREAM = 1  # torch's default stream; to the bindings, 0 can mean one for each thread
 
 
 @functools.cache
@@ -85,16 +86,18 @@ def synchronize(device: Any) -> None:
         _call("cuCtxSynchronize")
 
 
-def copy_out(device: Any, address: int, size: int) -> Any:
-    """A finished copy as a uint8 tensor on `device`."""
+def copy_out(device: Any, spans: Sequence[tuple[int, int]]) -> list[Any]:
+    """A finished copy of each (address, size), as a uint8 tensor on `device`."""
     import torch
 
-    target = torch.empty(size, dtype=torch.uint8, device=device)
-    stream = torch.cuda.current_stream(device)  # the one for which torch has set this memory aside
+    targets = [torch.empty(size, dtype=torch.uint8, device=device) for _, size in spans]
+    # Earlier users of the targets' memory may still be queued on this stream.
+    stream = torch.cuda.current_stream(device).cuda_stream or _LEGACY_STREAM
     with _on(device):
-        _call("cuMemcpyAsync", target.data_ptr(), address, size, stream.cuda_stream)
-    stream.synchronize()
-    return target
+        for target, (address, size) in zip(targets, spans, strict=True):
+            _call("cuMemcpyAsync", target.data_ptr(), address, size, stream)
+        _call("cuStreamSynchronize", stream)
+    return targets
 
 
 class _Span:
@@ -113,4 +116,7 @@ def view(device: Any, address: int, size: int, owner: object = None) -> Any:
     import torch
 
     with _on(device):
-        return torch.as_tensor(_Span(address, size, owner), device=device)
+        tensor = torch.as_tensor(_Span(address, size, owner), device=device)
+    if tensor.data_ptr() != address:  # what is written to a copy would never reach a reader
+        raise OSError(f"torch does not take the shared memory to be on {device}")
+    return tensor

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import struct
 import weakref
 from typing import Any
 
 from rl_transport._codec import Bytes, buffers, gpu
 from rl_transport._errors import TransportError
 from rl_transport._payload.cuda import driver
-from rl_transport._payload.cuda.arena import gpu_start, own_addresses
-from rl_transport._payload.cuda.control import NOTE, SLOT_HEAD, Presence
+from rl_transport._payload.cuda.arena import own_addresses, quietly
+from rl_transport._payload.cuda.control import NOTE, SLOT_HEAD, SLOT_OVERHEAD, Presence, aligned
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._payload.shm import Mappings
@@ -31,14 +32,17 @@ class _Mapping:
         with contextlib.ExitStack() as undo:
             self.presence = Presence(path)
             undo.callback(self.presence.close)
-            self.presence.map()
+            try:
+                self.presence.map()
+            except BlockingIOError:  # it is being freed, which says nothing about reach
+                raise FileNotFoundError(path) from None
             if not self.presence.owner_lives:
                 raise OSError("the writer has died")
             if (address := own_addresses.get((os.getpid(), handle))) is not None:
                 self.device, self.address = home, address
             else:
                 self._open(handle, list(devices.values()) if home is None else [home])
-                undo.callback(_quietly, os.getpid(), driver.close_handle, self.device, self.address)
+                undo.callback(quietly, os.getpid(), driver.close_handle, self.device, self.address)
             weakref.finalize(self, undo.pop_all().close).atexit = False
 
     def _open(self, handle: bytes, candidates: list[Any]) -> None:
@@ -57,15 +61,34 @@ class _Viewer:
     """Lives as long as the tensors that view a slot."""
 
 
-def _quietly(pid: int, action: Any, *arguments: Any) -> None:
-    if os.getpid() == pid:  # a forked child cannot use its parent's CUDA
-        with contextlib.suppress(OSError):
-            action(*arguments)
+class GpuSection:
+    """Sliced like one uint8 tensor, but each of the frame's tensors has a storage of its own.
+
+    With one storage, changing a tensor in place would break the gradients of all the others, and
+    torch.save would refuse their different dtypes.
+    """
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.spans: list[tuple[int, int]] = []
+        self._end = 0
+        self._tensors: dict[tuple[int, int], Any] = {}
+        for size in sizes:
+            self.spans.append((aligned(self._end), size))
+            self._end = aligned(self._end) + size
+
+    def fill(self, tensors: list[Any]) -> None:
+        self._tensors = dict(zip(self.spans, tensors, strict=True))
+
+    def __len__(self) -> int:
+        return self._end
+
+    def __getitem__(self, span: slice) -> Any:
+        return self._tensors[span.start, span.stop - span.start]
 
 
 def _finish_viewing(pid: int, mapping: _Mapping, pin: object) -> None:
     """Kernels that read the view may still be queued, so its pin outlasts them."""
-    _quietly(pid, driver.synchronize, mapping.device)
+    quietly(pid, driver.synchronize, mapping.device)
 
 
 class GpuMappings:
@@ -80,11 +103,12 @@ class GpuMappings:
         segment = self._segments.segment(file)
         if segment is None:
             raise FileNotFoundError(file)
-        if segment not in self._open:
-            self._open[segment] = _Mapping(segment, names.file_path(self._member.epoch, file))
-        return segment, self._open[segment]
+        if (mapping := self._open.get(segment)) is None:
+            path = names.file_path(self._member.epoch, file)
+            mapping = self._open.setdefault(segment, _Mapping(segment, path))
+        return segment, mapping
 
-    def read(self, location: Location, *, copy: bool) -> tuple[Bytes, Any] | None:
+    def read(self, location: Location, *, copy: bool) -> tuple[Bytes, GpuSection] | None:
         """The host section and the GPU section. None if they are out of reach or not there."""
         try:
             segment, mapping = self.open(location.file)
@@ -95,32 +119,38 @@ class GpuMappings:
         def is_intact() -> bool:
             return segment.holds(*identity) and mapping.presence.owner_lives
 
-        if SLOT_HEAD.size + location.size > segment.slot_size or not is_intact():
+        if SLOT_OVERHEAD + location.size > segment.slot_size or not is_intact():
             return None
-        (host_size,) = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)
-        size = location.size - gpu_start(host_size)
-        if size <= 0:
+        stored = segment.data(slot, SLOT_OVERHEAD + location.size)
+        host_size, count = SLOT_HEAD.unpack_from(stored.data)
+        host_end = SLOT_HEAD.size + host_size
+        if host_end + 8 * count > len(stored):
             return None
-        host = buffers.copy_of(segment.data(slot, SLOT_HEAD.size + host_size)[SLOT_HEAD.size :])
+        sizes = struct.unpack_from(f"<{count}Q", stored.data, host_end)
+        if aligned(host_size) + sum(map(aligned, sizes)) != aligned(location.size):
+            return None
+        host, section = buffers.copy_of(stored[SLOT_HEAD.size : host_end]), GpuSection(sizes)
         address = mapping.address + slot * segment.slot_size
+        spans = [(address + start, size) for start, size in section.spans]
         try:
             if copy or mapping.is_peer:
-                data = driver.copy_out(mapping.device, address, size)
+                section.fill(driver.copy_out(mapping.device, spans))
             else:
                 viewer, pin = _Viewer(), _Viewer()
                 segment.pin(slot, pin)
                 weakref.finalize(viewer, _finish_viewing, os.getpid(), mapping, pin).atexit = False
-                data = driver.view(mapping.device, address, size, viewer)
+                section.fill([driver.view(mapping.device, *span, viewer) for span in spans])
         except (OSError, RuntimeError) as error:
             if is_intact():
                 raise TransportError(f"cannot read GPU memory: {error}") from error
             return None
-        return (host, data) if is_intact() else None
+        return (host, section) if is_intact() else None
 
     def trim(self) -> None:
         """A dead writer's memory is not returned to the GPU while anybody maps it."""
-        for segment, mapping in list(self._open.items()):
-            if not mapping.presence.owner_lives:
+        for reference in self._open.keyrefs():  # a list, since other threads may be adding
+            segment = reference()
+            if segment and (found := self._open.get(segment)) and not found.presence.owner_lives:
                 self._open.pop(segment, None)
 
     def clear(self) -> None:
