@@ -7,20 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rl_transport._archive.places import Place, open_source
-from rl_transport._archive.rows import Loadable, Source
-from rl_transport._archive.verbatim import VerbatimQueue, check
+from rl_transport._archive.rows import BATCH_ITEMS, Loadable, Source, in_batches
+from rl_transport._archive.verbatim import VerbatimBuffer, VerbatimQueue, check
 from rl_transport._arguments import integer, seconds
 from rl_transport._errors import CodecError, TransportError, Unavailable
 from rl_transport._queue import Queue
+from rl_transport._replay import ReplayBuffer
 from rl_transport._text import log, printable
-
-_BATCH_ITEMS = 1000
-_BATCH_BYTES = 8 * 2**20
 
 
 def load(
     source: Place,
-    into: Queue,
+    into: Queue | ReplayBuffer,
     *,
     start: int = 1,
     skip_bad: bool = False,
@@ -37,15 +35,16 @@ def load(
     of an archive. `timeout` limits each wait for room. Every `TransportError`, also the one raised
     when `stop` is set, says what was loaded and from which `start` to go on.
     """
-    if not isinstance(into, Queue):
+    if not isinstance(into, Queue | ReplayBuffer):
         raise TypeError(f"into must be a Queue or a ReplayBuffer, not {type(into).__name__}")
     start = integer("start", start, 1)
     timeout = None if timeout is None else seconds("timeout", timeout)
     wanted = {"run": from_run, "name": from_name}
     into.flush(timeout)
+    kind = VerbatimQueue if isinstance(into, Queue) else VerbatimBuffer
     with (
         contextlib.closing(open_source(source, encoding)) as opened,
-        contextlib.closing(VerbatimQueue(into._run, into.name, via=into._via)) as target,
+        contextlib.closing(kind(into._run, into.name, via=into._via)) as target,
     ):
         target.stop = stop
         reading = _Reading(opened, start, wanted, skip_bad, into._link.allow_pickle, stop)
@@ -77,7 +76,7 @@ class _Reading:
                         "it holds a pickle, which can run code in readers; allow pickles if you "
                         "trust this archive"
                     )
-            except (CodecError, RecursionError, TypeError, ValueError) as error:
+            except (CodecError, OverflowError, RecursionError, TypeError, ValueError) as error:
                 reason = "it is nested too deeply" if type(error) is RecursionError else str(error)
                 problem = f"{self.source.unit} {number} of {self.source.title}: {printable(reason)}"
                 if not self.skip_bad:
@@ -88,24 +87,16 @@ class _Reading:
                 yield number, item
 
 
-def _batches(items: Iterator[tuple[int, Loadable]]) -> Iterator[dict[int, Loadable]]:
-    batch, size = {}, 0
-    for number, item in items:
-        batch[number], size = item, size + item.frame.size
-        if len(batch) == _BATCH_ITEMS or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = {}, 0
-    if batch:
-        yield batch
-
-
-def _transfer(reading: _Reading, target: VerbatimQueue, timeout: float | None) -> int:
+def _transfer(
+    reading: _Reading, target: VerbatimQueue | VerbatimBuffer, timeout: float | None
+) -> int:
     checked, reached, in_doubt = reading.source.is_repeatable, 0, False
     try:
         last = math.inf
         if checked:  # this also fixes the end, should an archive be adding what gets loaded
             last = max((number for number, _ in reading.items()), default=0)
-        for batch in _batches(reading.items(last=last, quiet=checked)):
+        items = reading.items(last=last, quiet=checked)
+        for batch in map(dict, in_batches(items, lambda pair: pair[1].frame.size)):
             before = target.confirmed
             try:
                 target.write(list(batch.values()), timeout)
@@ -122,7 +113,7 @@ def _transfer(reading: _Reading, target: VerbatimQueue, timeout: float | None) -
                 f"to go on, start at {reached + 1}"
             )
         if in_doubt:
-            outcome += f". Up to {_BATCH_ITEMS} more may have been stored without a confirmation"
+            outcome += f". Up to {BATCH_ITEMS} more may have been stored without a confirmation"
         error.args, error.unconfirmed = (f"{str(error).rstrip('.')}. {outcome}",), ()
         raise
     return target.confirmed

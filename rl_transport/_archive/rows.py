@@ -1,16 +1,20 @@
 """One item as an archive holds it, and what every kind of archive can do."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_transport._archive.outline import Outline, outline
-from rl_transport._arguments import integer, version_label
+from rl_transport._arguments import integer, real, version_label
 from rl_transport._codec import Frame
 from rl_transport._items import Item
+from rl_transport._replay.buffer import MAX_PRIORITY
 
 FORMAT = 1
+BATCH_ITEMS = 1000
+BATCH_BYTES = 16 * 2**20
+
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -65,8 +69,8 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
     if integer("the format", format_number) != FORMAT:
         raise ValueError(f"it has archive format {format_number}; this version reads {FORMAT}")
     priority = labels.get("priority")
-    if priority is not None and not (type(priority) in (int, float) and 0 <= priority < math.inf):
-        raise ValueError("its priority is not a finite number of at least 0")
+    if priority is not None:
+        priority = real("priority", priority, high=MAX_PRIORITY)
     return {
         "run": labels.get("run"),
         "name": labels.get("name"),
@@ -76,9 +80,21 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
     }
 
 
+def in_batches(things: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, size = [], 0
+    for thing in things:
+        batch.append(thing)
+        size += size_of(thing)
+        if len(batch) == BATCH_ITEMS or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 class Sink(Protocol):
     def append(self, rows: list[Row]) -> int:
-        """Write those that are not there yet, durably. Returns how many that were."""
+        """Write those that are not there yet, durably. Returns how many."""
 
     def replace(self, origin: Origin, rows: Iterable[Row]) -> int:
         """Put these in the place of an object's earlier rows, all at once or not at all."""

@@ -4,25 +4,24 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_transport._archive.places import Place, open_sink
-from rl_transport._archive.rows import Row, Sink
-from rl_transport._archive.verbatim import VerbatimQueue
+from rl_transport._archive.rows import BATCH_BYTES, BATCH_ITEMS, Row, Sink
+from rl_transport._archive.verbatim import VerbatimBuffer, VerbatimQueue, check
 from rl_transport._errors import Finished, LeaseLost, WorkerFailed
 from rl_transport._queue import Queue
+from rl_transport._replay import ReplayBuffer
 from rl_transport._server.names import checked_name
 from rl_transport._text import log
 
 _PREFIX = "archive"
 _IDLE_SECONDS = 0.1
-_BATCH_ITEMS = 1000
-_BATCH_BYTES = 32 * 2**20
 
 
 def archive(
-    source: Queue,
+    source: Queue | ReplayBuffer,
     target: Place,
     *,
     group: str = "archive",
@@ -39,6 +38,13 @@ def archive(
 
     A replay buffer is saved as a snapshot, which replaces its earlier one in `target`.
     """
+    if isinstance(source, ReplayBuffer):
+        source.flush()
+        with (
+            contextlib.closing(VerbatimBuffer(source._run, source.name)) as buffer,
+            contextlib.closing(open_sink(target, buffer.origin)) as sink,
+        ):
+            return sink.replace(buffer.origin, _snapshot(buffer, stop))
     if not isinstance(source, Queue):
         raise TypeError(f"source must be a Queue or a ReplayBuffer, not {type(source).__name__}")
     if not checked_name("group", group).startswith(_PREFIX):
@@ -47,7 +53,7 @@ def archive(
         )
     # A named reader gets a killed one's items at once, and without using up their attempts.
     with (
-        VerbatimQueue(source._run, source.name, reader=_PREFIX) as queue,
+        VerbatimQueue(source._run, source.name, reader=group) as queue,
         contextlib.closing(open_sink(target, queue.origin)) as sink,
     ):
         return _Follower(queue, group, sink, consume).run(drain, stop or threading.Event())
@@ -55,7 +61,15 @@ def archive(
 
 def _batch_size(stats: Mapping[str, Any]) -> int:
     size = (stats["bytes"] - stats.get("kept_bytes", 0)) / max(1, stats["items"])
-    return max(1, min(_BATCH_ITEMS, stats["items"], int(_BATCH_BYTES / max(1, size))))
+    return max(1, min(BATCH_ITEMS, stats["items"], int(BATCH_BYTES / max(1, size))))
+
+
+def _snapshot(buffer: VerbatimBuffer, stop: threading.Event | None) -> Iterator[Row]:
+    origin = buffer.origin
+    for page in buffer.scan(_batch_size(buffer.stats())):
+        check(stop)
+        for item, priority in zip(page, page.priorities.tolist(), strict=True):
+            yield Row.of(origin, item, priority)
 
 
 class _Follower:

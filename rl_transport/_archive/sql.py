@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,16 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError, SQLAlchemyError
 
-from rl_transport._archive.rows import FORMAT, Loadable, Origin, Row, checked_labels
+from rl_transport._archive.rows import (
+    BATCH_BYTES,
+    BATCH_ITEMS,
+    FORMAT,
+    Loadable,
+    Origin,
+    Row,
+    checked_labels,
+    in_batches,
+)
 from rl_transport._errors import CodecError, Unavailable
 from rl_transport._text import printable, shown
 
@@ -30,7 +38,6 @@ TABLE = sa.Table(
     sa.Column("value", sa.JSON().with_variant(JSONB, "postgresql")),
     sa.Column("frame", sa.LargeBinary, nullable=False),
 )
-_PAGE = 200
 _SQLITE_PATIENCE = 60.0
 
 
@@ -127,11 +134,11 @@ class SqlSink(_Database):
     def replace(self, origin: Origin, rows: Iterable[Row]) -> int:
         labels = ("run", "kind", "name")
         same = [TABLE.c[label] == _storable(getattr(origin, label)) for label in labels]
-        count, rest = 0, iter(rows)
+        count = 0
         with self._transaction() as connection:
             connection.execute(TABLE.delete().where(*same))
-            while page := list(map(_columns, itertools.islice(rest, _PAGE))):
-                connection.execute(TABLE.insert(), page)
+            for page in in_batches(rows, lambda row: len(row.value.frame)):
+                connection.execute(TABLE.insert(), list(map(_columns, page)))
                 count += len(page)
         return count
 
@@ -184,7 +191,7 @@ class SqlSource(_Database):
                 yield columns["position"], functools.partial(_loadable, columns)
             start = page[-1]["position"] + 1
             largest = max(len(columns["frame"]) for columns in page)
-            size = max(1, min(_PAGE, 32 * 2**20 // (largest + 1)))
+            size = max(1, min(BATCH_ITEMS, BATCH_BYTES // (largest + 1)))
 
 
 def _loadable(columns: Mapping[str, Any]) -> Loadable:

@@ -12,6 +12,7 @@ from rl_transport._payload.carriers import Entry
 from rl_transport._payload.reader import Reader
 from rl_transport._payload.writer import Writer
 from rl_transport._queue import Queue
+from rl_transport._replay import ReplayBuffer
 from rl_transport._run.waiting import Wait
 
 
@@ -55,3 +56,12 @@ class VerbatimQueue(Verbatim, Queue):
             stamps = self._labels(labels.get("worker"), labels.get("version"))
             entries.append(self._entry(frame, stamps, b"", position))
         self._put_now(entries, Wait(timeout))
+
+
+class VerbatimBuffer(Verbatim, ReplayBuffer):
+    def write(self, items: list[Loadable], timeout: float | None) -> None:
+        entries = [
+            self._entry(frame, labels.get("priority"), labels.get("version"), position)
+            for position, (frame, labels, _) in enumerate(items)
+        ]
+        self._add_now(entries, Wait(timeout))
