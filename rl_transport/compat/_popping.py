@@ -1,0 +1,98 @@
+"""For hosts that pop items from a queue, await it, and never acknowledge anything."""
+
+import asyncio
+import atexit
+import collections
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import rl_transport as rt
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.1
+"""How long one blocking call may wait, and so how long a cancellation may take."""
+
+_EXIT_SECONDS = 3.0
+
+_log = logging.getLogger(__name__)
+_shared: dict[tuple[Any, ...], Any] = {}
+_lock = threading.RLock()
+
+
+def shared(make: Callable[..., T], run: rt.Run, *arguments: Any) -> T:
+    """`make(run, *arguments)`, once in a process, however many copies of a client it unpickles."""
+    key = (os.getpid(), make, run, arguments)
+    if key not in _shared:
+        with _lock:
+            if key not in _shared:
+                _shared[key] = make(run, *arguments)
+    made: T = _shared[key]
+    return made
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class InUse:
+    """Batches that the host has been given. If it crashes with them, they are delivered again."""
+
+    def __init__(self) -> None:
+        self._batches: collections.deque[rt.Batch] = collections.deque()
+        # Both run before the run closes. multiprocessing's children end without atexit.
+        atexit.register(self._at_exit)
+        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=20)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def add(self, batch: rt.Batch) -> None:
+        self._batches.append(batch)
+
+    def acknowledge(self) -> None:
+        for _ in range(len(self._batches)):
+            try:
+                self._batches.popleft().ack()
+            except IndexError:  # another thread has been quicker
+                return
+            except rt.LeaseLost as error:
+                _log.info("%s", error)
+
+    def _at_exit(self) -> None:
+        def acknowledge() -> None:
+            with contextlib.suppress(rt.TransportError, ValueError):  # the run may be closed
+                self.acknowledge()
+
+        if self._batches and not (getattr(sys, "last_value", None) or sys.exc_info()[1]):
+            # On a thread, so that a server that has gone does not hold up the exit.
+            thread = threading.Thread(target=acknowledge, daemon=True)
+            try:
+                thread.start()
+                thread.join(_EXIT_SECONDS)
+            except RuntimeError:  # Python 3.12 starts none this late
+                acknowledge()
+        self._batches.clear()
+
+
+async def on_thread(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+    """Await a short blocking call. A cancellation waits for it, and has its result undone."""
+    future = asyncio.get_running_loop().run_in_executor(None, call)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            result = await future
+            if undo is not None:
+                undo(result)
+        raise

@@ -1,0 +1,46 @@
+"""Putting the adapter in the host's place."""
+
+from rl_transport.compat._host import host_module, patch
+from rl_transport.compat._site import Site
+from rl_transport.compat.trinity._database import DBWrapper
+from rl_transport.compat.trinity._file import FileWrapper
+from rl_transport.compat.trinity._handle import awaiting
+from rl_transport.compat.trinity._place import budget, installation
+from rl_transport.compat.trinity._queue import QueueStorage, QueueWrapper
+
+_WAITING_METHODS = [
+    ("trinity.buffer.reader.queue_reader", "QueueReader", "read_async"),
+    ("trinity.buffer.reader.sql_reader", "SQLReader", "read_async"),
+    ("trinity.buffer.writer.queue_writer", "QueueWriter", "write_async"),
+    ("trinity.buffer.writer.sql_writer", "SQLWriter", "write_async"),
+]
+
+
+def install(
+    url: str | None = None,
+    run: str = "default",
+    allow_pickle: bool = False,
+    *,
+    max_bytes: int | str | None = None,
+    heartbeat_timeout: float = 30.0,
+) -> None:
+    """Make Trinity-RFT use these storages. Call it in each process that makes a reader or writer.
+
+    `max_bytes` (2 GiB unless stored otherwise) bounds each queue.
+    """
+    installation.site = Site(url, run, allow_pickle, heartbeat_timeout)
+    budget.clear()
+    if max_bytes is not None:
+        budget["max_bytes"] = max_bytes
+    patch("trinity.buffer.storage.queue", QueueStorage=QueueStorage)
+    if patch(
+        "trinity.buffer.ray_wrapper",
+        QueueWrapper=QueueWrapper,
+        DBWrapper=DBWrapper,
+        FileWrapper=FileWrapper,
+    ):
+        for module, class_name, name in _WAITING_METHODS:
+            owner = getattr(host_module(module), class_name, None)
+            method = getattr(owner, name, None)
+            if method is not None and not hasattr(method, "__wrapped__"):
+                setattr(owner, name, awaiting(method))
