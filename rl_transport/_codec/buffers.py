@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-SMALLEST_POOLED = 32 * 2**10
+SMALLEST_POOLED = 2**17  # below this, the allocator reuses memory by itself
 MAX_IDLE_BYTES = 256 * 2**20
 MAX_IDLE_SECONDS = 10.0
 
@@ -43,6 +43,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def copy_of(source: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    if len(source) < SMALLEST_POOLED:
+        return source.copy()
     target = allocate(len(source))
     target[:] = source
     return target

@@ -15,6 +15,7 @@ from rl_transport._errors import CodecError
 from rl_transport._text import amount
 
 _IN_HEADER = 1024  # longer bytes and text get a buffer of their own
+_COPIED = 4096  # smaller arrays are copied at once, which is faster than viewing them
 _ZEROS = [bytes(count) for count in range(f.SECTION_ALIGNMENT)]
 _NUMBERS = {int, float, bool, type(None)}
 
@@ -29,7 +30,46 @@ class _Refused(Exception):
         self.path: list[str] = []
 
 
+# For dicts of plain arrays, which a worker sends in the same shapes again and again: the head of
+# the frame, the padding before each array, and the size.
+_layouts: dict[tuple[Any, ...], tuple[bytes, list[bytes], int]] = {}
+
+
 def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
+    if type(value) is not dict or len(value) > 64:
+        return _encode(value, allow_pickle)
+    shapes = [
+        (key, array.dtype, array.shape)
+        for key, array in value.items()
+        if type(array) is np.ndarray and type(key) is str
+    ]
+    if len(shapes) < len(value):
+        return _encode(value, allow_pickle)
+    if layout := _layouts.get(key := tuple(shapes)):
+        head, gaps, size = layout
+        parts = [head]
+        for gap, array in zip(gaps, value.values()):  # noqa: B905 (a keyword would slow it)
+            parts += gap, array.tobytes() if array.nbytes < _COPIED else _flat(array)
+        return f.Frame(parts, size, [], size)
+    frame = _encode(value, allow_pickle)
+    if all(dtype in _dtype_names for _, dtype, _ in shapes):
+        gaps, end = [], 0
+        for array in value.values():
+            gaps.append(_ZEROS[f.padding(end, array.nbytes)])
+            end += len(gaps[-1]) + array.nbytes
+        if len(_layouts) >= 1024:
+            _layouts.clear()
+        _layouts[key] = frame.parts[0], gaps, frame.size
+    return frame
+
+
+def _flat(array: Any) -> Any:
+    if array.flags.c_contiguous:
+        return array.reshape(-1).view(np.uint8)
+    return array.flatten().view(np.uint8).data  # our own copy, which Frame.detach passes over
+
+
+def _encode(value: Any, allow_pickle: bool) -> f.Frame:
     walk = _Walk(allow_pickle)
     try:
         tree = walk.node(value, 0)
@@ -144,14 +184,12 @@ class _Walk:
         dtype = _dtype_names.get(array.dtype) or self._dtype(array.dtype, depth)
         if dtype is None:
             return self._pickled(array, f"an array of dtype {array.dtype}")
-        if array.nbytes < 4096:
+        if array.nbytes < _COPIED:
             self._add(array.tobytes())
         elif array.nbytes > f.MAX_FRAME:
             raise _too_large(array.nbytes)
-        elif array.flags.c_contiguous:
-            self._add(array.reshape(-1).view(np.uint8))
         else:
-            self._add(array.flatten().view(np.uint8).data)  # our own copy: Frame.detach skips it
+            self._add(_flat(array))
         return f.ARRAY, dtype, array.shape
 
     def _scalar(self, scalar: Any, depth: int) -> Any:

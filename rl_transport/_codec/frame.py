@@ -67,7 +67,7 @@ class Frame:
     def write_into(self, target: Bytes) -> None:
         view = target.data
         position = 0
-        for piece in self.pieces():
+        for piece in self.pieces() if self.gpu_parts else self.parts:
             end = position + len(piece)
             if end - position > 2**20:  # NumPy lets other threads run while it copies
                 target[position:end] = np.frombuffer(piece, np.uint8)
@@ -77,6 +77,9 @@ class Frame:
 
     def detach(self) -> None:
         """Copy what still belongs to the caller, who may then change it."""
+        if self.size < buffers.SMALLEST_POOLED and not self.gpu_parts:
+            self.parts = [b"".join(self.parts)]
+            return
         self.parts = [
             buffers.copy_of(part) if isinstance(part, np.ndarray) else part for part in self.parts
         ]

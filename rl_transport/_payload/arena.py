@@ -75,7 +75,7 @@ class Arena:
     def write(self, held: Held, frame: Frame) -> None:
         frame.write_into(held.area.segment.data(held.location.slot, frame.size))
 
-    def frame(self, held: Held) -> Frame:
+    def frame(self, held: Held) -> Frame | None:
         """What a slot holds, readable even if its file has been deleted."""
         return Frame.of(held.area.segment.data(held.location.slot, held.location.size))
 

@@ -59,6 +59,7 @@ class Carriers:
         self._readers: dict[str, bool] = {}
         self._shares_memory = False
         self._uses_gpu = False
+        self._had_room = True
         self.follows_readers = via in ("auto", "cuda")
 
     def learn_audience(self, deadline: float) -> bool:
@@ -70,7 +71,7 @@ class Carriers:
         if reply[0] != b"ok":  # the write that follows will be told the same
             return False
         readers = {member_of(reader.decode()) for reader in reply[2]}
-        newcomers = readers - self._readers.keys()
+        changed = readers != self._readers.keys()
         self._readers = {
             reader: self._readers.get(reader) or shm.finds_token(seat.member, reader)
             for reader in readers
@@ -78,11 +79,15 @@ class Carriers:
         before = self._shares_memory
         self._shares_memory = bool(readers) and all(self._readers.values())
         self.audience = reply[1]
-        return before != self._shares_memory or (self._uses_gpu and bool(newcomers))
+        return before != self._shares_memory or (self._uses_gpu and changed)
 
     @property
     def has_remote_reader(self) -> bool:
         return not all(self._readers.values())
+
+    @property
+    def stays_local(self) -> bool:
+        return self._via == "shm" or (self._shares_memory and self._had_room)
 
     def is_inline(self, frame: Frame) -> bool:
         if self._via == "shm" or (self._via == "cuda" and frame.gpu_parts):
@@ -99,6 +104,7 @@ class Carriers:
                 self._stage_on_gpu(entry, deadline)
             if entry.staged is None and (self._via == "shm" or self._shares_memory):
                 self._stage_in_shm(entry, deadline)
+                self._had_room = entry.staged is not None
             if entry.staged is None:
                 entry.staged = self.payloads.chunk_location(entry.frame.size)
                 in_redis.append((entry.staged, entry.frame))
@@ -149,6 +155,8 @@ class Carriers:
         uuid = gpu.uuid_of(entry.frame.gpu_parts[0][1])
         assert uuid is not None
         arena, reach = self.payloads.on_gpu(uuid)
+        if self._via == "cuda" and (self.has_remote_reader or reach.known_refusal(self._readers)):
+            self.learn_audience(deadline)  # that reader may have left, and no commit will say so
         readers = list(self._readers)
         refusal = "it is on another host" if self.has_remote_reader else ""
         try:

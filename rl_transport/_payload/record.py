@@ -1,7 +1,9 @@
 """A record is what an object stores for a value: a few labels, and the bytes or where they are."""
 
 import re
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -51,8 +53,16 @@ class Labels(NamedTuple):
     attempt: int = 1
 
 
+class _Packing(threading.local):
+    def __init__(self) -> None:  # making a packer costs more than packing a record
+        self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
+
+
+_packing = _Packing()
+
+
 def pack_record(labels: Labels, place: bytes | str) -> bytes:
-    return msgpack.packb((*labels, place))
+    return _packing.pack((*labels, place))
 
 
 _LABEL_TYPES = (int, type(None))

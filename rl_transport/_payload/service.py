@@ -86,13 +86,19 @@ class Payloads:
         except (TransportError, ValueError):
             self._link.later(lambda: chunks.delete(self.member, in_redis))
 
-    def move_out(self, scope: str, deadline: float, *, from_shm: bool) -> None:
-        """Move this member's payloads of one object into Redis: those on a GPU in any case."""
-        self.reclaim(deadline)
-        for arena in self._arenas[0 if from_shm else 1 :]:
+    def move_out(self, scope: str | None, *, from_shm: bool = False) -> None:
+        """Move this member's payloads on GPUs into Redis: those of one object, or all."""
+        arenas = [arena for arena in self._arenas[0 if from_shm else 1 :] if arena.held]
+        if arenas:
+            self.reclaim(self.member.server.short_deadline())
+            self._move_all(arenas, scope)
+
+    def _move_all(self, arenas: list[Arena], scope: str | None) -> None:
+        for arena in arenas:
             for held in list(arena.held.values()):
-                if held.scope == scope:
-                    self._move(held.location, arena.frame(held), scope, deadline)
+                if scope in (None, held.scope):
+                    deadline = self.member.server.short_deadline()
+                    self._move(held.location, arena.frame(held), held.scope, deadline)
 
     def _frame_at(self, location: Location) -> Frame | None:
         for arena in self._arenas:
@@ -221,6 +227,4 @@ class Payloads:
         """After a false death, the member that took this one's place saves its GPU payloads."""
         heir = self._link.current
         if heir is not None and heir is not self.member:
-            for arena in self._arenas[1:]:
-                for held in list(arena.held.values()):
-                    Payloads.of(heir)._move(held.location, arena.frame(held), held.scope)
+            Payloads.of(heir)._move_all(self._arenas[1:], None)

@@ -25,6 +25,8 @@ from rl_transport._run.waiting import Signal, Wait
 from rl_transport._text import amount, log
 
 MAX_COMMIT_ENTRIES = 1000
+_COMMIT_BYTES = 4 * 2**20
+_CONFIDENT_AFTER = 8
 
 
 class Writer(Handle, abc.ABC):
@@ -52,6 +54,7 @@ class Writer(Handle, abc.ABC):
         super()._after_fork()
         self._carriers: Carriers | None = None
         self._backlog = Backlog(self._noun)
+        self._unhindered = 0
 
     @abc.abstractmethod
     def _commit(self, seat: Seat, entries: list[Any], **common: Any) -> list[Any]:
@@ -135,9 +138,11 @@ class Writer(Handle, abc.ABC):
         """One round trip for the entries at the front. Returns the script's status."""
         carriers = self._carriers_for(seat)
         first = pending[0]
-        # Large payloads wait in their writer until there is room, not in Redis.
+        # Large payloads wait in their writer until there is room, not in Redis. In the writer's own
+        # memory they can do no harm, so it asks first only if it has lately had to wait.
+        is_confident = self._unhindered >= _CONFIDENT_AFTER and carriers.stays_local
         unit = list(pending) if self._writes_whole else [first]
-        asking = blocked or (_is_large(unit) and not first.admitted)
+        asking = blocked or (_is_large(unit) and not (first.admitted or is_confident))
         group = unit if asking or self._writes_whole else _front(pending)
         outside = [] if asking else [e for e in group if not carriers.is_inline(e.frame)]
         if outside:
@@ -146,6 +151,7 @@ class Writer(Handle, abc.ABC):
         reply = self._send(carriers, group, outside, asking, deadline)
 
         status, taken = reply[0], [pending.popleft() for _ in range(int(reply[1]))]
+        self._unhindered = 0 if status == b"blocked" else self._unhindered + bool(taken)
         for entry in taken:
             entry.confirmed = True
         carriers.freed_slots = reply[-1]
@@ -230,7 +236,7 @@ class Writer(Handle, abc.ABC):
         deadline = self._link.server.short_deadline()
         try:
             carriers.learn_audience(deadline)
-            carriers.payloads.move_out(self._scope, deadline, from_shm=carriers.has_remote_reader)
+            carriers.payloads.move_out(self._scope, from_shm=carriers.has_remote_reader)
         except (Full, Unavailable) as error:
             log.warning("%s: could not move payloads into Redis: %s", self._title, error)
 
@@ -244,12 +250,18 @@ def _is_large(entries: list[Entry]) -> bool:
 
 
 def _front(pending: deque[Entry]) -> list[Entry]:
-    """What goes in one commit: one large entry, or small ones up to the same size."""
+    """What goes in one commit: one large entry, or several small ones."""
     group: list[Entry] = []
     size = 0
     for entry in pending:
         size += entry.frame.size
-        if group and (size > LARGE_BYTES or len(group) == MAX_COMMIT_ENTRIES):
+        if group and (
+            size > _COMMIT_BYTES
+            or entry.frame.size > LARGE_BYTES
+            or len(group) == MAX_COMMIT_ENTRIES
+        ):
             break
         group.append(entry)
+        if entry.frame.size > LARGE_BYTES:
+            break
     return group

@@ -287,6 +287,9 @@ class Link:
 
     def _leave(self, error: BaseException | None) -> None:
         self._do_tasks()
+        if (member := self.current) is not None:
+            with contextlib.suppress(TransportError, Fenced):
+                member.service.move_out(None)
         self.closed = True
         self._stopped.set()
         self._nudged.set()

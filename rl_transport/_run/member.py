@@ -39,6 +39,9 @@ class Service(Protocol):
     def tidy(self, files: bool) -> None:
         """A script has left chunks, and maybe files, to delete."""
 
+    def move_out(self, scope: str | None) -> None:
+        """Save the payloads that would not outlive the member."""
+
     def retire(self) -> None:
         """The member has ended."""
 
@@ -102,7 +105,7 @@ class Member:
         if script.needs_lane:
             reply = self._call_once(script, arguments, deadline, undo)
         else:
-            reply = self.server.run(script, self.keys.declared, arguments, deadline)
+            reply = self._run(script, arguments, deadline)
         if litter := reply.pop():
             self.service.tidy(files=litter == 2)
         if reply[0] == b"once":
@@ -111,6 +114,13 @@ class Member:
         if reply[0] in (b"fenced", b"forgotten", b"rolled_back"):
             raise Fenced(reply[0])
         return reply  # type: ignore[no-any-return]
+
+    def _run(self, script: scripts.Call, arguments: list[Any], deadline: float) -> Any:
+        keys = self.keys.declared
+        while (reply := self.server.run(script, keys, arguments, deadline))[0] == b"unreviewed":
+            scope = arguments[0]
+            self.call(scripts.KINDS[scope.partition(":")[0]].review, scope=scope, deadline=deadline)
+        return reply
 
     def _call_once(
         self, script: scripts.Call, arguments: list[Any], deadline: float, undo: Undo | None
@@ -122,7 +132,7 @@ class Member:
         lane.serial += 1
         arguments[2] = b"%d %d %d" % (lane.number, lane.serial, self.confirmed)
         try:
-            reply = self.server.run(script, self.keys.declared, arguments, deadline)
+            reply = self._run(script, arguments, deadline)
         except Full:
             self._lanes.append(lane)
             if undo is not None:

@@ -49,6 +49,7 @@ class Kind(Scripts):
         self.close = common.repeatable("close", "state message")
         self.configure = common.repeatable("configure", "settings")
         self.inspect = common.unguarded("inspect", "#with_seats")
+        self.review = common.unguarded("review")
         KINDS[name] = self
 
 

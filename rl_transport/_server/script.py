@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from importlib import resources
 from typing import Any
 
@@ -9,6 +10,33 @@ from typing import Any
 def lua(package: str | None, name: str) -> str:
     """The text of `lua/<name>.lua` in a package."""
     return (resources.files(str(package)) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+
+
+_STRING_OR_COMMENT = re.compile(r"'[^'\n]*'|--.*")
+_STATEMENT_START = re.compile(r"\n(?=\S)(?!end\b)")
+_DEFINED = re.compile(r"(?:local )?function ([\w.]+)|(?:local )?([\w., ]+)")
+_NAME = re.compile(r"(?<![\w.])\w+(?:\.\w+)?")
+
+
+def _needed(helpers: str, main: str) -> list[str]:
+    """The top-level statements that `main` depends on.
+
+    Redis runs all of a script at each call, and defining unused helpers would double its cost.
+    """
+    statements = _STATEMENT_START.split(re.sub(r"(?m)^--.*", "", helpers))
+    definers: dict[str, list[int]] = {}
+    for index, statement in enumerate(statements):
+        if found := _DEFINED.match(statement):
+            for name in (found[1] or found[2]).split(","):
+                definers.setdefault(name.strip(), []).append(index)
+    kept: set[int] = set()
+    unread = [main]
+    while unread:
+        for name in _NAME.findall(_STRING_OR_COMMENT.sub(" ", unread.pop())):
+            for index in definers.pop(name, []) + definers.pop(name.partition(".")[0], []):
+                kept.add(index)
+                unread.append(statements[index])
+    return [statements[index] for index in sorted(kept)]
 
 
 class Script:
@@ -38,8 +66,9 @@ class Script:
             for at, name in enumerate(self._declared, self.CONTEXT + 1)
         ]
         rest = f"local REST = {self.CONTEXT + len(declarations) + 1}"
-        main = ("local function main()", *declarations, self._body, "end")
-        return "\n".join((rest, *self._helpers, *main, f"return {self._entry}")).encode()
+        lines = ("local function main()", *declarations, self._body, "end", f"return {self._entry}")
+        main = "\n".join(lines)
+        return "\n".join((rest, *_needed("\n".join(self._helpers), main), main)).encode()
 
     @functools.cached_property
     def sha(self) -> bytes:

@@ -55,7 +55,7 @@ class TableWriter(Consumer):
     def write(
         self,
         rows: Iterable[int | None],
-        columns: Mapping[str, Iterable[Any]],
+        columns: Mapping[str, Iterable[Any]] | None = None,
         *,
         shared: Mapping[str, Iterable[Any]] | None = None,
         partial: bool | Iterable[bool] = False,
@@ -65,7 +65,8 @@ class TableWriter(Consumer):
     ) -> None:
         """Store one cell per row in each of `columns`: all of them, or none.
 
-        `shared` has one cell per group, in the order in which `rows` come to the groups.
+        `shared` has one cell per group, in the order in which `rows` come to the groups. The
+        rows of a batch share one copy of it.
         `completes` is acknowledged in the same step; if its lease is lost, nothing is stored.
         `partial`, for all rows or for each, offers the rows again to the stage that wrote them.
         A filler, whose key is None, is passed over, and so is a freed row among living ones.
@@ -77,7 +78,9 @@ class TableWriter(Consumer):
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
         cells = [
             (row, column, kind, cell)
-            for column, values in _cells("columns", columns, len(numbers), "rows").items()
+            for column, values in _cells(
+                "columns", {} if columns is None else columns, len(numbers), "rows"
+            ).items()
             for row, kind, cell in zip(numbers, kinds, values, strict=True)
             if row is not None
         ]

@@ -47,10 +47,23 @@ local short = max_steps and math.min(#missing, 1) or at_least - #sets
 if short <= 0 then
   for _, number in ipairs(missing) do call('ZADD', AWAITED, GIVEN_UP, number) end
   local records = {}
+  -- A worker's episodes usually lie in the order in which they are asked for, so read ahead.
+  local found, left, last = {}, {}, {}
+  for _, set in ipairs(sets) do
+    for _, part in ipairs(set) do left[part.worker], last[part.worker] = (left[part.worker] or 0) + 1, part.entry end
+  end
   for _, set in ipairs(looks == 0 and sets or {}) do
     for _, part in ipairs(set) do
-      local entry = call('XRANGE', stream(part.worker), part.entry, part.entry)[1]
-      records[#records + 1] = entry and entry[2][2] or false
+      local worker, known = part.worker, found[part.worker]
+      if not known then
+        known = {}
+        found[worker] = known
+        for _, entry in ipairs(call('XRANGE', stream(worker), part.entry, last[worker], 'COUNT', left[worker])) do
+          known[entry[1]] = entry[2][2]
+        end
+      end
+      local entry = not known[part.entry] and call('XRANGE', stream(worker), part.entry, part.entry)[1]
+      records[#records + 1] = known[part.entry] or (entry and entry[2][2]) or false
     end
   end
   return {'ok', state.round, #sets < size and positions or false, records, cut}

@@ -14,8 +14,11 @@ for i, listed in ipairs(in_pieces('HMGET', INDEX, numbers)) do
   last = number
   if listed then
     stored[#stored + 1] = numbers[i]
-    local parts = parts_of(listed)
-    local winner = whole(parts)
+    local worker, agent, entry, size, _, payload = string.match(listed, ONLY_PART)
+    local is_simple = #state.needed == 1 and agent == state.needed[1]
+    if is_simple then remove_entry(worker, entry, size, payload, outcome) end
+    local parts = is_simple and NONE or parts_of(listed)
+    local winner = not is_simple and whole(parts)
     for _, part in ipairs(parts) do
       local won = winner and winner[1].worker == part.worker
       remove_part(part, won and outcome or 'dropped_discarded')

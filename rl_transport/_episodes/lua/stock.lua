@@ -4,6 +4,7 @@
 local STATE = OBJECT .. 'state'
 local INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent entry size steps payload;"
 local PART = '(%d+) (%S+) (%S+) (%d+) (%S+) ([^;]+);'
+local ONLY_PART, NONE = '^' .. PART .. '$', {}
 
 -- Loaded before each script: round (restarts so far), needed (the agents of a whole episode),
 -- num_workers, max_bytes, finished_at and short (arrivals until a waiting fetch can return).
@@ -29,6 +30,7 @@ end
 
 -- The first complete set of one worker's parts, in the order of the needed agents.
 local function whole(parts)
+  if #parts == 1 and #state.needed == 1 then return parts[1].agent == state.needed[1] and parts or nil end
   for _, first in ipairs(parts) do
     if first.agent == state.needed[1] then
       local set = {first}
@@ -44,14 +46,15 @@ end
 local function stored_parts(number) return parts_of(call('HGET', INDEX, number)) end
 
 local unlinked = {} -- worker -> stream entries, deleted together at the end
-local function remove_part(part, outcome)
-  local entries = unlinked[part.worker] or {}
-  unlinked[part.worker], entries[#entries + 1] = entries, part.entry
-  free(part.payload)
+local function remove_entry(worker, entry, size, payload, outcome)
+  add_to(unlinked, worker, entry)
+  free(payload)
   count('items', -1)
-  count('bytes', -tonumber(part.size))
+  count('bytes', -tonumber(size))
   count(outcome, 1)
 end
+
+local function remove_part(part, outcome) remove_entry(part.worker, part.entry, part.size, part.payload, outcome) end
 
 -- Removes the parts of a number that are one worker's (`mine`), or those that are not.
 local function remove_parts(number, worker, mine, outcome)

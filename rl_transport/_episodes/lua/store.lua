@@ -9,9 +9,22 @@ local cursor_field, current, finished = worker .. ' ' .. agent, numbering(), is_
 local alone = #state.needed == 1 and state.needed[1] == agent
 local demand = call('EXISTS', WANTED) == 1
 local room, key = state.max_bytes - counter('bytes'), stream(worker)
-local cursor, last, taken, stale, arrived = nil, '-', 0, 0, 0
+local cursor, last, taken, kept, stale, arrived, room_before = nil, '-', 0, 0, 0, 0, room
+
+-- The index is read ahead and written in one go, and before anything else looks at it.
+local known, written = {}, {}
+local function write_index()
+  in_pieces('HSET', INDEX, written)
+  known, written = {}, {}
+end
+local function read_index()
+  local numbers = {}
+  for i = REST + 3, #ARGV > REST + 6 and #ARGV or 0, 6 do numbers[#numbers + 1] = ARGV[i] end
+  for i, listed in ipairs(in_pieces('HMGET', INDEX, numbers)) do known[numbers[i]] = listed or '' end
+end
 
 local function own_next()
+  write_index()
   cursor = next_number(worker, agent, cursor or tonumber(call('HGET', CURSORS, cursor_field) or 0))
   return cursor
 end
@@ -26,8 +39,8 @@ end
 local function objection(number, origin)
   if is_stale(number, origin) then return 'dropped_stale' end
   if freed_until(tonumber(number)) then return 'dropped_duplicate' end
-  local listed = call('HGET', INDEX, number)
-  if not listed then return nil, '' end
+  local listed = known[number] or call('HGET', INDEX, number) or ''
+  if listed == '' then return nil, '' end
   local parts = parts_of(listed)
   local winner = whole(parts)
   if part_of(parts, worker, agent) or (winner and winner[1].worker ~= worker) then
@@ -40,12 +53,12 @@ local function keep(number, listed, size, location, record, steps)
   local entry = call('XADD', key, '*', 'r', record)
   local parts = listed .. cursor_field .. ' ' .. entry .. ' ' .. size .. ' ' .. steps .. ' '
     .. adopt(location) .. ';'
-  call('HSET', INDEX, number, parts)
-  count('items', 1)
-  count('bytes', tonumber(size))
+  written[#written + 1], written[#written + 2], known[number] = number, parts, parts
+  kept = kept + 1
   room = room - tonumber(size)
   if not (alone or whole(parts_of(parts))) then return call('SADD', unfinished(worker), number) end
   if listed ~= '' then
+    write_index()
     call('SREM', unfinished(worker), number)
     remove_parts(number, worker, false, 'dropped_duplicate')
   end
@@ -93,8 +106,12 @@ local function store_all()
 end
 
 if counts_itself == 1 then own_next() end
+read_index()
 local status = store_all()
+write_index()
 if taken > 0 then
+  count('items', kept)
+  count('bytes', room_before - room)
   count('produced', taken)
   call('HSET', PREFIX .. 'seat:' .. ME, 'last', last)
   if not alone then

@@ -93,7 +93,7 @@ class GpuArena(Arena):
         finally:
             gpu.synchronize(target)
 
-    def frame(self, held: Held) -> Frame | None:  # type: ignore[override]
+    def frame(self, held: Held) -> Frame | None:
         """None if the payload has been freed since the caller found it."""
         segment, slot = held.area.segment, held.location.slot
         size, _ = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)

@@ -3,7 +3,7 @@
 -- ok <more to free> <files to check> <garbage> <moves> <deaths to sweep for, or 0> <questions>
 
 in_pieces('SREM', GARBAGE, rest())
-for _, id in ipairs(call('SPOP', DOOMED, 500)) do forget_payload(id) end
+forget_payloads(call('SPOP', DOOMED, 500))
 if swept then call('HSET', RUN, 'swept', int(swept), 'sweeper', '') end
 
 local sweep = 0

@@ -11,59 +11,88 @@ local function parse_location(location)
   return string.match(location, '^(%a+):([^:]+):(%d+):(%x+):(%d+):')
 end
 
-local function occupy(location)
-  local carrier, id, _, holder, area = parse_location(location)
-  call('HSET', LEDGER, id, location)
-  if carrier ~= 'redis' then call('HINCRBY', AREAS, holder .. '-' .. area, 1) end
-  return id
+local function add_to(lists, key, value)
+  local list = lists[key] or {}
+  lists[key], list[#list + 1] = list, value
 end
 
-local function vacate(location)
-  local carrier, id, size, holder, area = parse_location(location)
-  if not carrier then return end
-  if carrier ~= 'redis' then
-    local file = holder .. '-' .. area
-    local emptied = call('HINCRBY', AREAS, file, -1) <= 0
+-- Enters locations in the ledger. Returns their ids.
+local function occupy(locations)
+  local ids, entries, files = {}, {}, {}
+  for i, location in ipairs(locations) do
+    local carrier, id, _, holder, area = parse_location(location)
+    ids[i], entries[2 * i - 1], entries[2 * i] = id, id, location
+    if carrier ~= 'redis' then add_to(files, holder .. '-' .. area, id) end
+  end
+  in_pieces('HSET', LEDGER, entries)
+  for file, held in pairs(files) do call('HINCRBY', AREAS, file, #held) end
+  return ids
+end
+
+local function vacate(locations)
+  local files, chunks = {}, {}
+  for _, location in ipairs(locations) do
+    local carrier, id, size, holder, area = parse_location(location or '')
+    if carrier == 'redis' and SHARDED then
+      chunks[#chunks + 1] = location
+    elseif carrier == 'redis' then
+      local stem = 'rlt:' .. string.sub(PREFIX, 6, -3) .. ':chunk:' .. location .. ':'
+      for i = 0, math.ceil(tonumber(size) / CHUNK_BYTES) - 1 do chunks[#chunks + 1] = stem .. int(i) end
+    elseif carrier then
+      add_to(files, holder .. '-' .. area, id)
+    end
+  end
+  if #chunks > 0 then
+    in_pieces(SHARDED and 'SADD' or 'UNLINK', SHARDED and GARBAGE or KEYS[2], chunks)
+    litter = math.max(litter, SHARDED and 1 or 0)
+  end
+  for file, ids in pairs(files) do
+    local emptied = call('HINCRBY', AREAS, file, -#ids) <= 0
     if emptied then call('HDEL', AREAS, file) end
-    if is_alive(holder) then
-      call('RPUSH', PREFIX .. 'member:' .. holder .. ':freed', id)
+    if is_alive(member_of(file)) then
+      in_pieces('RPUSH', PREFIX .. 'member:' .. member_of(file) .. ':freed', ids)
     elseif emptied then
       call('HINCRBY', RUN, 'news', 1)
       litter = 2
     end
-  elseif SHARDED then
-    call('SADD', GARBAGE, location)
-    litter = math.max(litter, 1)
-  else
-    local stem = 'rlt:' .. string.sub(PREFIX, 6, -3) .. ':chunk:' .. location .. ':'
-    for i = 0, math.ceil(tonumber(size) / CHUNK_BYTES) - 1 do call('UNLINK', stem .. int(i)) end
   end
 end
 
-local function forget_payload(id)
-  local location = call('HGET', LEDGER, id)
-  if not location then return end
-  call('HDEL', LEDGER, id)
-  vacate(location)
+local function forget_payloads(ids)
+  vacate(in_pieces('HMGET', LEDGER, ids))
+  in_pieces('HDEL', LEDGER, ids)
+end
+
+-- The ledger is brought up to date once, at the end of a script.
+local adopted, freed = {}, {}
+function hooks.update_ledger()
+  if #adopted > 0 then in_pieces('SADD', OBJECT .. 'payloads', occupy(adopted)) end
+  if #freed > 0 then
+    in_pieces('SREM', OBJECT .. 'payloads', freed)
+    forget_payloads(freed)
+  end
+  adopted, freed = {}, {}
 end
 
 -- Takes a staged payload into the object's care. Returns its id.
 local function adopt(location)
-  count(location == '-' and 'via_inline' or 'via_' .. string.match(location, '^%a+'), 1)
-  if location == '-' then return '-' end
-  local id = occupy(location)
-  call('SADD', OBJECT .. 'payloads', id)
+  if location == '-' then
+    count('via_inline', 1)
+    return '-'
+  end
+  local carrier, id = string.match(location, '^(%a+):([^:]+)')
+  count('via_' .. carrier, 1)
+  adopted[#adopted + 1] = location
   return id
 end
 
 local function free(id)
-  if id == '-' then return end
-  call('SREM', OBJECT .. 'payloads', id)
-  forget_payload(id)
+  if id ~= '-' then freed[#freed + 1] = id end
 end
 
 -- Frees all the object's payloads; the caller does the work afterwards, in pieces.
 local function free_all()
+  hooks.update_ledger()
   call('SUNIONSTORE', DOOMED, DOOMED, OBJECT .. 'payloads')
   call('UNLINK', OBJECT .. 'payloads')
   litter = math.max(litter, 1)

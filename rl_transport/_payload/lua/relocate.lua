@@ -5,6 +5,6 @@ local _, id = parse_location(old)
 call('SREM', PREFIX .. 'member:' .. ME .. ':moves', old .. ' ' .. ARGV[1])
 wake('data')
 if call('HGET', LEDGER, id) ~= old then return {'unwanted'} end
-if new == '' then call('HSET', LEDGER, id, 'lost') else occupy(new) end
-vacate(old)
+if new == '' then call('HSET', LEDGER, id, 'lost') else occupy({new}) end
+vacate({old})
 return {'moved'}

@@ -83,10 +83,13 @@ local function forget_seat(seat)
   call('SREM', OBJECT .. 'seats', seat)
 end
 
--- Seats end without their object's help; the object catches up here, before anything else.
-local function review()
-  if not hooks.on_left then return end
+local function prepare()
   if hooks.prepare then hooks.prepare() end
+end
+
+-- Seats end without their object's help; the object catches up here.
+local function review()
+  prepare()
   for _ = 1, 1000 do
     local seat = call('LPOP', OBJECT .. 'left')
     if not seat then return end
@@ -97,8 +100,11 @@ end
 
 local function conclude(reply)
   if hooks.conclude then hooks.conclude() end
-  local side, waited = string.match(WAITED, '^(%S+) (%d+)$')
-  if side and ME ~= MEMBER and call('EXISTS', RUN) == 1 then count(side, tonumber(waited)) end
+  if hooks.update_ledger then hooks.update_ledger() end
+  if WAITED ~= '' and ME ~= MEMBER and call('EXISTS', RUN) == 1 then
+    local side, waited = string.match(WAITED, '^(%S+) (%d+)$')
+    count(side, tonumber(waited))
+  end
   for name, amount in pairs(counts) do
     if amount ~= 0 then call('HINCRBY', OBJECT .. 'stats', name, int(amount)) end
   end
@@ -106,10 +112,13 @@ local function conclude(reply)
   return reply
 end
 
--- Nothing is done for a member that has ended, or for a seat that it no longer holds.
+-- Nothing is done for a member that has ended, or for a seat that it no longer holds, or
+-- before the object has caught up.
 local function refusal()
   if ME == MEMBER then return not is_alive(ME) and {'fenced', 0} end
-  if call('SISMEMBER', PREFIX .. 'member:' .. MEMBER .. ':seats', ME) == 1 then return false end
+  if call('SISMEMBER', PREFIX .. 'member:' .. MEMBER .. ':seats', ME) == 1 then
+    return call('EXISTS', OBJECT .. 'left') == 1 and {'unreviewed', 0}
+  end
   return {is_alive(MEMBER) and 'unseated' or 'fenced', 0}
 end
 
@@ -118,7 +127,7 @@ local function guarded(main)
   local refused = refusal()
   if refused then return refused end
   allow_over_maxmemory()
-  review()
+  prepare()
   return conclude(main())
 end
 
@@ -137,7 +146,7 @@ local function once(main, grows, details)
     if tonumber(stored[2]) < tonumber(confirmed) then return {'rolled_back', 0} end
     if not grows then allow_over_maxmemory() end
     call('HINCRBY', lanes, 'calls', 1) -- as the first write, this is refused over maxmemory
-    review()
+    prepare()
     words = table.concat(main(), ' ')
   else
     allow_over_maxmemory()
