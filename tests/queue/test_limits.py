@@ -141,3 +141,19 @@ def test_mixed_sizes_stay_within_the_budget(open_queue, background, via):
         assert (value[0], len(value)) == (number, size)
     puts.result()
     assert writer.stats()["writer_wait_seconds"] > 0
+
+
+@pytest.mark.core
+def test_max_waiting_leaves_out_what_readers_hold(open_queue):
+    queue = open_queue(max_waiting=2, when_full="raise")
+    queue.put_many([0, 1])
+    with pytest.raises(rt.Full):
+        queue.put(2)
+    assert queue.get().remaining == 1
+    queue.put(2)
+    assert counters(queue, "items", "depth") == (3, 2)
+
+
+def test_a_read_beyond_max_waiting_raises(open_queue):
+    with pytest.raises(rt.Full, match="never hold the 4 items"):
+        open_queue(max_waiting=3).get(4, timeout=MOMENT)
