@@ -158,3 +158,23 @@ def test_a_timeout_says_that_all_arrivals_were_stale(queue):
     with pytest.raises(rt.Timeout, match=r"All arrivals were stale: 6000 .* v12"):
         queue.get(min_version=13, timeout=MOMENT)
     assert len(queue.recent_drops()) == 1000
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_pacing_goes_on_after_an_exact_resume(open_queue, world_size):
+    def launch():
+        return [open_queue(reader="t", rank=r, world_size=world_size) for r in range(world_size)]
+
+    def step(ranks, version):
+        play(worker, version)
+        return [value for rank in ranks for value in take(rank, 2 // world_size, version=version)]
+
+    worker, ranks = open_queue(max_lag=1, per_version=2), launch()
+    step(ranks, 0)
+    state = ranks[0].state_dict()
+    before = [step(ranks, version) for version in (1, 2, 3)]
+    ranks = launch()
+    for rank in ranks:
+        rank.load_state_dict(state)
+    after = [step(ranks, version) for version in (1, 2, 3, 4, 5)]
+    assert after == [*before, [3, 3], [4, 4]]
