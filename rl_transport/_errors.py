@@ -26,6 +26,8 @@ class WorkerFailed(TransportError):
 
     ids: Sequence[int] = ()
     """In an `EnvPool`: the environments that must be reset."""
+    lost: Sequence[int] = ()
+    """Those of `ids` whose server has gone. The others have raised an exception."""
 
 
 class Full(TransportError):

@@ -54,10 +54,12 @@ class Batch(Sequence[Item]):
         items: list[Item],
         ack: Callable[[], object] | None = None,
         release: Callable[[], object] | None = None,
+        put_back: Callable[[], object] | None = None,
     ) -> None:
         self._items = items
         self._ack = ack
         self._release = release
+        self._put_back = put_back
         self._pid = os.getpid()
         self._lock = threading.Lock()
 
@@ -81,15 +83,22 @@ class Batch(Sequence[Item]):
         """Give the items back unused, so that they can be read again."""
         self._settle(self._release)
 
+    def put_back(self) -> None:
+        """Undo the latest read, which nobody has looked at.
+
+        Unlike `release`, this counts as no attempt, and a rank gets the same share again.
+        """
+        self._settle(self._put_back or self._release)
+
     def _settle(self, action: Callable[[], object] | None) -> bool:
         """Returns whether this was the call that decides."""
         if self._pid != os.getpid():
             return False
         with self._lock:
-            is_open = bool(self._ack or self._release)
+            is_open = bool(self._ack or self._release or self._put_back)
             if action is not None and is_open:
                 action()
-            self._ack = self._release = None
+            self._ack = self._release = self._put_back = None
         return is_open
 
     @overload

@@ -32,6 +32,7 @@ __all__ = [
     "Weights",
     "connect",
     "serve_env",
+    "unwrap",
     "wrap",
 ]
 
@@ -79,12 +80,13 @@ async def _on_thread(
         raise
 
 
-def _plain(value: Any) -> Any:
+def unwrap(value: Any) -> Any:
+    """The synchronous object behind an awaited one that is open. Anything else comes back as is."""
     return value._opened.result() if isinstance(value, _Wrapper) else value
 
 
 def _apply(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    return function(*map(_plain, arguments), **{name: _plain(v) for name, v in keywords.items()})
+    return function(*map(unwrap, arguments), **{name: unwrap(v) for name, v in keywords.items()})
 
 
 def _wrapped(result: Any) -> Any:
@@ -215,6 +217,8 @@ class _Wrapper:
     def _take_back(self, result: Any) -> None:
         if isinstance(result, Block):
             result.close()
+        elif isinstance(result, rt.Batch):
+            result.put_back()
         elif take_back := getattr(self._opened.result(), "_take_back", None):
             take_back(result)
 

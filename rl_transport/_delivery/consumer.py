@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from rl_transport._arguments import MAX_BATCH, integer
 from rl_transport._delivery.limited import Limited
 from rl_transport._delivery.scripts import LeaseScripts
-from rl_transport._delivery.team import Ranks, Team, outcome_of
+from rl_transport._delivery.team import Ranked, Ranks, Team, outcome_of
 from rl_transport._errors import Finished, LeaseLost, Timeout, TransportError
 from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Reading
@@ -57,7 +57,7 @@ class LeasedBatch(Batch):
 Rejects = list[tuple[int, str]]
 
 
-class Consumer(Limited):
+class Consumer(Limited, Ranked):
     _scripts: ClassVar[LeaseScripts]
 
     def __init__(
@@ -179,6 +179,7 @@ class Consumer(Limited):
             items,
             functools.partial(self._acknowledge, lease),
             functools.partial(self._release, lease),
+            functools.partial(self._put_back, lease, team),
         )
         batch._lease, batch._source = lease, self
         if not details:
@@ -201,13 +202,12 @@ class Consumer(Limited):
 
         self._eventually(undo)
 
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, LeasedBatch):
-            result._lease.ended()
-            if self._ranks.places == 1:
-                self._give_up(result._lease)
-            else:  # the others go on, so this rank's next read gets the same share
-                self._team(result._lease.holder.partition(":")[2].rpartition("/")[0]).step -= 1
+    def _put_back(self, lease: Lease, team: Team | None) -> None:
+        if team is not None and self._ranks.places > 1:  # the others go on with their shares
+            team.step -= 1
+        else:
+            self._give_up(lease)
+        lease.ended()
 
     def _acknowledge(self, lease: Lease) -> None:
         if not self._settle(lease, "ack"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from rl_transport._arguments import integer
 from rl_transport._delivery.consumer import Consumer
-from rl_transport._errors import Gone
+from rl_transport._errors import Gone, LeaseLost
 from rl_transport._run.waiting import Wait
 from rl_transport._text import log, spans
 
@@ -37,9 +37,18 @@ class Resumable(Consumer):
         groups = {}
         for team in self._named_teams():
             known = self._team(team.partition(":")[2])
-            _, committed, ids = self._call(
-                self._scripts.trained, list(known.open_steps), team=team, step=known.step
+            step = known.step  # first, since another thread may be taking the next one
+            reply = self._call(
+                self._scripts.trained,
+                list(known.open_steps),
+                team=team,
+                step=step,
+                place=self._ranks.place,
+                token=known.token if known.joined else None,
             )
+            if reply[0] == b"displaced":
+                raise LeaseLost(f"a newer reader has taken this one's place in {self._title}")
+            _, committed, ids = reply
             trained = spans(sorted(map(int, ids.split())))
             groups[team] = {"committed": committed, "trained": trained}
         self._saved = {**self._identity(), "epoch": self._seated().member.epoch, "groups": groups}
@@ -70,6 +79,7 @@ class Resumable(Consumer):
                     f"a later commit has freed {freed} {self._noun} of {self._title} that this "
                     "checkpoint has not trained on. Load the later one, or read on without loading"
                 )
+        self._saved = dict(state) if state else None
         if covered:
             self.commit(state)
         for name in self._named_teams():
@@ -125,4 +135,4 @@ class Resumable(Consumer):
         if epoch != self._seated().member.epoch:
             log.warning("%s is newer than the state, which covers nothing in it", self._title)
             return {}
-        return covered
+        return {team: (0, []) for team in self._named_teams()} | covered

@@ -29,6 +29,6 @@ class LeaseScripts:
             "take", "group #most #least ticket #copies #opened #give_up", details="take_details"
         )
         self.settle = scripts.once("settle", "number holder action")
-        self.trained = scripts.repeatable("trained", "team step")
+        self.trained = scripts.repeatable("trained", "team step place token")
         self.commit = scripts.repeatable("commit", "team #dry")
         self.agree = agree(kind)

@@ -44,6 +44,24 @@ class Ranks(NamedTuple):
         return self.world_size * self.replica_size
 
 
+class Ranked:
+    """A handle that may be one of several ranks. Without ranks, it is rank 0 of 1."""
+
+    _ranks: Ranks
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size
+
+    @property
+    def replica_size(self) -> int:
+        return self._ranks.replica_size
+
+
 class Team:
     """`name` is "reader:group", or ":group" for ranks that are not a named reader."""
 
@@ -56,7 +74,7 @@ class Team:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self._token = secrets.token_hex(8)
+        self.token = secrets.token_hex(8)
         self.joined = False
         self.step = 0
         self.open_steps: set[int] = set()
@@ -65,7 +83,7 @@ class Team:
     @property
     def ticket(self) -> str:
         ranks = self._ranks
-        return f"{self.name} {ranks.place} {ranks.places} {self._token} {self.joined:d} {self.step}"
+        return f"{self.name} {ranks.place} {ranks.places} {self.token} {self.joined:d} {self.step}"
 
     def check(self, reply: list[Any]) -> None:
         """Raise if the reply says that the team has changed."""

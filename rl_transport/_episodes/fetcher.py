@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._arguments import MAX_BATCH, STORED, integer, integers, texts
-from rl_transport._delivery.team import Ranks, Team
+from rl_transport._delivery.team import Ranked, Ranks, Team
 from rl_transport._episodes import diagnosis, scripts
 from rl_transport._episodes.ranks import agreed_outcome
 from rl_transport._episodes.scripts import padded
@@ -57,7 +57,7 @@ def _found(order: _Order, positions: list[int] | None) -> list[int]:
     return order.numbers if positions is None else [order.numbers[i] for i in positions]
 
 
-class TrainerFetcher(Reader):
+class TrainerFetcher(Reader, Ranked):
     """Requests episodes by number and reads them.
 
     Fetching deletes nothing: `Batch.ack` and `discard` do. With `agents`, each value is
@@ -156,9 +156,9 @@ class TrainerFetcher(Reader):
         """End the `requests()` of every publisher that is open now."""
         self._call(scripts.FINISH)
 
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, Batch) and self._team is not None:
-            self._team.step -= 1
+    def _step_back(self) -> None:
+        assert self._team is not None
+        self._team.step -= 1
 
     def _free(self, numbers: list[int], round_: bytes, outcome: str) -> None:
         ascending = list(map(padded, sorted(set(numbers))))
@@ -343,7 +343,7 @@ class TrainerFetcher(Reader):
             items = [self._joined(items[at : at + width]) for at in range(0, len(items), width)]
         self._free(order.numbers[cut:], round_, "dropped_discarded")
         ack = functools.partial(self._free, numbers, round_, "consumed")
-        return Batch(items, ack, order.on_release)
+        return Batch(items, ack, order.on_release, self._team and self._step_back)
 
     def _report(self, keys: list[int], records: list[bytes | None], parts: list[Any]) -> None:
         unreadable = None

@@ -1,5 +1,6 @@
 """What a writer holds for the length of a `with` block: a place in the pace, or as a producer."""
 
+import os
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ class Block:
 
     def __init__(self, end: Callable[[BaseException | None], None]) -> None:
         self._endings = [end]
+        self._pid = os.getpid()
 
     def close(self) -> None:
         self.__exit__(None, None, None)
@@ -29,7 +31,7 @@ class Block:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if self._endings:
+            if self._endings and self._pid == os.getpid():
                 self._endings.pop()(error)
         except TransportError as failure:
             if error is None:

@@ -118,7 +118,7 @@ class QueueWriter(Limited):
         self._as_writer()
         if self._count_producers(1, None) == b"finished":
             raise Finished(f"{self._title} has finished; clear() opens it again")
-        return Block(functools.partial(self._stop_producing, os.getpid()))
+        return Block(self._stop_producing)
 
     def _count_producers(self, change: int, error: BaseException | None) -> bytes:
         note = ending(error)["message"]
@@ -131,8 +131,8 @@ class QueueWriter(Limited):
                 self._fields["producing"] = str(inside)
             return status
 
-    def _stop_producing(self, pid: int, error: BaseException | None) -> None:
-        if self._closed or pid != os.getpid():
+    def _stop_producing(self, error: BaseException | None) -> None:
+        if self._closed:
             return
         try:
             self._backlog.flush(closing_wait(error))

@@ -168,14 +168,17 @@ class ReplayBuffer(Limited):
         self._as_reader(wait.deadline)
         with self._lock:
             drawn = [self._unclaimed.popleft() for _ in range(min(count, len(self._unclaimed)))]
+        if least is not None:
+            drawn = [each for each in drawn if each[0].version is None or each[0].version >= least]
         try:
             while len(drawn) < count:
-                drawn += self._draw(count - len(drawn), least, how, wait)
+                drawn += self._draw(count - len(drawn), [d[0].key for d in drawn], least, how, wait)
         except BaseException:
             self._unclaimed += drawn
             raise
         items, probabilities, uses = zip(*drawn, strict=True)
-        sample = Sample(list(items))
+        # Their uses have been counted, so the next sample gets what is put back.
+        sample = Sample(list(items), put_back=functools.partial(self._unclaimed.extend, drawn))
         sample.probabilities, sample.uses = np.array(probabilities), np.array(uses, np.int64)
         return sample
 
@@ -233,7 +236,9 @@ class ReplayBuffer(Limited):
             f"{self._title} has held up an add for {elapsed}: samples lag behind samples_per_insert"
         )
 
-    def _draw(self, size: int, least: int | None, how: Reading, wait: Wait) -> _Drawn:
+    def _draw(
+        self, size: int, held: list[int], least: int | None, how: Reading, wait: Wait
+    ) -> _Drawn:
         """May return fewer, if some could not be read."""
         read, seed, signal = next(self._read_ids), self._random.getrandbits(31), self._data_signal()
 
@@ -242,7 +247,7 @@ class ReplayBuffer(Limited):
             named["undo"] = lambda reply: self._unpin(read, [])  # type: ignore[assignment]
             opened = seat.fields["opened"]
             return self._call_from(
-                seat, scripts.SAMPLE, (), deadline=wait.deadline, opened=opened, **named
+                seat, scripts.SAMPLE, held, deadline=wait.deadline, opened=opened, **named
             )
 
         for _ in wait.rounds(signal, functools.partial(self._describe_wait, size, wait)):
@@ -288,10 +293,6 @@ class ReplayBuffer(Limited):
                 where = f"item {key} of {self._title}"
                 raise CodecError(f"{where} cannot be read here: {item}") from item.__cause__
         return found, rejects
-
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, Sample):  # its uses have been counted, so the next sample gets it
-            self._unclaimed += zip(result, result.probabilities, result.uses, strict=True)
 
     def _describe_wait(self, size: int, wait: Wait, elapsed: str) -> str:
         found = self._inspect(with_seats=False, deadline=wait.deadline)

@@ -145,10 +145,9 @@ function hooks.conclude()
 end
 
 -- What take.lua adds to its reply.
-local failure_notes
 local function take_details(words)
   local status, number = string.match(words, '^(%S+) (%S+)')
-  if status == 'workers_failed' then return failure_notes or failures_since(0) or {} end
+  if status == 'workers_failed' then return latest_failures(0) end
   local lease = status == 'ok' and lease_of(number)
   return lease and stock.deliver(lease.group, lease.ids) or {}
 end

@@ -80,6 +80,15 @@ local function writer_left(id, seat)
   call('HDEL', WRITERS, id)
 end
 
+local function latest_failures(opened, supplies)
+  local notes = {}
+  for _, failure in ipairs(call('LRANGE', FAILURES, -8, -1)) do
+    local at, group, note = string.match(failure, '^(%d+) (%S+) (.*)$')
+    if tonumber(at) >= opened and (not supplies or supplies(group)) then notes[#notes + 1] = note end
+  end
+  return notes
+end
+
 -- The notes of writers that have failed since `opened`, if nobody is left to write. Where readers
 -- write too, `supplies(group)` says whether the readers of a group could end the caller's wait.
 local function failures_since(opened, supplies)
@@ -91,11 +100,7 @@ local function failures_since(opened, supplies)
       if not supplies or (seat ~= ME and supplies(call('HGET', PREFIX .. 'seat:' .. seat, 'group') or '=')) then return end
     end
   end
-  local notes = {}
-  for _, failure in ipairs(call('LRANGE', FAILURES, -8, -1)) do
-    local at, group, note = string.match(failure, '^(%d+) (%S+) (.*)$')
-    if tonumber(at) >= opened and (not supplies or supplies(group)) then notes[#notes + 1] = note end
-  end
+  local notes = latest_failures(opened, supplies)
   return #notes > 0 and notes or nil
 end
 
@@ -142,7 +147,7 @@ end
 
 function hooks.on_configure()
   load_state()
-  remember('pressure', nil)
+  for _, field in ipairs({'pressure', 'wanted', 'distinct'}) do remember(field, nil) end -- waiters say so again
   wake('room')
   wake('data')
 end

@@ -29,9 +29,8 @@ local function lease_out(shares)
 end
 
 local function outcome()
-  failure_notes = failures_since(opened, stock.suppliers and stock.suppliers(group))
   local complete = state.finished and not stock.coming(group)
-  local closing = complete or failure_notes
+  local closing = complete or failures_since(opened, stock.suppliers and stock.suppliers(group))
   local wish = {most = most, least = least, ranks = ranks, closing = closing}
   local shares, status = stock.choose(group, wish)
   if shares then return lease_out(shares) end
@@ -40,6 +39,7 @@ local function outcome()
   if closing and (team or recall('leased ' .. group) == 0 or call('EXISTS', holds(ME)) == 1) then
     return (complete and 'finished ' or 'workers_failed ') .. stock.ready(group)
   end
+  if least == 0 then return 'ok 0' .. string.rep(' -', ranks) end
   local need, ready = least * ranks, stock.ready(group)
   if not closing and ready < need and (need > (limit(stock.item_limit) or need)
     or (state.pressure and ready == counter('items'))) then return 'full' end

@@ -1,6 +1,7 @@
 -- Lists what a named team was given before `step`, except in the steps after REST. Reads only.
--- ok <items that it has committed so far> <ids>
+-- ok <items that it has committed so far> <ids> | displaced (another has the place of `token`)
 
+if token ~= '' and call('HGET', team_key(team), 'holder ' .. place) ~= token then return {'displaced'} end
 local skipped, ids = {}, {}
 for _, each in ipairs(rest()) do skipped[tonumber(each)] = true end
 local scored = call('ZRANGEBYSCORE', uncommitted(team), '-inf', '(' .. step, 'WITHSCORES')

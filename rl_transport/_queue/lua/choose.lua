@@ -44,9 +44,10 @@ end
 
 local function follow_trainer(group, version)
   remember('trainer', group)
-  if tonumber(state.version or '') == version then return end
+  local has_moved = tonumber(state.version or '') ~= version
+  if not has_moved and tonumber(state.newest or version) <= version then return end
   remember('version', version)
-  remember('used', 0)
+  if has_moved then remember('used', 0) end
   remember('newest', nil)
   wake('pace')
 end

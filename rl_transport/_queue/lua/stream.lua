@@ -5,7 +5,7 @@
 local STREAM = OBJECT .. 'stream'
 local FACTS = OBJECT .. 'facts' -- id -> "size payload version time"
 local DROPS = OBJECT .. 'drops' -- the latest, as "id version outcome"
-local DEAD_LETTERS = OBJECT .. 'dead' -- "id group" -> when it became one
+local DEAD_LETTERS = OBJECT .. 'dead' -- "id group" -> its place in their order
 local DUE = OBJECT .. 'due' -- with pacing: each waiting item's padded id -> its version
 
 local function id_of(entry) return string.sub(entry, 1, -3) end
@@ -85,7 +85,8 @@ end
 
 -- Dead letters lie outside the limits, so they have their own. The oldest are given up.
 local function dead_letter(group, id)
-  call('ZADD', DEAD_LETTERS, int(now()), id .. ' ' .. group)
+  remember('letters', recall('letters') + 1)
+  call('ZADD', DEAD_LETTERS, state.letters, id .. ' ' .. group)
   drop(group, {id}, DEAD)
   while call('ZCARD', DEAD_LETTERS) > 10000 or counter('dead_letter_bytes') > limit('max_bytes') do
     local oldest, its_group = string.match(call('ZPOPMIN', DEAD_LETTERS)[1], '^(%d+) (.*)$')

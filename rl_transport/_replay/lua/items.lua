@@ -107,6 +107,11 @@ end
 -- With a limiter: how many samples are owed beyond those for `min_items`, and how far that may stray.
 local function owed()
   local rate = limit('samples_per_insert')
+  if state.rate ~= (rate and exact(rate)) then -- a new rate starts level
+    remember('rate', rate and exact(rate))
+    remember('samples', nil)
+    remember('inserts', math.min(recall('inserts'), limit('min_items')))
+  end
   return rate and (recall('inserts') - limit('min_items')) * rate - recall('samples'), rate,
     rate and (limit('slack') or math.max(rate, 1, rate * limit('min_items') / 10))
 end
@@ -130,7 +135,7 @@ end
 local function sampled_records(words)
   local keys = {}
   for key in string.gmatch(words, ' (%d+):') do keys[#keys + 1] = key end
-  if string.match(words, '^workers_failed') then return failures_since(0) or {} end
+  if string.match(words, '^workers_failed') then return latest_failures(0) end
   return in_pieces('HMGET', RECORDS, keys)
 end
 

@@ -1,4 +1,5 @@
--- Samples `size` items or none, after dropping those older than `min_version`.
+-- Samples `size` items or none, after dropping those older than `min_version`. A sampler that goes in
+-- order passes over the keys after REST, which the caller has already, for as long as it has others.
 -- ok <whether `read` has pinned any> <each as key:probability:uses> | waiting <microseconds until
 -- an item has cooled down, or 0> | again | full | finished | workers_failed. Then sampled_records.
 
@@ -27,16 +28,21 @@ if lacks_items or items - call('ZCARD', COOLING) < distinct then
     if state.finished then return {'finished', 0} end
     if enough > (limit('max_items') or enough) or (items < enough and state.pressure) then return {'full', enough} end
     if failures_since(opened) then return {'workers_failed', 0} end
-    remember('wanted', math.min(size, tonumber(state.wanted or size)))
-    remember('distinct', math.min(distinct, tonumber(state.distinct or distinct)))
-    wake_writers()
   end
+  remember('wanted', math.min(size, tonumber(state.wanted or size)))
+  remember('distinct', math.min(distinct, tonumber(state.distinct or distinct)))
+  wake_writers()
   local next_cooled = not lacks_items and call('ZRANGE', COOLING, 0, 0, 'WITHSCORES')[2]
   return {'waiting', next_cooled and int(tonumber(next_cooled) - now()) or 0}
 end
 
 math.randomseed(seed)
-local ranked = not is_random() and call('ZRANGE', RANKING, 0, size - 1)
+local ranked = not is_random() and call('ZRANGE', RANKING, 0, size + #ARGV - REST)
+local held = {}
+for _, key in ipairs(rest()) do held[rank_name(key)] = true end
+for i = ranked and #ranked or 0, 1, -1 do
+  if held[ranked[i]] and #ranked > size then table.remove(ranked, i) end
+end
 local words, pinned = {'ok', 0}, {}
 for i = 1, size do
   local key, probability = ranked and int(tonumber(rank_name(ranked[i]))), 1

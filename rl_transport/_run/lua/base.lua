@@ -150,6 +150,7 @@ local function once(main, grows, details)
     words = table.concat(main(), ' ')
   else
     allow_over_maxmemory()
+    prepare()
   end
   call('HSET', lanes, lane, serial .. ' ' .. words) -- in a repeat, this gives WAIT a write to follow
   return conclude({'once', words, details and details(words) or {}})
