@@ -171,7 +171,7 @@ class LineSource:
         if not isinstance(record, dict) or MARK not in record:
             return Loadable(encode(record), {})
         labels = checked_labels(record[MARK], record)
-        if "frame" in record:
+        if record.get("frame") is not None:
             try:
                 frame = base64.b64decode(record["frame"], validate=True)
             except (TypeError, ValueError):

@@ -65,8 +65,13 @@ class Loadable(NamedTuple):
         return cls(Frame.of(frame), labels, outline(frame).has_pickle)
 
 
+def _whole(number: Any) -> Any:
+    """A data frame writes 3 as 3.0 where its column has gaps."""
+    return int(number) if type(number) is float and number.is_integer() else number
+
+
 def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, Any]:
-    if integer("the format", format_number) != FORMAT:
+    if integer("the format", _whole(format_number)) != FORMAT:
         raise ValueError(f"it has archive format {format_number}; this version reads {FORMAT}")
     priority = labels.get("priority")
     if priority is not None:
@@ -74,8 +79,8 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
     return {
         "run": labels.get("run"),
         "name": labels.get("name"),
-        "worker": version_label(labels.get("worker"), "worker"),
-        "version": version_label(labels.get("version")),
+        "worker": version_label(_whole(labels.get("worker")), "worker"),
+        "version": version_label(_whole(labels.get("version"))),
         "priority": priority,
     }
 

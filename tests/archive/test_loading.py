@@ -77,6 +77,13 @@ def test_a_bad_line_is_named_and_nothing_is_loaded(restored, path, caplog, line,
     assert caplog.text.count("skipped line 1102") == 1
 
 
+def test_an_archive_that_went_through_a_data_frame_loads(restored, path):
+    path.write_text('{"rl_transport": 1, "worker": 2.0, "version": 3.0, "value": 4, "frame": null}')
+    rt.load(path, restored)
+    (item,) = take_all(restored)
+    assert (item.worker, item.version, item.value) == (2, 3, 4)
+
+
 def test_a_load_that_runs_out_of_room_says_where_to_go_on(run, target):
     source = rt.Queue(run, "rollouts")
     source.put_many(range(8))
