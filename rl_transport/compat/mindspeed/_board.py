@@ -1,0 +1,157 @@
+"""Everything that one dock or topic keeps on the server."""
+
+import contextlib
+import dataclasses
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import rl_transport as rt
+from rl_transport.compat._site import Site
+from rl_transport.compat.mindspeed._batches import Cells, numbers_as_cells
+from rl_transport.compat.mindspeed._layout import Layout, View, whole_number
+from rl_transport.compat.mindspeed._names import ROLLOUT
+from rl_transport.compat.mindspeed._opening import let_go, open_table, per_process
+
+_CELLS_PER_WRITE = 50_000
+
+
+class _Handles:
+    """One process's handles. They outlive any unpickled dock, and so do its claims."""
+
+    def __init__(self, run: rt.Run, name: str) -> None:
+        self.cells = rt.Table(run, f"mindspeed/{name}/cells")
+        self.metrics = open_table(run, f"{name}/metrics")
+        self.cursor = open_table(run, f"{name}/cursor")
+        self.layouts = rt.Weights(run, f"mindspeed/{name}/layout", keep=1, via="redis")
+        self._layout: Layout | None = None
+        self._lock = threading.Lock()
+
+    def layout(self) -> Layout | None:
+        with self._lock:
+            if (news := self.layouts.poll()) is not None:
+                self._layout = news.value and Layout(**news.value)
+            return self._layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Board:
+    """Only an address, so it pickles. One process at a time may change its layout."""
+
+    site: Site
+    name: str
+
+    @classmethod
+    def create(cls, site: Site, layout: Layout) -> "Board":
+        board = cls(site, uuid.uuid4().hex)
+        with open_table(site.connect(), f"{board.name}/cells", layout.consumers) as cells:
+            board.publish(layout, rows=list(cells.allocate(layout.size)), ages=[0] * layout.size)
+        return board
+
+    @property
+    def table(self) -> rt.Table:
+        return self._open().cells
+
+    @property
+    def metrics(self) -> rt.Table:
+        return self._open().metrics
+
+    def layout(self) -> Layout:
+        if (layout := self._open().layout()) is None:
+            raise ValueError("this dock or topic has been deleted")
+        return layout
+
+    def publish(self, layout: Layout, **changes: Any) -> None:
+        self._open().layouts.publish(vars(dataclasses.replace(layout, **changes)))
+
+    def view(self) -> View:
+        rows = self.table.rows()
+        return View(self.layout(), rows)
+
+    def views(self, timeout: float) -> Iterator[View]:
+        """A view now, and another after each change until the time is up."""
+        with contextlib.suppress(rt.Timeout):
+            for rows in self.table.watch(timeout=timeout):
+                yield View(self.layout(), rows)
+
+    def wait_for(
+        self, columns: list[str], indexes: list[int], timeout: float, *, partial: bool
+    ) -> tuple[View, list[int]]:
+        """The last view, and those of the indexes that have the columns by then."""
+        for view in self.views(timeout):
+            ready = view.ready(columns, partial=partial)
+            if ready.issuperset(indexes):
+                break
+        return view, [index for index in indexes if index in ready]
+
+    def read(self, layout: Layout, columns: list[str], indexes: Sequence[int]) -> Cells:
+        """Cells that a view has shown to be there."""
+        rows, stored = [layout.rows[index] for index in indexes], layout.stored(columns)
+        values = self.table.read(rows, stored, partial=True, timeout=layout.timeout).values
+        return {
+            column: [value[column] for value in values]
+            if column in stored
+            else numbers_as_cells(layout.ages[index] for index in indexes)
+            for column in columns
+        }
+
+    def write(self, rows: Sequence[int | None], cells: Cells, partial: Sequence[bool]) -> None:
+        step = _CELLS_PER_WRITE // max(1, len(cells))
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            columns = {name: column[part] for name, column in cells.items()}
+            self.table.write(rows[part], columns, partial=partial[part])
+
+    def reserve(self, count: int) -> list[int] | None:
+        count, layout = whole_number("experience_num", count, 0), self.layout()
+        first = self._open().cursor.allocate(count).start - layout.cursor_start
+        return list(range(first, min(first + count, layout.size))) if first < layout.size else None
+
+    def cursor(self) -> int:
+        start = self.layout().cursor_start
+        return self._open().cursor.allocate(0).start - start
+
+    def clear(self, **shape: int) -> None:
+        before = self.layout()
+        after = dataclasses.replace(before, **shape)  # type: ignore[arg-type]
+        self.renumber(before, [None] * after.size, [0] * after.size, **shape)
+
+    def renumber(
+        self, layout: Layout, order: Sequence[int | None], ages: list[int], **shape: int
+    ) -> None:
+        """Start the next iteration. `order` has each index's former one, or None for a new row."""
+        fresh = iter(self.table.allocate(order.count(None)))
+        rows = [next(fresh) if index is None else layout.rows[index] for index in order]
+        start = self._open().cursor.allocate(0).start
+        self.publish(layout, rows=rows, ages=ages, cursor_start=start, **shape)
+        self.metrics.clear()
+        freed = sorted(set(layout.rows) - set(rows))
+        stats = self.table.stats()
+        for consumer in layout.consumers:  # or a living worker would keep its leases for good
+            if stats[f"leased:{consumer}"]:
+                self.table.complete(consumer, freed)
+        self.table.drop(freed)
+
+    def offer_again(self, layout: Layout, rows: Iterable[int]) -> None:
+        if ROLLOUT in layout.consumers and (listed := list(rows)):
+            self.table.redo(ROLLOUT, listed)
+
+    def delete(self) -> None:
+        handles = self._open()
+        handles.layouts.publish(None)
+        handles.cells.clear()
+        handles.metrics.clear()
+        let_go(self.site, self.name, _Handles)
+
+    def _open(self) -> _Handles:
+        return per_process(self.site, self.name, _Handles)
+
+
+def timed_out(view: View, columns: list[str], indexes: list[int], *, partial: bool) -> rt.Timeout:
+    lacking = []
+    for column in columns:
+        if rows := sorted(set(indexes) - view.ready([column], partial=partial)):
+            more = f" and {len(rows) - 8} more" if len(rows) > 8 else ""
+            lacking.append(f"{column!r} is not ready at indexes {rows[:8]}{more}")
+    return rt.Timeout(f"the wait for rows has run out: {'; '.join(lacking)}")
