@@ -226,7 +226,9 @@ class _Wrapper:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Any:
-        await asyncio.wrap_future(self._opened)
+        if not self._opened.done():  # a cancel at a needless await would strand a batch
+            await asyncio.wrap_future(self._opened)
+        self._opened.result()
         return self
 
     async def __aexit__(self, *outcome: Any) -> None:
@@ -246,7 +248,8 @@ class Batch(_Wrapper, Sequence[rt.Item], wraps=rt.Batch, plain=("stack", "count"
 
 
 class Run(_Wrapper, wraps=rt.Run):
-    pass
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (self._opened.result(),)
 
 
 class RolloutPublisher(_Wrapper, wraps=rt.RolloutPublisher):

@@ -63,6 +63,19 @@ def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
     return frame
 
 
+def encode_joined(arrays: list[Any]) -> f.Frame:
+    """The concatenation of numeric arrays, or host tensors, of one dtype. Arrays are not copied."""
+    first = arrays[0]
+    if type(first) is not np.ndarray:
+        torch = sys.modules["torch"]
+        with torch.no_grad():
+            return _encode(torch.cat(arrays), False)
+    walk = _Walk(False)
+    walk.parts += [a.tobytes() if a.nbytes < _COPIED else _flat(a) for a in arrays]
+    walk.size = sum(map(len, walk.parts))
+    return _frame((f.ARRAY, first.dtype.str, (sum(map(len, arrays)), *first.shape[1:])), walk)
+
+
 def _flat(array: Any) -> Any:
     if array.flags.c_contiguous:
         return array.reshape(-1).view(np.uint8)
@@ -77,6 +90,10 @@ def _encode(value: Any, allow_pickle: bool) -> f.Frame:
         steps = refusal.path[::-1]
         path = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
         raise CodecError(f"cannot send value{path}: {refusal.reason}") from refusal.__cause__
+    return _frame(tree, walk)
+
+
+def _frame(tree: Any, walk: "_Walk") -> f.Frame:
     header = msgpack.packb(tree, unicode_errors="surrogatepass")
     if len(header) > f.MAX_HEADER:
         raise CodecError(

@@ -343,7 +343,7 @@ class TrainerFetcher(Reader, Ranked):
             items = [self._joined(items[at : at + width]) for at in range(0, len(items), width)]
         self._free(order.numbers[cut:], round_, "dropped_discarded")
         ack = functools.partial(self._free, numbers, round_, "consumed")
-        return Batch(items, ack, order.on_release, self._team and self._step_back)
+        return Batch(items, ack, order.on_release, self._step_back if self._team else None)
 
     def _report(self, keys: list[int], records: list[bytes | None], parts: list[Any]) -> None:
         unreadable = None

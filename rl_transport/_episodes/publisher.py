@@ -214,7 +214,7 @@ class RolloutPublisher(Writer):
                 self._outdated = True
         if self._next is None or self._outdated or self._finished or self._next <= self._uneven:
             self._backlog.flush(wait)
-            self._rings_seen, self._outdated = rings, False
+            self._rings_seen, self._outdated, self._next = rings, False, None
             reply = self._ask_numbering(wait)
             self._next, self._numbering = int(reply[3]), reply[4]
             self._uneven = int(reply[7])

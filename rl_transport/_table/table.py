@@ -18,14 +18,19 @@ from rl_transport._run.run import Run
 from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape, word
 from rl_transport._table import scripts
+from rl_transport._table.bundles import part_of
 from rl_transport._table.choosing import Choosing
 from rl_transport._table.scripts import column_words
 from rl_transport._text import listing, log
 
 
+def _records_of(words: list[bytes], width: int) -> Iterator[tuple[bytes, ...]]:
+    return zip(*(words[offset::width] for offset in range(width)), strict=True)
+
+
 def _lacking(pairs: list[bytes]) -> dict[int, list[str]]:
     found = defaultdict(list)
-    for row, column in zip(pairs[::2], pairs[1::2], strict=True):
+    for row, column in _records_of(pairs, 2):
         found[int(row)].append(unescape(column))
     return dict(sorted(found.items()))
 
@@ -213,36 +218,42 @@ class Table(Choosing, Resumable):
         self, listed: list[Any], how: Reading, wait: Wait
     ) -> tuple[list[Item], Rejects] | None:
         """The rows in a script's list. None if a cell was replaced or freed while being read."""
+        sources = self._load(range(len(listed) - 3), listed[3:], how, wait)
+        if any(isinstance(source, Gone) for source in sources):
+            return None
         words = listed[2].split()
-        fields = list(zip(words[::2], words[1::2], strict=True))
+        names = {column: unescape(column) for column in (*listed[0].split(), *set(words[1::5]))}
         cells: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
-        for (owner, column), cell in zip(
-            fields, self._load(fields, listed[3:], how, wait), strict=True
-        ):
-            if isinstance(cell, Gone):
-                return None
-            if isinstance(cell, CodecError) and not isinstance(cell, Damaged):
-                where = f"column {unescape(column)!r} of {self._title}"
-                raise CodecError(f"{where} cannot be read here: {cell}") from cell.__cause__
-            cells[owner][column] = cell
-        names = {column: unescape(column) for column in (*listed[0].split(), *set(words[1::2]))}
+        vias, faults = {}, {}
+        for owner, column, index, start, length in _records_of(words, 5):
+            source = sources[int(index)]
+            if isinstance(source, Item):
+                value = source.value
+                if start != b"-":
+                    value = part_of(value, int(start), int(length), how.copy)
+                cells[owner][column] = value
+                if source.via != "inline":
+                    vias[owner] = source.via
+            elif isinstance(source, Lost | Damaged):
+                faults[owner] = source
+            else:
+                where = f"column {names[column]!r} of {self._title}"
+                raise CodecError(f"{where} cannot be read here: {source}") from source.__cause__
         items, rejects = [], []
-        words = listed[1].split()
-        for at in range(0, len(words), 5):
-            row, group, version, age, attempt = words[at : at + 5]
-            own = {**cells[group], **cells[row]}
-            if fault := next((c for c in own.values() if not isinstance(c, Item)), None):
-                outcome = "dropped_lost" if isinstance(fault, Lost) else "dropped_corrupt"
-                rejects.append((int(row), outcome))
-                log.warning(
-                    "row %d of %s is dropped with its group: %s", int(row), self._title, fault
+        for row, group, version, age, attempt in _records_of(listed[1].split(), 5):
+            key = int(row)
+            if fault := faults.get(row) or faults.get(group):
+                rejects.append(
+                    (key, "dropped_lost" if isinstance(fault, Lost) else "dropped_corrupt")
                 )
+                log.warning("row %d of %s is dropped with its group: %s", key, self._title, fault)
                 continue
-            value = {name: own[column].value for column, name in names.items() if column in own}
-            item = Item(value, int(row), None, None if version == b"-" else int(version))
-            item.attempt, item.age = int(attempt), int(age)
-            item.via = next((cell.via for cell in own.values() if cell.via != "inline"), "inline")
-            items.append(item)
+            own = {**cells[group], **cells[row]}
+            value = {name: own[column] for column, name in names.items() if column in own}
+            label, via = None if version == b"-" else int(version), vias.get(row) or vias.get(group)
+            items.append(
+                Item(value, key, None, label, None, int(attempt), via or "inline", int(age))
+            )
         return items, rejects
 
     def _unpack(

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from rl_transport._arguments import MAX_BATCH, integer, version_label
-from rl_transport._codec import dumps, loads
+from rl_transport._codec import dumps, encode_joined, loads
 from rl_transport._delivery.consumer import Consumer, Lease, LeasedBatch
 from rl_transport._delivery.limited import several
 from rl_transport._errors import Finished, Full, Gone, LeaseLost
@@ -16,6 +17,7 @@ from rl_transport._run.handle import Seat
 from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape, word
 from rl_transport._table import scripts
+from rl_transport._table.bundles import CELL_OVERHEAD, Cell, bundled
 from rl_transport._text import amount
 
 MAX_CELLS = 50_000
@@ -76,32 +78,21 @@ class TableWriter(Consumer):
         if flags is not None and len(flags) != len(numbers):
             raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
-        cells = [
-            (row, column, kind, cell)
-            for column, values in _cells(
-                "columns", {} if columns is None else columns, len(numbers), "rows"
-            ).items()
-            for row, kind, cell in zip(numbers, kinds, values, strict=True)
-            if row is not None
-        ]
-        wait = Wait(timeout)
+        wait, given = Wait(timeout), {} if columns is None else columns
+        listed = []
+        for column, values in _cells("columns", given, len(numbers), "rows").items():
+            each = zip(numbers, kinds, values, strict=True)
+            listed.append(
+                (column, [Cell(row, kind, v) for row, kind, v in each if row is not None])
+            )
         if shared:
             size = self._inspect(with_seats=False, deadline=wait.deadline).settings["group_size"]
             firsts = list({row // size: row for row in numbers if row is not None}.values())
             for column, values in _cells("shared", shared, len(firsts), "groups").items():
-                cells += [
-                    (row, column, "shared", cell) for row, cell in zip(firsts, values, strict=True)
-                ]
-        if len(cells) > MAX_CELLS:
-            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {len(cells):,}")
-        entries = [
-            Entry(
-                self._encode(cell, f"column {unescape(column)!r} of row {row}"),
-                _NO_LABELS,
-                (row, column, kind, _length(cell), b""),
-            )
-            for row, column, kind, cell in cells
-        ]
+                listed.append((column, list(map(Cell, firsts, repeat("shared"), values))))
+        if (count := sum(len(cells) for _, cells in listed)) > MAX_CELLS:
+            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {count:,}")
+        entries = [self._entry(name, bundle) for name, cells in listed for bundle in bundled(cells)]
         store = functools.partial(self._store, entries, version_label(version), wait)
         if completes is None:
             store(None)
@@ -109,6 +100,18 @@ class TableWriter(Consumer):
             raise ValueError(f"completes must be a batch from take() on {self._title}")
         elif not completes._settle(functools.partial(store, completes._lease)):
             raise LeaseLost("this batch has been acknowledged or released, so nothing was stored")
+
+    def _entry(self, column: str, cells: list[Cell]) -> Entry:
+        if len(cells) == 1:
+            row, kind, value = cells[0]
+            frame = self._encode(value, f"column {unescape(column)!r} of row {row}")
+            listed = f"{row} {kind} {frame.size} {_length(value)}"
+        else:
+            frame = encode_joined([cell.value for cell in cells])
+            listed = " ".join(
+                [f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {v.shape[0]}" for row, kind, v in cells]
+            )
+        return Entry(frame, _NO_LABELS, (column, listed, b""))
 
     def _store(
         self, entries: list[Entry], version: int | None, wait: Wait, lease: Lease | None

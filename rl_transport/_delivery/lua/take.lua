@@ -41,7 +41,7 @@ local function outcome()
   end
   if least == 0 then return 'ok 0' .. string.rep(' -', ranks) end
   local need, ready = least * ranks, stock.ready(group)
-  if not closing and ready < need and (need > (limit(stock.item_limit) or need)
+  if not closing and ready < need and (need > math.min(limit(stock.item_limit) or need, limit('max_waiting') or need)
     or (state.pressure and ready == counter('items'))) then return 'full' end
   if give_up == 1 then return 'timeout' end
   need = wish.fewest or need

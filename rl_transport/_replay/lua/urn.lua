@@ -8,27 +8,6 @@ local WEIGHTLESS = -2000 -- drawn from, evenly, only when there is nothing else
 
 local function exact(number) return string.format('%.17g', number) end
 
--- A hash that is read once and written at the end. False stands for a missing field.
-local function cached(key)
-  local cache = {values = {}, changed = {}}
-  function cache.get(field)
-    if cache.values[field] == nil then cache.values[field] = call('HGET', key, field) end
-    return cache.values[field]
-  end
-  function cache.set(field, value) cache.values[field], cache.changed[field] = value, true end
-  function cache.save()
-    local stored, deleted = {}, {}
-    for field in pairs(cache.changed) do
-      local value = cache.values[field]
-      if value then stored[#stored + 1], stored[#stored + 2] = field, value else deleted[#deleted + 1] = field end
-    end
-    in_pieces('HSET', key, stored)
-    in_pieces('HDEL', key, deleted)
-    cache.changed = {}
-  end
-  return cache
-end
-
 local slots = cached(SLOTS)
 local buckets, heaviest_first
 local function load_buckets()

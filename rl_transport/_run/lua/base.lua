@@ -61,6 +61,27 @@ local function in_pieces(command, key, list)
   return joined
 end
 
+-- A hash that is read once and written at the end. False stands for a missing field.
+local function cached(key)
+  local cache = {values = {}, changed = {}}
+  function cache.get(field)
+    if cache.values[field] == nil then cache.values[field] = call('HGET', key, field) end
+    return cache.values[field]
+  end
+  function cache.set(field, value) cache.values[field], cache.changed[field] = value, true end
+  function cache.save()
+    local stored, deleted = {}, {}
+    for field in pairs(cache.changed) do
+      local value = cache.values[field]
+      if value then stored[#stored + 1], stored[#stored + 2] = field, value else deleted[#deleted + 1] = field end
+    end
+    in_pieces('HSET', key, stored)
+    in_pieces('HDEL', key, deleted)
+    cache.changed = {}
+  end
+  return cache
+end
+
 local function rest(count)
   local list = {}
   for i = 1, count or #ARGV - REST + 1 do list[i] = ARGV[REST + i - 1] end

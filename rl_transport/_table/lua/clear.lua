@@ -11,6 +11,6 @@ for _, stage in ipairs(stock.groups()) do
   for _, status in ipairs({'u', WAITING, LEASED}) do remember(status .. ' ' .. stage, nil) end
 end
 for _, key in ipairs(call('HKEYS', OBJECT .. 'metrics')) do call('UNLINK', OBJECT .. 'metric:' .. key) end
-call('UNLINK', ROWS, RECORDS, OBJECT .. 'metrics')
+call('UNLINK', ROWS, RECORDS, SOURCES, OBJECT .. 'metrics')
 wake('cells')
 return {'ok'}

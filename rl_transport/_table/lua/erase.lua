@@ -5,9 +5,7 @@ for _, id in ipairs(stock.present(rest())) do
     for _, column in ipairs(split(columns)) do
       local cell = entry(id).cells[column]
       if cell then
-        free(cell[2])
-        count('bytes', -cell[1])
-        call('HDEL', RECORDS, id .. ' ' .. column)
+        count('bytes', -release(cell))
         entry(id).cells[column], changed[id] = nil, true
       end
     end

@@ -4,11 +4,13 @@
 -- A row is {cells, stages, tries, age, version}. For a stage it is UNREADY, WAITING, LEASED or DONE.
 -- A group, under "g<number>", is {cells, living, age, waiting, absent}: its shared cells, how many of
 -- its rows are stored, their highest age, and for each stage how many wait, and are UNREADY or LEASED.
--- A cell is {size, payload, length, unfinished}. `unfinished` is '' for a whole cell, and for a
+-- A cell is {size, source, length, unfinished, start}. Its source is a record, whose value it is or,
+-- from `start` on, is part of. `unfinished` is '' for a whole cell, and for a
 -- partial one the stage that is to go on with it, or '@' if its writer held the row for none.
 
 local ROWS = OBJECT .. 'rows'
-local RECORDS = OBJECT .. 'records' -- "row column" or "g<number> column" -> record
+local RECORDS = OBJECT .. 'records' -- source -> record
+local SOURCES = OBJECT .. 'sources' -- source -> "cells payload"
 local UNREADY, WAITING, LEASED, DONE = nil, 'w', 'l', 'd'
 local IS_ABSENT = {u = 1, l = 1}
 -- Both hold padded numbers, oldest first.
@@ -24,7 +26,11 @@ local function entry(id)
   return loaded[id]
 end
 
-local function group_of(id) return 'g' .. int(math.floor(tonumber(id) / limit('group_size'))) end
+local group_names = {}
+local function group_of(id)
+  group_names[id] = group_names[id] or 'g' .. int(math.floor(tonumber(id) / limit('group_size')))
+  return group_names[id]
+end
 local function rows_of(group)
   local ids, size = {}, limit('group_size')
   for i = 1, size do ids[i] = int(tonumber(string.sub(group, 2)) * size + i - 1) end
@@ -90,21 +96,49 @@ local function set_status(id, stage, status)
   end
 end
 
+local NEVER = {'*'}
+local function is_ready(id, stage)
+  local own, shared, columns = entry(id).cells, entry(group_of(id)).cells, needs(stage) or NEVER
+  for i = 1, #columns do
+    local cell = own[columns[i]] or shared[columns[i]]
+    if not cell or (cell[4] ~= '' and cell[4] ~= stage) then return false end
+  end
+  return true
+end
+
 local function reconsider(id, stage)
   local status = entry(id).stages[stage]
   if status == UNREADY or status == WAITING then
-    set_status(id, stage, #lacks(id, stage) == 0 and WAITING or UNREADY)
+    set_status(id, stage, is_ready(id, stage) and WAITING or UNREADY)
   end
+end
+
+local released = {} -- source -> how many of its cells have gone in this script
+
+-- Returns the cell's bytes.
+local function release(cell)
+  released[cell[2]] = (released[cell[2]] or 0) + 1
+  return tonumber(cell[1])
+end
+
+local function free_sources()
+  for source, gone in pairs(released) do
+    local cells, payload = string.match(call('HGET', SOURCES, source) or '', '^(%d+) (%S+)$')
+    if cells and tonumber(cells) > gone then
+      call('HSET', SOURCES, source, int(cells - gone) .. ' ' .. payload)
+    elseif cells then
+      call('HDEL', SOURCES, source)
+      call('HDEL', RECORDS, source)
+      free(payload)
+    end
+  end
+  released = {}
 end
 
 -- Returns the bytes of the cells.
 local function delete_entry(id)
-  local bytes, fields = 0, {}
-  for column, cell in pairs(entry(id).cells) do
-    bytes, fields[#fields + 1] = bytes + cell[1], id .. ' ' .. column
-    free(cell[2])
-  end
-  in_pieces('HDEL', RECORDS, fields)
+  local bytes = 0
+  for _, cell in pairs(entry(id).cells) do bytes = bytes + release(cell) end
   loaded[id], changed[id] = false, true
   return bytes
 end
@@ -189,6 +223,7 @@ function stock.finishing(lease, ids)
     for _, cell in pairs(row.cells) do again = again or cell[4] == lease.group end
     if again then
       row.age = row.age + 1
+      if not state.has_partials then wake('data') end
       remember('has_partials', 1)
       call('ZREM', uncommitted(lease.team), id)
     else
@@ -199,24 +234,30 @@ function stock.finishing(lease, ids)
   return ended
 end
 
--- The columns, the rows as "row group version age attempt", the cells' fields, then their records.
--- A stage also gets the partial cells that it is to go on with.
+-- The columns; the rows as "row group version age attempt"; the cells as "row-or-group column
+-- source start length", where sources count from 0; then each source's record. A stage also gets
+-- the partial cells that it is to go on with.
 local function cells_for(ids, columns, stage)
-  local rows, fields, seen = {}, {}, {}
-  for _, id in ipairs(stock.present(ids)) do
-    local row, group, asked = entry(id), group_of(id), {}
-    rows[#rows + 1] = table.concat({id, group, row.version or '-', row.age, (row.tries[stage] or 0) + 1}, ' ')
-    for _, column in ipairs(columns) do
-      asked[column] = true
-      local field = cell_of(id, column) and (row.cells[column] and id or group) .. ' ' .. column
-      if field and not seen[field] then fields[#fields + 1], seen[field] = field, true end
-    end
-    for column, cell in pairs(row.cells) do
-      if cell[4] == stage and not asked[column] then fields[#fields + 1] = id .. ' ' .. column end
-    end
+  local rows, cells, sources, positions, seen, asked = {}, {}, {}, {}, {}, {}
+  local function add(owner, column, cell)
+    if not positions[cell[2]] then sources[#sources + 1], positions[cell[2]] = cell[2], int(#sources) end
+    cells[#cells + 1] = owner .. ' ' .. column .. ' ' .. positions[cell[2]] .. ' ' .. cell[5] .. ' ' .. cell[3]
   end
-  local list = {table.concat(columns, ' '), table.concat(rows, ' '), table.concat(fields, ' ')}
-  for i, record in ipairs(in_pieces('HMGET', RECORDS, fields)) do list[i + 3] = record end
+  for _, column in ipairs(columns) do asked[column] = true end
+  for _, id in ipairs(stock.present(ids)) do
+    local row, group = entry(id), group_of(id)
+    rows[#rows + 1] = id .. ' ' .. group .. ' ' .. (row.version or '-') .. ' ' .. (row.age == 0 and '0' or int(row.age))
+      .. ' ' .. (row.tries[stage] and int(row.tries[stage] + 1) or '1')
+    for column, cell in pairs(row.cells) do
+      if asked[column] or cell[4] == stage then add(id, column, cell) end
+    end
+    for column, cell in pairs(not seen[group] and entry(group).cells or {}) do
+      if asked[column] then add(group, column, cell) end
+    end
+    seen[group] = true
+  end
+  local list = {table.concat(columns, ' '), table.concat(rows, ' '), table.concat(cells, ' ')}
+  for i, record in ipairs(in_pieces('HMGET', RECORDS, sources)) do list[i + 3] = record end
   return list
 end
 
@@ -234,6 +275,7 @@ function hooks.conclude()
   in_pieces('HDEL', ROWS, deleted)
   for field, rows in pairs(tallied) do remember(field, rows) end
   changed, tallied = {}, {}
+  free_sources()
   conclude_leases()
 end
 

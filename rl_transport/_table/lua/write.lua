@@ -1,30 +1,33 @@
 -- Stores all its cells or none, and acknowledges the lease that they complete. Limits hold back only
 -- the first write of a group. Cells of freed rows are passed over, and counted. Each entry's extras
--- are its row, column, kind (whole, partial or shared) and length, and for the first entry
--- "version lease holder".
+-- are its column, its cells, each as "row kind size length" (a kind is whole, partial or shared),
+-- and for the first entry "version lease holder".
 -- <ok | blocked | room | audience | finished | too_large | lost | gone> <taken> <size, or row>
 
-local version, number, holder = string.match(ARGV[REST + 7], '^(%S+) (%S+) (%S+)$')
+local version, number, holder = string.match(ARGV[REST + 5], '^(%S+) (%S+) (%S+)$')
 local lease = number ~= '-' and call('SISMEMBER', holds(holder), number) == 1 and lease_of(number)
 if number ~= '-' and not lease then return {'lost', 0} end
 if audience_changed(audience) then return {'audience', 0} end
 
 local size, fresh, new_rows, new_bytes, is_open = limit('group_size'), {}, 0, 0, {}
 local any_resting, any_open = call('EXISTS', RESTING) == 1, false
-for i = REST, #ARGV, 8 do
-  local id, group = ARGV[i + 3], group_of(ARGV[i + 3])
-  if is_open[id] == nil then
-    if entry(group) then
-      is_open[id] = entry(id) and not (any_resting and call('SISMEMBER', RESTING, id) == 1)
-    else
-      is_open[id] = not freed_until(tonumber(id))
-      if is_open[id] and not fresh[group] then fresh[group], new_rows = true, new_rows + size end
+local CELL = '(%d+) (%a+) (%d+) (%d+)'
+for i = REST, #ARGV, 6 do
+  for id, _, bytes in string.gmatch(ARGV[i + 4], CELL) do
+    local group = group_of(id)
+    if is_open[id] == nil then
+      if entry(group) then
+        is_open[id] = entry(id) and not (any_resting and call('SISMEMBER', RESTING, id) == 1)
+      else
+        is_open[id] = not freed_until(tonumber(id))
+        if is_open[id] and not fresh[group] then fresh[group], new_rows = true, new_rows + size end
+      end
     end
+    any_open = any_open or is_open[id]
+    if fresh[group] then new_bytes = new_bytes + tonumber(bytes) end
   end
-  any_open = any_open or is_open[id]
-  if fresh[group] then new_bytes = new_bytes + tonumber(ARGV[i]) end
 end
-if not any_open and not lease then return {'gone', 0, ARGV[REST + 3]} end
+if not any_open and not lease then return {'gone', 0, string.match(ARGV[REST + 4], '%d+')} end
 if new_rows > 0 then
   if state.finished then return {'finished', 0} end
   if new_rows > (limit('max_rows') or new_rows) or new_bytes > limit('max_bytes') then
@@ -59,32 +62,47 @@ local function author(id)
   return stage and entry(id).stages[stage] == LEASED and stage or '@'
 end
 
-for i = REST, #ARGV, 8 do
-  local id, column, kind = ARGV[i + 3], ARGV[i + 4], ARGV[i + 5]
-  local payload = adopt(ARGV[i + 1])
-  if is_open[id] then
-    local owner = kind == 'shared' and group_of(id) or id
-    local cells = entry(owner).cells
-    local old = cells[column]
-    if old then free(old[2]) end
-    cells[column] = {tonumber(ARGV[i]), payload, tonumber(ARGV[i + 6]), kind == 'partial' and author(id) or ''}
-    count('bytes', tonumber(ARGV[i]) - (old and old[1] or 0))
-    records[#records + 1], records[#records + 2] = owner .. ' ' .. column, ARGV[i + 2]
-    changed[owner] = true
-    spend(id)
-    for _, each in ipairs(kind == 'shared' and stock.present(rows_of(owner)) or {id}) do
-      local row = entry(each)
-      touched[each] = true
-      if version ~= '-' and (not row.version or tonumber(version) < tonumber(row.version)) then
-        row.version, changed[each] = version, true
-      end
+local function store(id, column, kind, cell)
+  local owner = kind == 'shared' and group_of(id) or id
+  local cells = entry(owner).cells
+  count('bytes', cell[1] - (cells[column] and release(cells[column]) or 0))
+  cells[column], changed[owner] = cell, true
+  for _, each in ipairs(kind == 'shared' and stock.present(rows_of(owner)) or {id}) do
+    local row = version ~= '-' and entry(each)
+    if row and (not row.version or tonumber(version) < tonumber(row.version)) then
+      row.version, changed[each] = version, true
     end
-  else
-    free(payload)
-    count('late_cells', 1)
+    touched[each] = true
   end
 end
+
+local sources, last_source = {}, recall('source')
+for i = REST, #ARGV, 6 do
+  last_source = last_source + 1
+  local source, payload, start, kept = int(last_source), adopt(ARGV[i + 1]), 0, 0
+  local is_bundle = not string.match(ARGV[i + 4], '^' .. CELL .. '$')
+  for id, kind, bytes, length in string.gmatch(ARGV[i + 4], CELL) do
+    if is_open[id] then
+      store(id, ARGV[i + 3], kind, {bytes, source, length, kind == 'partial' and author(id) or '', is_bundle and int(start) or '-'})
+      kept = kept + 1
+    else
+      count('late_cells', 1)
+    end
+    start = start + length
+  end
+  if kept == 0 then
+    free(payload)
+  else
+    records[#records + 1], records[#records + 2] = source, ARGV[i + 2]
+    sources[#sources + 1], sources[#sources + 2] = source, int(kept) .. ' ' .. payload
+  end
+end
+remember('source', last_source)
 in_pieces('HSET', RECORDS, records)
+in_pieces('HSET', SOURCES, sources)
+local highest = -1
+for id, open in pairs(is_open) do highest = math.max(highest, open and tonumber(id) or -1) end
+spend(highest)
 for id in pairs(touched) do
   for _, stage in ipairs(stock.groups()) do reconsider(id, stage) end
 end
@@ -94,4 +112,4 @@ if state.reading then
   remember('reading', nil)
   wake('cells')
 end
-return {'ok', (#ARGV - REST + 1) / 8}
+return {'ok', (#ARGV - REST + 1) / 6}
