@@ -224,3 +224,10 @@ def test_fetchers_raise_the_same_errors(join, fetchers):
     both_raise(rt.WorkerFailed, "bad reward", [1])
     fetchers[0].finish()
     both_raise(rt.Finished, "has finished", [1])
+
+
+@pytest.mark.core
+def test_a_share_that_is_put_back_comes_again_as_the_same_attempt(pair):
+    pair[0].put_many(range(4))
+    pair[1].get().put_back()
+    assert [(item.value, item.attempt) for rank in pair for item in rank.get()] == [(0, 1), (1, 1)]
