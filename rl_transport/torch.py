@@ -1,0 +1,294 @@
+"""A PyTorch dataset over episodes, a queue, a table's stage or a replay buffer."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import itertools
+import logging
+import operator
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+import rl_transport as rt
+from rl_transport import aio
+
+__all__ = ["RolloutDataset"]
+
+_log = logging.getLogger("rl_transport")
+_NO_WORKERS = (
+    "RolloutDataset prefetches on threads, and a loader's worker would acknowledge batches before "
+    "they are trained on. Iterate over it directly, or use DataLoader(dataset, batch_size=None) "
+    "with num_workers=0"
+)
+
+_Source = rt.TrainerFetcher | rt.Queue | rt.Table | rt.ReplayBuffer
+_Prepared = tuple[rt.Batch, Any]
+
+
+def _as_tensors(value: Any, device: torch.device | None) -> Any:
+    """The same structure, with tensors on `device` for its numeric arrays and tensors."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+    if isinstance(value, torch.Tensor):
+        return value if device is None else value.to(device)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(_as_tensors(part, device) for part in value)
+    if isinstance(value, Mapping):
+        parts = {key: _as_tensors(part, device) for key, part in value.items()}
+        return type(value)(parts) if hasattr(value, "move_to_end") else parts
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _as_tensors(getattr(value, field.name), device))
+    return value
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return operator.index(value)
+
+
+class _Read:
+    """One batch being read and prepared on a thread. It is a task so that it can be cancelled."""
+
+    def __init__(self, work: Coroutine[Any, Any, _Prepared]) -> None:
+        self._loop = asyncio.new_event_loop()
+        self.task = self._loop.create_task(work)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rl_transport-prefetch", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        # The task keeps its error for whoever asks for the result.
+        with contextlib.closing(self._loop), contextlib.suppress(BaseException):
+            self._loop.run_until_complete(self.task)
+        self._ended.set()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Returns whether there is an outcome. If there is none in time, the read is undone."""
+        if not self._ended.wait(timeout):
+            with contextlib.suppress(RuntimeError):  # the loop has closed just now
+                self._loop.call_soon_threadsafe(self.task.cancel)
+            # The garbage collector may get here on the thread itself, or in a forked child.
+            if self._thread is not threading.current_thread():
+                self._thread.join()
+        return self.task.done() and not self.task.cancelled()
+
+    def undo(self) -> None:
+        if self.wait(0) and self.task.exception() is None:
+            self.task.result()[0].put_back()
+
+
+class RolloutDataset(IterableDataset[Any]):
+    """Whole batches of tensors. The next one is read while the trainer works on this one.
+
+    A batch is acknowledged when the trainer asks for the next, or calls `ack` or `state_dict`. If
+    the loop is left before that, the batch is released, and the prefetched one is put back.
+
+    `collate` turns a list of values into one value, by default by stacking. A loop ends with its
+    source, or after `steps` batches. `timeout` counts from when the trainer asks for a batch.
+    `stage` is a table's, and other `options`, such as `group` or `ahead`, go to the source's read.
+    """
+
+    batch: rt.Batch | None = None
+    """Where the trainer's current value came from: keys, versions, probabilities and so on."""
+    remainder = 0
+    """After the end of a queue or table: how many items the ranks could not share out evenly."""
+
+    def __init__(
+        self,
+        source: _Source,
+        batch_size: int,
+        *,
+        stage: str | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: torch.device | str | int | None = None,
+        prefetch: bool = True,
+        steps: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(source, _Source):
+            raise TypeError(
+                "source must be a TrainerFetcher, Queue, Table or ReplayBuffer of rl_transport, "
+                f"not {source!r}"
+            )
+        if isinstance(source, rt.Table) != (stage is not None):
+            raise ValueError("give stage= for a table, and for no other source")
+        if collate is not None and not callable(collate):
+            raise TypeError(f"collate must be a function, not {type(collate).__name__}")
+        if prefetch not in (False, True):
+            raise ValueError(f"prefetch is True, for one batch, or False, not {prefetch!r}")
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be at least 0 seconds, not {timeout}")
+        self._source = source
+        self._size = _positive("batch_size", batch_size)
+        self._steps = None if steps is None else _positive("steps", steps)
+        self._stage = stage
+        self._collate = collate
+        # A plain "cuda" means this thread's current GPU, which the prefetch thread does not share.
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._prefetch = prefetch
+        self._timeout = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        self._options = options
+        self._episodes: Any = None
+        self._read: _Read | None = None
+        self._pass: object = None
+        self._lock = threading.RLock()
+
+    def __iter__(self) -> Iterator[Any]:
+        """Starting a loop ends the one before."""
+        if get_worker_info() is not None:
+            raise ValueError(_NO_WORKERS)
+        self._warn_without_ranks()
+        return self._batches()
+
+    def ack(self) -> None:
+        """Say that the current batch has been trained on, as before a `break`."""
+        if self.batch is not None:
+            self.batch.ack()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A named reader's state, in which the current batch counts as trained on."""
+        source = self._resumable()
+        self.ack()
+        return source.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """End any loop, and go on from a checkpoint. Every rank calls this."""
+        source = self._resumable()
+        self.close()
+        source.load_state_dict(state)
+
+    def close(self) -> None:
+        """End the current loop and give back what it holds. The source stays open."""
+        with self._lock:
+            read, batch = self._read, self.batch
+            self._read = self.batch = self._pass = None
+            if read is not None:
+                read.undo()
+            if read is not None or batch is not None:
+                self._episodes = None
+            if batch is not None:
+                try:
+                    batch.release()
+                except rt.TransportError as error:  # the trainer's own error matters more
+                    _log.warning("could not release a batch: %s", error)
+
+    def __enter__(self) -> "RolloutDataset":
+        return self
+
+    def __exit__(self, *outcome: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle this dataset. {_NO_WORKERS}")
+
+    def _resumable(self) -> rt.Queue | rt.Table:
+        if not isinstance(self._source, rt.Queue | rt.Table):
+            raise TypeError("only a queue or table with a named reader has a state to resume from")
+        return self._source
+
+    def _warn_without_ranks(self) -> None:
+        source, distributed = self._source, torch.distributed
+        if isinstance(source, rt.ReplayBuffer) or not (
+            distributed.is_available() and distributed.is_initialized()
+        ):
+            return
+        if (
+            source.world_size * getattr(source, "replica_size", 1)
+            == 1
+            < (ranks := distributed.get_world_size())
+        ):
+            warnings.warn(
+                f"torch.distributed has {ranks} ranks, but {source!r} was opened without rank= and "
+                "world_size=. If several ranks read it, they may get the same data or different "
+                "numbers of steps, and then hang",
+                stacklevel=3,
+            )
+
+    def _batches(self) -> Iterator[Any]:
+        self.close()
+        self._pass = this_pass = object()
+        self.remainder = 0
+        try:
+            for step in itertools.islice(itertools.count(1), self._steps):
+                prepared = self._next(this_pass)
+                with self._lock:
+                    if prepared is None or self._pass is not this_pass:
+                        return
+                    self.batch, self._read = prepared[0], None
+                    # A new iteration over episodes would start with those that the trainer holds.
+                    can_go_on = self._episodes or not isinstance(self._source, rt.TrainerFetcher)
+                    if self._prefetch and step != self._steps and can_go_on:
+                        self._read = _Read(self._prepare(None))
+                yield prepared[1]
+                with self._lock:
+                    if self._pass is not this_pass:
+                        return
+                    self.ack()
+                    self.batch = prepared = None
+        finally:
+            if self._pass is this_pass and not sys.is_finalizing():
+                self.close()
+
+    def _next(self, this_pass: object) -> _Prepared | None:
+        """None at the end of the source, or if another thread has closed the dataset."""
+        was_ahead = self._read is not None
+        timeout: float | None = None
+        while True:
+            with self._lock:
+                if self._pass is not this_pass:
+                    return None
+                read = self._read = self._read or _Read(self._prepare(timeout))
+            if read.wait(self._timeout if timeout is None else None):
+                try:
+                    return read.task.result()
+                except rt.Timeout as error:
+                    raise rt.Timeout(f"no batch has come in time. Just now: {error}") from None
+                except rt.Finished as end:
+                    self.remainder = end.remainder
+                    if not was_ahead or isinstance(self._source, rt.TrainerFetcher):
+                        return None
+                    # Only a reader that holds nothing waits for what others may yet give back.
+                    was_ahead = False
+            else:  # one last look, whose outcome the ranks agree on
+                timeout, self._episodes = 0.0, None
+            with self._lock:
+                if self._read is read:
+                    self._read = None
+
+    async def _prepare(self, timeout: float | None) -> _Prepared:
+        batch = aio.unwrap(await self._take(timeout))
+        try:
+            value = batch.stack() if self._collate is None else self._collate(batch.values)
+            return batch, _as_tensors(value, self._device)
+        except BaseException:
+            batch.release()  # an attempt, so that a queue gives up on what cannot be collated
+            raise
+
+    async def _take(self, timeout: float | None) -> Any:
+        source, options = aio.wrap(self._source), {**self._options, "timeout": timeout}
+        if isinstance(self._source, rt.Queue):
+            return await source.get(self._size, **options)
+        if isinstance(self._source, rt.Table):
+            return await source.take(self._stage, self._size, **options)
+        if isinstance(self._source, rt.ReplayBuffer):
+            return await source.sample(self._size, **options)
+        episodes = self._episodes or source.batches(self._size, **options)
+        if timeout is None:
+            self._episodes = episodes
+        if (batch := await anext(episodes, None)) is None:
+            raise rt.Finished("there are no more episodes")
+        return batch
