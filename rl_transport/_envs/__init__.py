@@ -1,6 +1,7 @@
 """Environments that run elsewhere, stepped by a policy that stays in the trainer."""
 
-from rl_transport._envs.pool import EnvPool, Step
+from rl_transport._envs.ledger import Step
+from rl_transport._envs.pool import EnvPool
 from rl_transport._envs.server import serve_env
 
 __all__ = ["EnvPool", "Step", "serve_env"]

@@ -4,18 +4,21 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from rl_transport._envs.server import serve_env
+import numpy as np
+
+from rl_transport._envs.server import serve, takes_id
 from rl_transport._errors import LeaseLost
 from rl_transport._run.run import Run
 from rl_transport._run.waiting import Cancellation, Cancelled, cancellation
 
-_STOPPING_SECONDS = 5.0
+STOPPING_SECONDS = 5.0
 
 
 def _end_with_parent() -> None:
@@ -25,12 +28,14 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _serve_in_process(serve: Callable[[], None]) -> None:
+def _serve_in_process(work: Callable[[], None]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the pool, which stops us
     signal.signal(signal.SIGTERM, _leave)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # a simulator may start processes
+    np.random.seed()  # or all forked servers would draw the same numbers
     with contextlib.suppress(LeaseLost):
-        serve()
+        work()
 
 
 def _leave(*details: Any) -> None:
@@ -39,8 +44,8 @@ def _leave(*details: Any) -> None:
 
 
 class _InProcess:
-    def __init__(self, serve: Callable[[], None]) -> None:
-        self.worker = multiprocessing.Process(target=_serve_in_process, args=(serve,), daemon=True)
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.worker = multiprocessing.Process(target=_serve_in_process, args=(work,), daemon=True)
         self.worker.start()
 
     def stop(self) -> None:
@@ -55,30 +60,33 @@ class _InProcess:
 
 
 class _InThread:
-    def __init__(self, serve: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None]) -> None:
         self._cancel = Cancellation()
         self._error: BaseException | None = None
-        self.worker = threading.Thread(target=self._run, args=(serve,), daemon=True)
+        self.worker = threading.Thread(
+            target=self._run, args=(work,), name="rl_transport-envs", daemon=True
+        )
         self.worker.start()
 
-    def _run(self, serve: Callable[[], None]) -> None:
+    def _run(self, work: Callable[[], None]) -> None:
         cancellation.set(self._cancel)
         try:
-            serve()
-        except (Exception, Cancelled) as error:  # the pool reports it
+            work()
+        except (Exception, SystemExit, Cancelled) as error:  # the pool reports it
             self._error = error
 
     def stop(self) -> None:
         self._cancel.request()
 
-    def force(self) -> None:
-        """A thread cannot be ended from outside."""
+    force = stop  # a thread cannot be ended from outside
 
     def ending(self) -> str:
         return f"its thread has ended with {self._error!r}"
 
 
 class Crew:
+    """Each server has a share of the ids."""
+
     def __init__(
         self,
         run: Run,
@@ -87,34 +95,38 @@ class Crew:
         threads: bool,
         **options: Any,
     ) -> None:
-        self._serve = functools.partial(serve_env, run, make_env, **options)
+        takes_id(make_env)
+        self._serve = functools.partial(serve, run, make_env, **options)
         self._kind = _InThread if threads else _InProcess
-        self._hands: dict[range, _InThread | _InProcess | None] = dict.fromkeys(shares)
+        self._shares = shares
+        self._hands: dict[range, _InThread | _InProcess] = {}
 
-    def start(self, ids: Collection[int]) -> list[int]:
-        """Start the servers that some of these ids lack. Returns all the ids that those serve."""
-        started: list[int] = []
-        for share, hand in self._hands.items():
-            if hand is None and any(number in share for number in ids):
-                self._hands[share] = self._kind(functools.partial(self._serve, share))
-                started += share
-        return started
+    def shares_of(self, ids: Iterable[int]) -> list[range]:
+        numbers = set(ids)
+        return [share for share in self._shares if not numbers.isdisjoint(share)]
 
-    def ended(self) -> dict[int, str]:
-        """How the servers have ended that did so since the last call."""
-        endings = {}
-        for share, hand in self._hands.items():
-            if hand is not None and not hand.worker.is_alive():
-                self._hands[share] = None
-                endings.update(dict.fromkeys(share, hand.ending()))
-        return endings
+    def start(self, share: range) -> str:
+        """Start the share's server, in place of any that hangs. Returns its tag."""
+        self.discard(share)
+        tag = secrets.token_hex(8)
+        self._hands[share] = self._kind(functools.partial(self._serve, share, tag))
+        return tag
 
-    def stop(self) -> None:
-        hands = list(filter(None, self._hands.values()))
-        self._hands = {}
+    def ended(self) -> dict[range, str]:
+        """How servers have ended that are not yet discarded."""
+        hands = list(self._hands.items())
+        return {share: hand.ending() for share, hand in hands if not hand.worker.is_alive()}
+
+    def discard(self, share: range) -> None:
+        if hand := self._hands.pop(share, None):
+            hand.force()
+
+    def stop(self, patience: float = STOPPING_SECONDS) -> None:
+        hands = list(self._hands.values())
+        self._hands, self._shares = {}, []
         for hand in hands:
             hand.stop()
-        limit = time.monotonic() + _STOPPING_SECONDS
+        limit = time.monotonic() + patience
         for hand in hands:
             hand.worker.join(max(0.0, limit - time.monotonic()))
             hand.force()

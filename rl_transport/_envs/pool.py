@@ -1,44 +1,32 @@
 """The trainer's end of remote environments."""
 
 import itertools
+import math
 import os
 import secrets
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_transport._arguments import integer, integers, text
-from rl_transport._envs.crew import Crew
-from rl_transport._envs.mail import CALL, FAILED, MAX_ENVS, RESET, STEP, Correspondent
+from rl_transport._codec import Frame
+from rl_transport._envs.crew import STOPPING_SECONDS, Crew
+from rl_transport._envs.ledger import Failure, Ledger, Step
+from rl_transport._envs.mail import MAX_ENVS, Correspondent
+from rl_transport._envs.messages import CALL, RESET, STEP, Request, pack_requests, unpack_replies
+from rl_transport._envs.roster import Roster
 from rl_transport._envs.spaces import register_spaces
-from rl_transport._errors import WorkerFailed
+from rl_transport._errors import CodecError, WorkerFailed
 from rl_transport._items import Item
 from rl_transport._payload.reader import Reading, reading
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import fields_of
-from rl_transport._run.waiting import Wait
-from rl_transport._text import listing, printable
+from rl_transport._run.waiting import Signal, Wait
+from rl_transport._text import listing, log, printable
 
-
-@dataclass(slots=True, eq=False)
-class Step:
-    """What environment `id` returned. After a reset, the reward is 0 and `is_reset` is true."""
-
-    id: int
-    observation: Any
-    reward: Any
-    terminated: bool
-    truncated: bool
-    info: Any
-    is_reset: bool = False
-
-
-class _Request(NamedTuple):
-    id: int
-    server: str
-    kind: int
+_Seeds = int | Iterable[int | None] | Mapping[int, int | None] | None
 
 
 class EnvPool(Correspondent):
@@ -48,8 +36,6 @@ class EnvPool(Correspondent):
     `threads`, and starts one that has died again at the next `reset`. One pool is open at a time:
     a newer one takes over.
     """
-
-    _crew: Crew | None
 
     def __init__(
         self,
@@ -66,16 +52,19 @@ class EnvPool(Correspondent):
         given = [count for count in (processes, threads) if count is not None]
         if len(given) > (make_env is not None):
             raise ValueError("give processes or threads, not both, and only with make_env")
-        hands = min(
-            self._size, integer("processes or threads", (*given, os.cpu_count() or 1)[0], 1)
-        )
-        super().__init__(run, name, {}, {"role": "pool"}, reads=True, via=via)
+        crew = None
         if make_env is not None:
-            shares = [range(first, self._size, hands) for first in range(hands)]
-            self._crew = Crew(run, make_env, shares, threads is not None, name=name, via=via)
+            hands = integer("processes or threads", given[0] if given else os.cpu_count() or 1, 1)
+            shares = [range(first, self._size, hands) for first in range(min(hands, self._size))]
+            crew = Crew(run, make_env, shares, threads is not None, name=name, via=via)
+        register_spaces()
+        super().__init__(run, name, {}, {"role": "pool"}, reads=True, via=via)
+        if crew is not None:
+            self._crew: Crew | None = crew
+            self._roster = Roster(self._size, own_servers=True)
+            self._link.when_collected(self, crew.stop)
             try:
-                self._read_mail(Reading(), Wait(None))
-                self._start_crew(range(self._size))
+                self._start_servers(range(self._size))
             except BaseException as error:
                 self._close(error, Wait(None))
                 raise
@@ -84,17 +73,10 @@ class EnvPool(Correspondent):
         super()._after_fork()
         self._crew = None
         self._guard = threading.RLock()
-        self._tickets = itertools.count(secrets.randbits(60))  # unlike those of an earlier pool
-        self._roster_version = b"-"
-        self._roster: dict[int, str] = {}
-        self._servers: dict[int, str] = {}
-        self._written_off: dict[int, str] = {}
-        self._reset_on: dict[int, str] = {}
-        self._under_way: dict[int, _Request] = {}
-        self._stepping: dict[int, int] = {}
-        self._steps: dict[int, Step] = {}
-        self._results: dict[int, Any] = {}
-        self._failures: dict[int, str] = {}
+        self._roster = Roster(self._size, own_servers=False)
+        self._ledger = Ledger()
+        self._ticket_stem = secrets.token_hex(6).encode()  # unlike that of an earlier pool
+        self._ticket_counts = itertools.count(1)
 
     @property
     def size(self) -> int:
@@ -104,7 +86,7 @@ class EnvPool(Correspondent):
         self,
         ids: Iterable[int] | None = None,
         *,
-        seeds: int | Iterable[int | None] | Mapping[int, int | None] | None = None,
+        seeds: _Seeds = None,
         options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -114,27 +96,12 @@ class EnvPool(Correspondent):
         which each environment adds its id.
         """
         numbers, wait = self._ids(ids), Wait(timeout)
-        if isinstance(seeds, Mapping):
-            each = [seeds.get(number) for number in numbers]
-        elif isinstance(seeds, Iterable):
-            each = list(seeds)
-        else:
-            each = [
-                seeds if seeds is None else integer("seeds", seeds, 0, 2**63) + n for n in numbers
-            ]
-        if len(each) != len(numbers):
-            raise ValueError(f"there are {len(each)} seeds for {len(numbers)} environments")
         more = {} if options is None else {"options": dict(options)}
         requests = [
-            (
-                number,
-                RESET,
-                {"seed": seed if seed is None else integer("seeds", seed, 0, 2**64), **more},
-            )
-            for number, seed in zip(numbers, each, strict=True)
+            Request(number, RESET, {"seed": seed, **more})
+            for number, seed in zip(numbers, _each_seed(seeds, numbers), strict=True)
         ]
-        self._await_servers(numbers, wait)
-        self._request(requests, wait)
+        self._request_once_served(requests, wait)
 
     def send(
         self, actions: Mapping[int, Any], *, reset: Iterable[int] = (), timeout: float | None = None
@@ -142,18 +109,21 @@ class EnvPool(Correspondent):
         """Send each environment its action, and reset those in `reset`. Does not wait for them."""
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must map ids to actions, not be a {type(actions).__name__}")
-        numbers = self._ids([*actions, *integers("reset", reset)])
-        arguments = [(STEP, action) for action in actions.values()]
-        arguments += [(RESET, {"seed": None})] * (len(numbers) - len(actions))
+        numbers, wait = self._ids([*actions, *integers("reset", reset)]), Wait(timeout)
+        requests = [
+            Request(n, STEP, action) for n, action in zip(numbers, actions.values(), strict=False)
+        ]
+        requests += [Request(number, RESET, {"seed": None}) for number in numbers[len(actions) :]]
+        self._seated(wait.deadline)
         with self._guard:
+            ledger = self._ledger
             self._raise_failures(numbers)
-            for number in numbers:
-                if number not in self._reset_on:
+            for request in requests:
+                if (number := request.id) not in ledger.running:
                     raise ValueError(f"environment {number} is new or has failed; reset() it first")
-                if number in actions and (number in self._stepping or number in self._steps):
+                if request.kind == STEP and (number in ledger.due or number in ledger.steps):
                     raise ValueError(f"receive() the last reply of environment {number} first")
-            requests = [(n, *argument) for n, argument in zip(numbers, arguments, strict=True)]
-            self._request(requests, Wait(timeout))
+            self._request(requests, wait)
 
     def receive(
         self,
@@ -168,59 +138,59 @@ class EnvPool(Correspondent):
         `WorkerFailed` is raised once for each failure; its `ids` must then be reset.
         """
         least = None if at_least is None else integer("at_least", at_least, 0, self._size)
-        how, wait = reading(copy, device), Wait(timeout)
+        how, wait, ledger = reading(copy, device), Wait(timeout), self._ledger
 
         def describe(elapsed: str) -> str:
-            return (
-                f"{self._title} has {len(self._steps)} replies after {elapsed}; environments "
-                f"{listing(sorted(self._stepping)) or '(none)'} have yet to answer"
+            due = listing(sorted(ledger.due))
+            return f"{self._title} has {len(ledger.steps)} replies after {elapsed}; " + (
+                f"environments {due} have yet to answer" if due else "no more have been asked for"
             )
 
         for _ in wait.rounds(self._mail_signal(), describe):
             with self._guard:
                 self._read_mail(how, wait)
-                self._raise_failures(list(self._failures))
-                if len(self._steps) >= (
-                    len(self._steps) + len(self._stepping) if least is None else least
-                ):
-                    steps, self._steps = list(self._steps.values()), {}
+                self._raise_failures(ledger.failures)
+                if not ledger.due if least is None else len(ledger.steps) >= least:
+                    steps, ledger.steps = list(ledger.steps.values()), {}
                     break
         return steps
 
     def call(
         self,
         name: str,
+        /,
         *arguments: Any,
         ids: Iterable[int] | None = None,
         timeout: float | None = None,
         **keywords: Any,
     ) -> list[Any]:
         """Each environment's public attribute of that name or, for a method, its result."""
-        numbers, wait = self._ids(ids), Wait(timeout)
+        argument, wait = (text("name", name), arguments, keywords), Wait(timeout)
+        requests = [Request(number, CALL, argument) for number in self._ids(ids)]
+        calls = self._ledger.calls
         register_spaces()
-        self._await_servers(numbers, wait)
-        argument = text("name", name), arguments, keywords
-        tickets = self._request([(number, CALL, argument) for number in numbers], wait)
+
+        def silent() -> list[int]:
+            return [request.id for request in requests if calls[request] is None]
 
         def describe(elapsed: str) -> str:
-            silent = [self._under_way[t].id for t in tickets if t in self._under_way]
-            return f"environments {listing(silent)} of {self._title} have not answered in {elapsed}"
+            which = listing(silent())
+            return f"environments {which} of {self._title} have not answered in {elapsed}"
 
+        calls.update(dict.fromkeys(requests))
         try:
+            self._request_once_served(requests, wait)
             for _ in wait.rounds(self._mail_signal(), describe):
                 with self._guard:
                     self._read_mail(Reading(), wait)
-                    if not any(ticket in self._under_way for ticket in tickets):
-                        break
-            replies = {n: self._results[ticket] for n, ticket in zip(numbers, tickets, strict=True)}
-            if failures := {n: result for n, (kind, result) in replies.items() if kind == FAILED}:
-                raise self._failure(failures)
-            return [result for _, result in replies.values()]
+                if not silent():
+                    break
         finally:
             with self._guard:
-                for ticket in tickets:
-                    self._under_way.pop(ticket, None)
-                    self._results.pop(ticket, None)
+                outcomes: dict[int, Any] = {request.id: calls.pop(request) for request in requests}
+        if failures := {n: each for n, each in outcomes.items() if isinstance(each, Failure)}:
+            raise self._failure(failures)
+        return [result for (result,) in outcomes.values()]
 
     def _ids(self, ids: Iterable[int] | None) -> list[int]:
         numbers = list(range(self._size)) if ids is None else integers("ids", ids)
@@ -230,135 +200,96 @@ class EnvPool(Correspondent):
             raise ValueError("an environment is named twice")
         return numbers
 
-    def _mail_signal(self) -> Any:
+    def _mail_signal(self) -> Signal:
         return self._signal("data", "mail:pool", counter="reader_wait_us")
 
-    def _start_crew(self, numbers: Iterable[int]) -> None:
-        for number in self._crew.start(set(numbers)) if self._crew else ():
-            self._write_off(number)
+    def _mark(self) -> dict[str, Any]:
+        return {"serial": self._serial, "is_pool": True, "roster": self._roster.version}
 
-    def _await_servers(self, numbers: list[int], wait: Wait) -> None:
+    def _start_servers(self, ids: Iterable[int]) -> None:
+        if self._crew is not None:
+            for share in self._crew.shares_of(ids):
+                self._roster.expect(share, self._crew.start(share))
+
+    def _request_once_served(self, requests: list[Request], wait: Wait) -> None:
+        numbers, roster = [request.id for request in requests], self._roster
+
         def describe(elapsed: str) -> str:
-            absent = listing([number for number in numbers if number not in self._servers])
+            absent = listing(roster.unserved(numbers))
             return f"nobody serves environments {absent} of {self._title} after {elapsed}"
 
         with self._guard:
+            self._mail_signal().ring()  # look now, lest a successor's arrival be missed
             self._read_mail(Reading(), wait)
-            for number in numbers:  # a reset makes up for a failure that is still unreported
-                if number in self._reset_on or number in self._servers:
-                    self._failures.pop(number, None)
-            self._raise_failures(numbers)
-            self._start_crew(number for number in numbers if number not in self._servers)
+            self._start_servers(roster.vacant(numbers))
         for _ in wait.rounds(self._mail_signal(), describe):
             with self._guard:
                 self._read_mail(Reading(), wait)
-                self._raise_failures(numbers)
-                if all(number in self._servers for number in numbers):
+                self._raise_failures(roster.vacant(numbers))
+                if not roster.unserved(numbers):
+                    resets = [request.id for request in requests if request.kind == RESET]
+                    if unreported := self._ledger.take_failures(resets):
+                        log.warning("%s\nIt is being reset.", self._failure(unreported))
+                    self._request(requests, wait)
                     return
 
-    def _request(self, requests: list[tuple[int, int, Any]], wait: Wait) -> list[int]:
-        """One message for each server. Returns the requests' tickets."""
-        with self._guard:
-            messages, sent = defaultdict(list), {}
-            for number, kind, argument in requests:
-                if number not in self._servers:
-                    raise self._failure({number: "its server has left"})
-                ticket, server = next(self._tickets), self._servers[number]
-                messages[server].append((number, ticket, kind, argument))
-                sent[ticket] = _Request(number, server, kind)
-            frames = {server: self._encode(message) for server, message in messages.items()}
-            stepped = {ticket: request for ticket, request in sent.items() if request.kind != CALL}
-            for request in stepped.values():  # until it is known that the request has gone out
-                self._under_way.pop(self._stepping.pop(request.id, -1), None)
-                self._steps.pop(request.id, None)
-                self._reset_on.pop(request.id, None)
-            self._post(frames, wait)
-            self._under_way.update(sent)
-            for ticket, request in stepped.items():
-                self._stepping[request.id], self._reset_on[request.id] = ticket, request.server
-            return list(sent)
+    def _request(self, requests: list[Request], wait: Wait) -> None:
+        """One message for each server, all in one round trip. The caller holds the guard."""
+        by_server = defaultdict(list)
+        for request in requests:
+            by_server[self._roster.seats[request.id]].append(request)
+        letters = [
+            (server, b"%s.%d" % (self._ticket_stem, next(self._ticket_counts)), self._frame(asked))
+            for server, asked in by_server.items()
+        ]
+        self._ledger.forget(requests)
+        self._post(letters, wait)
+        for server, ticket, _ in letters:
+            self._ledger.posted(ticket, server, by_server[server])
+
+    def _frame(self, requests: list[Request]) -> Frame:
+        try:
+            return self._encode(pack_requests(requests))
+        except CodecError:
+            for request in requests:  # for an error that names the environment
+                self._encode(request.argument, f"environment {request.id}")
+            raise
 
     def _read_mail(self, how: Reading, wait: Wait) -> None:
-        ended = self._crew.ended() if self._crew else {}
+        crew, roster, signal = self._crew, self._roster, self._mail_signal()
+        ended = crew.ended() if crew else {}
         if ended:  # what a server had to say before its end comes first
-            self._mail_signal().ring()
-        mail = self._collect(self._mail_signal(), how, wait, self._roster_version)
-        if mail is None:
+            signal.ring()
+        if (mail := self._collect(signal, how, wait)) is None:
             return
-        for message in mail.messages:
-            for reply in message.value if isinstance(message, Item) else ():
-                self._note_reply(*reply)
-        if mail.roster_version != self._roster_version:
-            self._roster_version = mail.roster_version
-            self._note_roster(fields_of(mail.roster))
-        for number, ending in ended.items():
-            if (
-                number in self._servers
-                or self._written_off.get(number) == self._last_seat(number) + "?"
-            ):
-                self._server_left(number, ending)
-        for message in mail.messages:
+        for ticket, message in zip(mail.tickets, mail.messages, strict=True):
             if not isinstance(message, Item):
-                raise message
+                self._ledger.unreadable(ticket, f"its reply cannot be read: {message}")
+            elif isinstance(message.value, str):
+                self._ledger.unreadable(ticket, message.value)
+            else:
+                self._ledger.answered(ticket, *unpack_replies(message.value))
+        departures = {}
+        if mail.roster_version != roster.version:
+            assert self._seat is not None
+            opened = int(self._seat.fields["opened"])
+            departures = roster.update(mail.roster_version, fields_of(mail.roster), opened)
+        for share, note in ended.items():
+            assert crew is not None
+            departures.update(roster.dismiss(share, note))
+            crew.discard(share)
+        if departures and (again := self._ledger.departed(departures, roster.seats)):
+            for request in again:  # one by one, as a message names an environment only once
+                self._request([request], wait)
 
-    def _last_seat(self, number: int) -> str:
-        return self._roster.get(number, "").partition(" ")[0]
+    def _raise_failures(self, ids: Iterable[int]) -> None:
+        if self._ledger.failures and (failures := self._ledger.take_failures(ids)):
+            raise self._failure(failures)
 
-    def _write_off(self, number: int) -> None:
-        """A server is being started for the environment, so news of the one before is no news."""
-        self._servers.pop(number, None)
-        self._written_off[number] = self._last_seat(number) + "?"
-
-    def _note_reply(self, number: int, ticket: int, kind: int, result: Any) -> None:
-        request = self._under_way.pop(ticket, None)
-        if request is None:
-            return
-        if request.kind == CALL:
-            self._results[ticket] = kind, result
-            return
-        del self._stepping[number]
-        if kind == FAILED:
-            self._failures[number] = result
-        else:
-            self._steps[number] = Step(number, *result, is_reset=kind == RESET)  # type: ignore[misc]
-
-    def _note_roster(self, roster: dict[str, str]) -> None:
-        opened = int(self._seated().fields["opened"])
-        for env, entry in roster.items():
-            number, (seat, _, ending) = int(env), entry.partition(" ")
-            if number >= self._size or self._roster.get(number) == entry:
-                continue
-            known = self._servers.get(number)
-            if known is not None and known != seat:
-                self._server_left(number, "another server has taken its place")
-            self._roster[number] = entry
-            if self._written_off.get(number, "").rstrip("?") == seat:
-                continue
-            ended_at, _, note = ending.partition(" ")
-            if not ending:
-                self._servers[number] = seat
-            elif known == seat or (int(ended_at) >= opened and note.startswith(("failed", "dead"))):
-                self._server_left(number, f"its server has ended as {note}")
-
-    def _server_left(self, number: int, note: str) -> None:
-        server = self._servers.pop(number, None)
-        self._written_off[number] = self._last_seat(number)
-        for ticket, request in list(self._under_way.items()):
-            if request.id == number and request.server == server:
-                self._note_reply(number, ticket, FAILED, note)
-        if server is None or number in self._reset_on:
-            self._failures[number] = note
-
-    def _raise_failures(self, numbers: list[int]) -> None:
-        if self._failures and (failed := [n for n in numbers if n in self._failures]):
-            for number in failed:
-                self._reset_on.pop(number, None)
-            raise self._failure({number: self._failures.pop(number) for number in failed})
-
-    def _failure(self, failures: dict[int, str]) -> WorkerFailed:
+    def _failure(self, failures: Mapping[int, Failure]) -> WorkerFailed:
         by_note = defaultdict(list)
-        for number, note in sorted(failures.items()):
-            by_note[note].append(number)
+        for number in sorted(failures):
+            by_note[failures[number].note].append(number)
         error = WorkerFailed(
             "\n".join(
                 f"environment {listing(numbers)} of {self._title} failed: {printable(note)}"
@@ -366,14 +297,37 @@ class EnvPool(Correspondent):
             )
         )
         error.ids = sorted(failures)
+        error.lost = [number for number in error.ids if failures[number].lost]
         return error
 
     def _take_back(self, result: Any) -> None:
         if isinstance(result, list) and all(isinstance(step, Step) for step in result):
             with self._guard:
-                self._steps = {step.id: step for step in result} | self._steps
+                ledger = self._ledger
+                current = {step.id: step for step in result if step.id not in ledger.due}
+                ledger.steps = current | ledger.steps
+
+    def _wind_down(self, wait: Wait) -> None:
+        if self._crew is not None:
+            left = wait.deadline - time.monotonic()
+            self._crew.stop(STOPPING_SECONDS if left == math.inf else left)
+        super()._wind_down(wait)
 
     def _abandon(self) -> None:
+        super()._abandon()
         if self._crew is not None:
             self._crew.stop()
-        super()._abandon()
+
+
+def _each_seed(seeds: _Seeds, ids: list[int]) -> list[int | None]:
+    if seeds is None:
+        return [None] * len(ids)
+    if isinstance(seeds, Mapping):
+        each = [seeds.get(number) for number in ids]
+    elif isinstance(seeds, Iterable):
+        each = list(seeds)
+    else:
+        each = [integer("seeds", seeds, 0, 2**63) + number for number in ids]
+    if len(each) != len(ids):
+        raise ValueError(f"there are {len(each)} seeds for {len(ids)} environments")
+    return [None if seed is None else integer("seeds", seed, 0, 2**64) for seed in each]

@@ -7,9 +7,11 @@ from typing import Any
 
 from rl_transport._arguments import integers
 from rl_transport._codec import Frame
-from rl_transport._envs.mail import CALL, FAILED, RESET, Correspondent
+from rl_transport._envs.mail import Correspondent
+from rl_transport._envs.messages import RESET, STEP, Request, pack_replies, unpack_requests
+from rl_transport._envs.roster import OUTSIDE
 from rl_transport._envs.spaces import register_spaces
-from rl_transport._errors import CodecError
+from rl_transport._errors import CodecError, TransportError
 from rl_transport._items import Item
 from rl_transport._payload.reader import Reading
 from rl_transport._run.link import traceback_of
@@ -31,47 +33,60 @@ def serve_env(
     and serving goes on. A later call for one of the same ids takes over; this one then raises
     `LeaseLost`.
     """
+    serve(run, make_env, ids, OUTSIDE, name=name, via=via)
+
+
+def serve(
+    run: Run, make_env: Callable[..., Any], ids: Iterable[int], tag: str, *, name: str, via: str
+) -> None:
     numbers = integers("ids", ids)
     if not numbers or len(set(numbers)) < len(numbers):
         raise ValueError("ids must hold at least one id and none twice")
-    try:
-        inspect.signature(make_env).bind()
-    except TypeError:
-        inspect.signature(make_env).bind(0)
-        takes_id = True
-    else:
-        takes_id = False
-    fields = {"role": "server", "ids": " ".join(map(str, numbers))}
+    wants_id = takes_id(make_env)
+    fields = {"role": "server", "ids": " ".join(map(str, numbers)), "tag": tag}
     with (
         _Server(run, name, {}, fields, reads=True, via=via) as server,
         contextlib.ExitStack() as made,
     ):
         envs = {}
         for number in numbers:
-            env = envs[number] = make_env(number) if takes_id else make_env()
+            env = envs[number] = make_env(number) if wants_id else make_env()
             if hasattr(env, "close"):
                 made.callback(env.close)
         register_spaces()
         server.serve(envs)
 
 
-def _perform(env: Any, kind: int, argument: Any) -> Any:
-    if kind == RESET:
-        observation, info = env.reset(**argument)
+def takes_id(make_env: Callable[..., Any]) -> bool:
+    if callable(make_env):
+        try:
+            signature = inspect.signature(make_env)
+        except ValueError:  # a class from an extension module may have none
+            return False
+        for arguments in ((), (0,)):
+            with contextlib.suppress(TypeError):
+                signature.bind(*arguments)
+                return bool(arguments)
+    raise TypeError(f"make_env must be a function of the id or of nothing, not {make_env!r}")
+
+
+def _perform(env: Any, request: Request) -> tuple[Any, ...]:
+    if request.kind == STEP:
+        observation, reward, terminated, truncated, info = env.step(request.argument)
+        return observation, reward, terminated, truncated, info
+    if request.kind == RESET:
+        observation, info = env.reset(**request.argument)
         return observation, 0.0, False, False, info
-    if kind == CALL:
-        name, arguments, keywords = argument
-        if name.startswith("_"):
-            raise AttributeError(f"{name!r} is private")
-        found = (
-            env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
-        )
-        return found(*arguments, **keywords) if callable(found) else found
-    observation, reward, terminated, truncated, info = env.step(argument)
-    return observation, reward, terminated, truncated, info
+    name, arguments, keywords = request.argument
+    if name.startswith("_"):
+        raise AttributeError(f"{name!r} is private")
+    found = env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    return (found(*arguments, **keywords) if callable(found) else found,)
 
 
 class _Server(Correspondent):
+    _latest = (b"", 0)
+
     def serve(self, envs: Mapping[int, Any]) -> None:
         def describe(elapsed: str) -> str:
             return f"no pool has asked anything of {self._title} for {elapsed}"
@@ -80,29 +95,40 @@ class _Server(Correspondent):
             seat, wait = self._seated(), Wait(None)
             signal = self._signal("data", f"mail:{seat.member.id}", counter="server_wait_us")
             for _ in wait.rounds(signal, describe):
-                if (mail := self._collect(signal, Reading(), wait, None)) is None:
+                if (mail := self._collect(signal, Reading(), wait)) is None:
                     continue
                 if mail.finished_at >= int(seat.fields["opened"]):
                     return
-                for message in mail.messages:
-                    if not isinstance(message, Item):
-                        raise message
-                    self._post({"pool": self._answer(envs, message.value)}, wait)
+                for ticket, message in zip(mail.tickets, mail.messages, strict=True):
+                    if self._is_in_order(ticket):
+                        self._post([("pool", ticket, self._answer(envs, message))], wait)
                 if mail.messages or seat is not self._seat:
                     break
 
-    def _answer(self, envs: Mapping[int, Any], requests: list[Any]) -> Frame:
-        replies = []
-        for number, ticket, kind, argument in requests:
+    def _is_in_order(self, ticket: bytes) -> bool:
+        """A step whose `send` has raised may yet arrive, after the reset that made up for it."""
+        pool, _, count = ticket.partition(b".")
+        if pool == self._latest[0] and int(count) <= self._latest[1]:
+            return False
+        self._latest = pool, int(count)
+        return True
+
+    def _answer(self, envs: Mapping[int, Any], message: Item | TransportError) -> Frame:
+        """The replies, or a text that says why there can be none."""
+        if not isinstance(message, Item):
+            return self._encode(f"its server cannot read the request: {message}")
+        results, failures = {}, {}
+        for request in unpack_requests(message.value):
             try:
-                replies.append((number, ticket, kind, _perform(envs[number], kind, argument)))
+                results[request.id] = _perform(envs[request.id], request)
             except Exception as error:
-                replies.append((number, ticket, FAILED, traceback_of(error)))
+                failures[request.id] = traceback_of(error)
         with contextlib.suppress(CodecError):
-            return self._encode(replies)
-        for index, (number, ticket, _, result) in enumerate(replies):
+            return self._encode(pack_replies(list(results.values()), failures))
+        for number, result in list(results.items()):
             try:
                 self._encode(result)
             except CodecError as error:
-                replies[index] = number, ticket, FAILED, traceback_of(error)
-        return self._encode(replies)
+                failures[number] = f"its reply cannot travel: {error}"
+                del results[number]
+        return self._encode(pack_replies(list(results.values()), failures))

@@ -2,9 +2,10 @@
 -- its seat; the pool's is called "pool".
 
 local STATE = OBJECT .. 'state'
--- environment -> its server's seat, or "<seat> <when it ended> <how, and its traceback>"
+-- environment -> "<its server's seat> <tag>", and once that has ended " <when> <how, and traceback>"
 local ROSTER = OBJECT .. 'roster'
-local function mailbox(owner) return OBJECT .. 'mail:' .. owner end -- of "serial size payload record"
+-- A list of "serial size payload ticket record".
+local function mailbox(owner) return OBJECT .. 'mail:' .. owner end
 
 -- Frees the messages up to a serial. Returns the later ones.
 local function sort_mail(owner, serial, outcome)
@@ -37,13 +38,15 @@ function hooks.on_left(id, seat)
     if seat.state == 'closed' and call('HGET', STATE, 'pool') == id then
       sort_mail('pool', math.huge, 'dropped_discarded')
       call('HSET', STATE, 'finished_at', seat.ended, 'pool', '')
+      call('UNLINK', ROSTER) -- its servers are about to end, so the next pool must not count on them
     end
     return false
   end
   sort_mail(id, math.huge, 'dropped_discarded')
+  local entry = id .. ' ' .. seat.tag
   for env in string.gmatch(seat.ids, '%d+') do
-    if call('HGET', ROSTER, env) == id then
-      call('HSET', ROSTER, env, id .. ' ' .. seat.ended .. ' ' .. seat.state .. '\n' .. seat.error)
+    if call('HGET', ROSTER, env) == entry then
+      call('HSET', ROSTER, env, entry .. ' ' .. seat.ended .. ' ' .. seat.state .. '\n' .. seat.error)
     end
   end
   roster_changed()
@@ -54,7 +57,9 @@ end
 function hooks.on_open(seat, previous)
   local holders = {}
   if seat.role == 'pool' then holders[1] = call('HGET', STATE, 'pool') or nil end
-  for env in string.gmatch(seat.ids or '', '%d+') do holders[#holders + 1] = call('HGET', ROSTER, env) or nil end
+  for env in string.gmatch(seat.ids or '', '%d+') do
+    holders[#holders + 1] = string.match(call('HGET', ROSTER, env) or '', '^%S+')
+  end
   for _, holder in ipairs(holders) do
     if previous ~= '' and is_open(holder) then return {'unseated'} end
   end
@@ -65,7 +70,7 @@ function hooks.on_open(seat, previous)
     if previous == '' then sort_mail('pool', math.huge, 'dropped_discarded') end
     call('HSET', STATE, 'pool', ME)
   else
-    for env in string.gmatch(seat.ids, '%d+') do call('HSET', ROSTER, env, ME) end
+    for env in string.gmatch(seat.ids, '%d+') do call('HSET', ROSTER, env, ME .. ' ' .. seat.tag) end
     roster_changed()
   end
 end

@@ -1,0 +1,103 @@
+"""What a pool has asked of its environments, and what has come of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rl_transport._envs.messages import CALL, RESET, STEP, Request
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """What environment `id` returned. After a reset, the reward is 0 and `is_reset` is true."""
+
+    id: int
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: Any
+    is_reset: bool = False
+
+
+class Failure(NamedTuple):
+    note: str
+    lost: bool = False
+    """Whether the server has gone."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.running: set[int] = set()
+        """Environments that have been reset, and have not been reported as failed since."""
+        self.due: dict[int, Request] = {}
+        """For each environment, the one step or reset whose reply is still wanted."""
+        self.steps: dict[int, Step] = {}
+        self.failures: dict[int, Failure] = {}
+        self.calls: dict[Request, tuple[Any, ...] | Failure | None] = {}
+        """The calls that somebody waits for, and their outcomes."""
+        self._posted: dict[bytes, tuple[str, list[Request]]] = {}
+
+    def forget(self, requests: Iterable[Request]) -> None:
+        """These are about to be posted. Should that raise, nobody knows if they will be applied."""
+        for request in requests:
+            if request.kind != CALL:
+                self.running.discard(request.id)
+                self.due.pop(request.id, None)
+                self.steps.pop(request.id, None)
+                self.failures.pop(request.id, None)
+
+    def posted(self, ticket: bytes, server: str, requests: list[Request]) -> None:
+        self._posted[ticket] = server, requests
+        for request in requests:
+            if request.kind != CALL:
+                self.running.add(request.id)
+                self.due[request.id] = request
+
+    def answered(
+        self, ticket: bytes, results: Sequence[tuple[Any, ...]], failures: Mapping[int, str]
+    ) -> None:
+        rows = iter(results)
+        for request in self._posted.pop(ticket, ("", []))[1]:
+            note = failures.get(request.id)
+            self._settle(request, next(rows) if note is None else Failure(note))
+
+    def unreadable(self, ticket: bytes, note: str) -> None:
+        for request in self._posted.pop(ticket, ("", []))[1]:
+            self._settle(request, Failure(note))
+
+    def departed(self, notes: Mapping[int, str], seats: Mapping[int, str]) -> list[Request]:
+        """These environments have lost their servers. Returns what to ask of their successors."""
+        again = []
+        for ticket, (server, requests) in list(self._posted.items()):
+            if requests[0].id in notes and seats.get(requests[0].id) != server:
+                del self._posted[ticket]
+                for request in filter(self._is_wanted, requests):
+                    if request.kind != STEP and request.id in seats:
+                        again.append(request)
+                    else:
+                        note = notes.get(request.id, notes[requests[0].id])
+                        self._settle(request, Failure(note, lost=True))
+        for number, note in notes.items():
+            if number in self.running or number not in seats:
+                self.failures.setdefault(number, Failure(note, lost=True))
+        return again
+
+    def take_failures(self, ids: Iterable[int]) -> dict[int, Failure]:
+        taken = {n: self.failures.pop(n) for n in list(ids) if n in self.failures}
+        self.running.difference_update(taken)
+        return taken
+
+    def _is_wanted(self, request: Request) -> bool:
+        return self.due.get(request.id) is request or request in self.calls
+
+    def _settle(self, request: Request, outcome: tuple[Any, ...] | Failure) -> None:
+        number = request.id
+        if self.due.get(number) is request:
+            del self.due[number]
+            if isinstance(outcome, Failure):
+                self.failures[number] = outcome
+            else:
+                self.steps[number] = Step(number, *outcome, request.kind == RESET)  # type: ignore[call-arg]
+        elif request in self.calls:
+            self.calls[request] = outcome

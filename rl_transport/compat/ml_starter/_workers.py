@@ -1,0 +1,230 @@
+"""The workers. An asynchronous one is an `EnvPool` of one, so it also works outside a pool."""
+
+import abc
+import copy
+import dataclasses
+import functools
+import logging
+import uuid
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import numpy as np
+
+import rl_transport as rt
+from rl_transport.compat._site import Installation
+
+State = TypeVar("State")
+Action = TypeVar("Action")
+Mode = Literal["thread", "process"]
+
+
+_log = logging.getLogger(__name__)
+installation = Installation()
+
+
+class Terminated(str):
+    """Equal to "terminated". `state` is the last state, or None if the worker has died."""
+
+    state: Any = None
+
+    @classmethod
+    def at(cls, state: Any) -> "Terminated":
+        marker = cls("terminated")
+        marker.state = state
+        return marker
+
+
+@dataclasses.dataclass(frozen=True)
+class Verbatim:
+    """An action that goes to `step` even if it is "reset" or "close"."""
+
+    action: Any
+
+
+def cast_worker_mode(m: str) -> Mode:
+    if m not in ("thread", "process"):
+        raise ValueError(f"mode must be 'thread' or 'process', not {m!r}")
+    return cast(Mode, m)
+
+
+def serve(env: Any, name: str) -> None:
+    """Run `env` for `AsyncEnvironmentWorker.attach(name)`, until that worker is cleaned up."""
+    make_env = functools.partial(_GymnasiumStyle, env)
+    rt.serve_env(installation.current().connect(), make_env, [0], name=f"ml-starter/{name}")
+
+
+class _GymnasiumStyle:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def reset(self, seed: int | None) -> tuple[Any, bool]:
+        """The info says whether the episode is over already."""
+        state = self._env.reset(seed)
+        return state, bool(self._env.terminated(state))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, None]:
+        state = self._env.step(action)
+        return state, 0.0, bool(self._env.terminated(state)), False, None
+
+
+def says(action: Any, word: str) -> bool:
+    return isinstance(action, str) and action == word
+
+
+def _plain(action: Any) -> Any:
+    return action.action if isinstance(action, Verbatim) else action
+
+
+class BaseEnvironmentWorker(abc.ABC, Generic[State, Action]):
+    seed: int | None = 1337
+    _stream: int | None = None
+    """Which sequence of seeds is this worker's: its rank, or else its place in its pool."""
+    _resets = 0
+
+    @abc.abstractmethod
+    def send_action(self, action: Action | Verbatim | str) -> None: ...
+
+    @abc.abstractmethod
+    def get_state(self) -> State | Terminated: ...
+
+    @abc.abstractmethod
+    def cleanup(self) -> None: ...
+
+    def _next_seed(self) -> int | None:
+        if self.seed is None:
+            return None
+        self._resets += 1
+        entropy = [self.seed, self._stream or 0, self._resets]
+        return int(np.random.default_rng(entropy).integers(2**31))
+
+
+class SyncEnvironmentWorker(BaseEnvironmentWorker[State, Action]):
+    """Steps inside `send_action`, and needs no server."""
+
+    def __init__(self, env: Any, seed: int | None = 1337) -> None:
+        self.env = env
+        self.seed = seed
+        self.state: Any = None
+        self._has_state = False
+
+    @classmethod
+    def from_environment(
+        cls, env: Any, num_workers: int
+    ) -> "list[SyncEnvironmentWorker[State, Action]]":
+        workers = [cls(copy.deepcopy(env)) for _ in range(num_workers)]
+        number_workers(workers)
+        return workers
+
+    def send_action(self, action: Action | Verbatim | str) -> None:
+        if says(action, "close"):
+            raise ValueError("a synchronous worker cannot be closed")
+        if says(action, "reset"):
+            state = self.env.reset(self._next_seed())
+        else:
+            state = self.env.step(_plain(action))
+        self.state = Terminated.at(state) if self.env.terminated(state) else state
+        self._has_state = True
+
+    def get_state(self) -> State | Terminated:
+        if not self._has_state:
+            raise RuntimeError("the environment has not been reset")
+        return cast(State, self.state)
+
+    def cleanup(self) -> None:
+        pass
+
+
+class AsyncEnvironmentWorker(BaseEnvironmentWorker[State, Action]):
+    """Steps in a thread or a process. `manager` and `daemon` have no effect."""
+
+    def __init__(
+        self,
+        env: Any,
+        manager: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int | None = 1337,
+        cleanup_time: float = 5.0,
+        mode: Mode = "process",
+        daemon: bool = True,
+    ) -> None:
+        self._open(
+            uuid.uuid4().hex,
+            seed,
+            make_env=functools.partial(_GymnasiumStyle, env),
+            **{"threads" if cast_worker_mode(mode) == "thread" else "processes": 1},
+        )
+        self._stream, self.cleanup_time = rank, cleanup_time
+        self.rank, self.world_size = rank or 0, world_size or 1
+
+    def _open(self, name: str, seed: int | None, **options: Any) -> None:
+        self.seed, self.cleanup_time, self.rank, self.world_size = seed, 5.0, 0, 1
+        run = installation.current().connect()
+        self._pool = rt.EnvPool(run, 1, name=f"ml-starter/{name}", **options)
+        self._unread: deque[Any] = deque()
+        self._is_due = self._has_just_died = False
+
+    @classmethod
+    def from_environment(
+        cls, env: Any, num_workers: int
+    ) -> "list[AsyncEnvironmentWorker[State, Action]]":
+        return [cls(env, rank=rank, world_size=num_workers) for rank in range(num_workers)]
+
+    @classmethod
+    def attach(cls, name: str, seed: int | None = 1337) -> "AsyncEnvironmentWorker[State, Action]":
+        """A worker whose environment runs wherever `serve` is called with that name."""
+        worker = cls.__new__(cls)
+        worker._open(name, seed)
+        return worker
+
+    def send_action(self, action: Action | Verbatim | str) -> None:
+        if says(action, "close"):
+            self.cleanup()
+            return
+        if says(action, "reset"):
+            self._unread.clear()
+            send = functools.partial(self._pool.reset, seeds=[self._next_seed()])
+        else:
+            if self._is_due:
+                self._unread.append(self._receive())
+            send = functools.partial(self._pool.send, {0: _plain(action)})
+        self._is_due = True
+        try:
+            send()
+        except BaseException as error:
+            self._is_due = False
+            self._unread.append(self._survive(error))
+
+    def get_state(self) -> State | Terminated:
+        return cast(State, self._unread.popleft() if self._unread else self._receive())
+
+    def cleanup(self) -> None:
+        self._unread.clear()
+        self._pool.close(self.cleanup_time)
+
+    def _receive(self) -> Any:
+        try:
+            (step,) = self._pool.receive()
+        except rt.WorkerFailed as error:
+            self._is_due = False
+            return self._survive(error)
+        self._is_due = False
+        self._has_just_died &= step.is_reset
+        ended = step.info if step.is_reset else step.terminated
+        return Terminated.at(step.observation) if ended else step.observation
+
+    def _survive(self, error: BaseException) -> Terminated:
+        """A death ends the episode. A second one with no step in between would likely recur."""
+        if not (isinstance(error, rt.WorkerFailed) and error.lost) or self._has_just_died:
+            raise error
+        self._has_just_died = True
+        _log.warning("worker %s has lost its episode: %s", self._stream or 0, error)
+        return Terminated.at(None)
+
+
+def number_workers(workers: Sequence[Any]) -> None:
+    for place, worker in enumerate(workers):
+        if isinstance(worker, BaseEnvironmentWorker) and worker._stream is None:
+            worker._stream = place
