@@ -37,7 +37,7 @@ FETCH = EPISODES.repeatable(
 )
 MISSING = EPISODES.repeatable("missing", "#give_up")
 REQUEST = EPISODES.repeatable("request", "#again")
-FREE = EPISODES.repeatable("free", "round outcome")
+FREE = EPISODES.once("free", "round outcome")
 REJECT = EPISODES.repeatable("reject", "number record outcome")
 RESTART = EPISODES.once("restart", "#at")
 FINISH = EPISODES.repeatable("finish")

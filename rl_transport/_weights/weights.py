@@ -24,7 +24,7 @@ from rl_transport._weights.fill import fill
 _WEIGHTS = Kind("weights", __package__, PAYLOADS, lua(__package__, "versions"))
 _PUBLISH = _WEIGHTS.once("publish", "audience", grows=True, details="write_details")
 _PIN = _WEIGHTS.repeatable("pin", "read #after #min_version")
-_UNPIN = _WEIGHTS.repeatable("unpin", "read serial has outcome")
+_UNPIN = _WEIGHTS.once("unpin", "read serial has outcome")
 
 
 class Weights(Writer, Reader):

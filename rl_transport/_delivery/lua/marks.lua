@@ -21,8 +21,9 @@ local MARKS = OBJECT .. 'marks'
 local RESTING = OBJECT .. 'resting' -- marked by every group, and stored for a KEPT or DEAD mark
 local KEPT, DEAD = 'kept', 'dropped_dead_lettered'
 
+local read_ahead = {} -- until an item's marks change
 local function marks_of(id)
-  local class, listed = string.match(call('HGET', MARKS, id) or 'items', '^(%S+)(.*)$')
+  local class, listed = string.match(read_ahead[id] or call('HGET', MARKS, id) or 'items', '^(%S+)(.*)$')
   local marks = {}
   for group, mark in string.gmatch(listed, ' ([^=]+)=(%S+)') do marks[group] = mark end
   return marks, class
@@ -31,8 +32,9 @@ end
 local function tally(id, class, sign, stored)
   count(class, sign)
   if not stored then return end
-  if class ~= DEAD then count('bytes', sign * stock.size(id)) end
-  if class ~= 'items' then count(class == DEAD and 'dead_letter_bytes' or 'kept_bytes', sign * stock.size(id)) end
+  local bytes = sign * stock.size(id)
+  if class ~= DEAD then count('bytes', bytes) end
+  if class ~= 'items' then count(class == DEAD and 'dead_letter_bytes' or 'kept_bytes', bytes) end
 end
 
 -- Stores an item's marks, moves it to the counter that they call for, and frees it if it is done.
@@ -48,11 +50,12 @@ local function reclassify(id, marks, before)
       class = mark
     end
   end
+  read_ahead[id] = nil
   if #stock.groups() == 0 then class, stays = 'items', true end
   if class ~= before or not stays then
     tally(id, before, -1, true)
     tally(id, class, 1, stays)
-    call(stays and class ~= 'items' and 'SADD' or 'SREM', RESTING, id)
+    if stays and class ~= 'items' then call('SADD', RESTING, id) elseif before ~= 'items' then call('SREM', RESTING, id) end
   end
   if stays and listed ~= '' then call('HSET', MARKS, id, class .. listed) else call('HDEL', MARKS, id) end
   if not stays then stock.remove({id}) end
@@ -78,6 +81,7 @@ local function discard(id, outcome)
   local _, class = marks_of(id)
   tally(id, class, -1, true)
   count(class == 'items' and outcome or class, 1)
+  read_ahead[id] = nil
   call('HDEL', MARKS, id)
   call('SREM', RESTING, id)
   stock.remove({id})
@@ -88,8 +92,12 @@ local function unsettled(group, ids)
   ids = stock.present(ids)
   if call('EXISTS', MARKS) == 0 then return ids end
   local found = {}
-  for _, id in ipairs(ids) do
-    if (marks_of(id)[group] or KEPT) == KEPT then found[#found + 1] = id end
+  for i, listed in ipairs(in_pieces('HMGET', MARKS, ids)) do
+    local id = ids[i]
+    read_ahead[id] = listed or 'items'
+    if not string.find(read_ahead[id], ' ' .. group .. '=', 1, true) or marks_of(id)[group] == KEPT then
+      found[#found + 1] = id
+    end
   end
   return found
 end

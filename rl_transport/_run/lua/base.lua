@@ -24,7 +24,7 @@ local MEMBER = member_of(ME)
 local function int(number) return string.format('%d', number) end
 
 -- Padded numbers sort as text.
-local function pad(number) return string.format('%015d', tonumber(number)) end
+local function pad(number) return string.format('%015d', number) end
 
 local microseconds
 local function now()

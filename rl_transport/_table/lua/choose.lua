@@ -3,6 +3,7 @@
 
 local function first_units(stage, whole, most)
   local units = {}
+  save_waiting()
   for _, padded in ipairs(call('ZRANGE', (whole and whole_groups or waiting_rows)(stage), 0, most - 1)) do
     local unit = {}
     for _, id in ipairs(whole and rows_of('g' .. padded) or {int(tonumber(padded))}) do

@@ -1,7 +1,7 @@
 -- Drops every row, lease and metric, and a finish. Every row number handed out so far is spent.
 
 clear_all()
-loaded, changed, tallied = {}, {}, {}
+loaded, changed, tallied, queued = {}, {}, {}, {}
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)
 remember('has_rows', nil)

@@ -72,7 +72,22 @@ local function rows_in(stage, status)
   return tallied[field] or recall(field)
 end
 local function add_rows(stage, status, amount)
-  if status ~= DONE then tallied[(status or 'u') .. ' ' .. stage] = rows_in(stage, status) + amount end
+  if status == DONE then return end
+  local field = (status or 'u') .. ' ' .. stage
+  tallied[field] = (tallied[field] or recall(field)) + amount
+end
+
+local queued = {} -- stage -> row -> its new score among the waiting, or false
+local function save_waiting()
+  for stage, rows in pairs(queued) do
+    local joining, leaving = {}, {}
+    for id, score in pairs(rows) do
+      if score then joining[#joining + 1], joining[#joining + 2] = score, pad(id) else leaving[#leaving + 1] = pad(id) end
+    end
+    in_pieces('ZADD', waiting_rows(stage), joining)
+    in_pieces('ZREM', waiting_rows(stage), leaving)
+  end
+  queued = {}
 end
 
 local function set_status(id, stage, status)
@@ -82,8 +97,10 @@ local function set_status(id, stage, status)
   row.stages[stage], changed[id], changed[name], grown[stage] = status, true, true, true
   add_rows(stage, before, -1)
   add_rows(stage, status, 1)
-  if before == WAITING then call('ZREM', waiting_rows(stage), pad(id)) end
-  if status == WAITING then call('ZADD', waiting_rows(stage), int(-row.age), pad(id)) end
+  if before == WAITING or status == WAITING then
+    queued[stage] = queued[stage] or {}
+    queued[stage][id] = status == WAITING and (row.age == 0 and '0' or int(-row.age))
+  end
   local absent, waiting = group.absent[stage] or limit('group_size'), group.waiting[stage] or 0
   local was_whole = absent == 0 and waiting > 0
   absent = absent - (IS_ABSENT[before or 'u'] or 0) + (IS_ABSENT[status or 'u'] or 0)
@@ -188,6 +205,19 @@ function stock.size(id)
   return bytes
 end
 
+local removed = {}
+local function save_removed()
+  table.sort(removed)
+  local first = removed[1]
+  for i, number in ipairs(removed) do
+    if removed[i + 1] ~= number + 1 then
+      mark_freed(first, number)
+      first = removed[i + 1]
+    end
+  end
+  removed = {}
+end
+
 function stock.remove(ids)
   local bytes = 0
   for _, id in ipairs(ids) do
@@ -195,7 +225,7 @@ function stock.remove(ids)
     local group = entry(name)
     for _, stage in ipairs(stock.groups()) do set_status(id, stage, DONE) end
     bytes = bytes + delete_entry(id)
-    mark_freed(tonumber(id), tonumber(id))
+    removed[#removed + 1] = tonumber(id)
     group.living, changed[name] = group.living - 1, true
     if group.living == 0 then count('bytes', -delete_entry(name)) end
   end
@@ -275,6 +305,8 @@ function hooks.conclude()
   in_pieces('HDEL', ROWS, deleted)
   for field, rows in pairs(tallied) do remember(field, rows) end
   changed, tallied = {}, {}
+  save_waiting()
+  save_removed()
   free_sources()
   conclude_leases()
 end
