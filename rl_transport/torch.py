@@ -10,6 +10,7 @@ import operator
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -43,7 +44,7 @@ def _as_tensors(value: Any, device: torch.device | None) -> Any:
         return getattr(value, "_make", type(value))(_as_tensors(part, device) for part in value)
     if isinstance(value, Mapping):
         parts = {key: _as_tensors(part, device) for key, part in value.items()}
-        return type(value)(parts) if hasattr(value, "move_to_end") else parts
+        return OrderedDict(parts) if isinstance(value, OrderedDict) else parts
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
