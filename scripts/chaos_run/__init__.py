@@ -1,0 +1,1 @@
+"""The fault test behind scripts/chaos."""

@@ -1,0 +1,53 @@
+"""What the drained run says of itself, and what it leaves behind."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import rl_transport as rt
+from scripts.chaos_run.client import Client
+from scripts.chaos_run.crew import RUN, Clock
+from scripts.chaos_run.history import History
+from scripts.chaos_run.roles import open_objects, publish, read_weights
+from scripts.chaos_run.server import Server
+
+T = TypeVar("T")
+
+_SWEEP_SECONDS = 20.0
+_HOLDS_SOMETHING = re.compile(
+    r":chunk:|:holds:|:(payloads|areas|garbage|doomed|leases|marks|facts|index|pins|limbo|reads)$"
+)
+
+
+def _once_gone(clock: Clock, find: Callable[[], list[T]]) -> list[T]:
+    limit = clock.now + _SWEEP_SECONDS
+    while (found := find()) and clock.now < limit:
+        for _ in range(10):
+            clock.tick()
+    return found
+
+
+def audit(server: Server, shm: Path, client: Client, clock: Clock, history: History) -> None:
+    def keys() -> list[str]:
+        return [key.decode() for key in server.client.scan_iter(count=1000)]
+
+    def files() -> list[str]:
+        return [path.name for path in shm.iterdir()]
+
+    def others_alive() -> list[dict[str, object]]:
+        return [member for member in run.status()["members"] if member["state"] == "alive"][1:]
+
+    with rt.connect(server.url, RUN) as run:
+        if _once_gone(clock, others_alive):
+            history.hangs.append("a member whose process has ended still counts as alive")
+        handles = open_objects(run)
+        read_weights(client, handles["weights"])
+        for _ in range(2):  # small versions take the place of those that have payloads
+            publish(client, handles["weights"], 1)
+        history.stats = {stream: handle.stats() for stream, handle in handles.items()}
+    with rt.connect(server.url, RUN) as run:  # a member that holds nothing itself
+        left = _once_gone(clock, lambda: [*filter(_HOLDS_SOMETHING.search, keys()), *files()])
+        history.leftovers += [f"after draining: {name}" for name in left]
+        run.delete()
+    history.leftovers += [f"after delete: {name}" for name in keys() + files()]

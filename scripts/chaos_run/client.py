@@ -1,0 +1,194 @@
+"""What all clients share: making items, and journalling each call with its outcome."""
+
+import contextlib
+import itertools
+import random
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+import rl_transport as rt
+from scripts.chaos_run.history import OK, REFUSED, UNKNOWN, Journal
+
+T = TypeVar("T")
+
+TRAFFIC, STOPPING, DRAINING = range(3)
+EXPECTED = (rt.Unavailable, rt.Timeout, rt.Full, rt.LeaseLost, rt.WorkerFailed)
+"""What faults may cause. Any other error is a finding."""
+VIAS = ("inline", "redis", "shm", "auto")
+
+
+class Board(NamedTuple):
+    """Memory shared with the supervisor. It has no lock that a killed client could keep."""
+
+    phase: Any
+    successes: Any
+    items: Any
+
+
+class Piece(NamedTuple):
+    id: int
+    checksum: int
+    value: Any
+
+
+def checksum(*values: Any) -> int:
+    total = 0
+    for _, data in values:
+        total = zlib.crc32(data, total)
+    return total
+
+
+def verdict(error: Exception) -> dict[str, str]:
+    """Only `Unavailable` leaves it open whether a call has taken effect."""
+    outcome = UNKNOWN if isinstance(error, rt.Unavailable) else REFUSED
+    return {"outcome": outcome, "error": type(error).__name__}
+
+
+def patiently(action: Callable[[], T]) -> T:
+    while True:
+        with contextlib.suppress(rt.Unavailable):
+            return action()
+        time.sleep(0.05)
+
+
+class Client:
+    def __init__(self, journal: Journal, board: Board, slot: int, life: int, seed: int) -> None:
+        self.journal = journal
+        self.random = random.Random(f"{seed} {life}")
+        self._board = board
+        self._slot = slot
+        self._ids = itertools.count(life * 10**8)
+
+    @property
+    def phase(self) -> int:
+        return int(self._board.phase.value)
+
+    def rounds(self, pause: float) -> Iterator[None]:
+        """A writer's turns, `pause` apart on average."""
+        while self.phase == TRAFFIC:
+            yield
+            self.work(pause)
+
+    def until_empty(self, handle: Any) -> Iterator[None]:
+        """A reader's turns."""
+        while self.phase != DRAINING or patiently(handle.stats)["items"]:
+            yield
+
+    def work(self, seconds: float) -> None:
+        time.sleep(self.random.uniform(0, 2 * seconds))
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def pieces(self, count: int, via: str) -> list[Piece]:
+        """Mostly tiny. Some are too large for a record, and a few take more than one chunk."""
+        made = []
+        for _ in range(count):
+            luck = self.random.random()
+            size = 24 if luck > 0.01 else 9000
+            if luck < 0.00003 and via != "inline":
+                size = 1_100_000
+            data: Any = self.random.randbytes(size)
+            value: list[Any] = [
+                self.new_id(),
+                data if size < 100 else np.frombuffer(data, np.uint8),
+            ]
+            made.append(Piece(value[0], checksum(value), value))
+        return made
+
+    def offer(self, stream: str, pieces: Sequence[Piece]) -> None:
+        ids, sums = [piece.id for piece in pieces], [piece.checksum for piece in pieces]
+        self.journal.attempt("write", stream, ids=ids, sums=sums)
+
+    def write(
+        self, stream: str, pieces: Sequence[Piece], store: Callable[[list[Any]], Any]
+    ) -> bool:
+        """`store` gets the values, and returns their keys if it knows them."""
+        self.offer(stream, pieces)
+        try:
+            keys = store([piece.value for piece in pieces])
+        except EXPECTED as error:
+            stored = len(pieces) - len(error.unconfirmed) if error.unconfirmed else 0
+            self.journal.outcome(**verdict(error), stored=stored)
+            return False
+        self._written(len(pieces), keys if isinstance(keys, list) else [])
+        return True
+
+    def write_later(
+        self, stream: str, pieces: Sequence[Piece], store: Callable[[Any], Any], handle: Any
+    ) -> None:
+        """`store` writes one value with confirm=False."""
+        self.offer(stream, pieces)
+        keys, failure = [], None
+        try:
+            for piece in pieces:
+                keys.append(store(piece.value))
+        except EXPECTED as error:
+            failure = error
+        try:
+            handle.flush()
+        except EXPECTED as error:
+            failure = error
+        known = keys if isinstance(handle, rt.RolloutPublisher) else []
+        if failure is None:
+            self._written(len(pieces), known)
+        else:
+            stored = len(keys) - len(failure.unconfirmed)
+            self.journal.outcome(**verdict(failure), stored=stored, keys=known)
+
+    def _written(self, count: int, keys: list[int]) -> None:
+        self.journal.outcome(OK, keys=keys)
+        self._board.items[self._slot] += count
+        self.succeeded()
+
+    def succeeded(self) -> None:
+        self._board.successes[self._slot] += 1
+
+    def read(
+        self,
+        stream: str,
+        take: Callable[[], rt.Batch],
+        cells: Callable[[Any], Sequence[Any]] = lambda value: [value],
+        asked: int = 0,
+    ) -> tuple[rt.Batch, list[int]] | None:
+        """Works on the batch before summing it, so that views have time to go wrong."""
+        self.journal.attempt("read", stream, asked=asked)
+        try:
+            batch = take()
+        except EXPECTED as error:
+            self.journal.outcome(**verdict(error))
+            self.work(0.05)
+            return None
+        if stream != "replay":  # whose items are used up already
+            self.work(0.04)
+        rows = [cells(item.value) for item in batch]
+        ids, sums = [row[-1][0] for row in rows], [checksum(*row) for row in rows]
+        vias = Counter(item.via for item in batch)
+        self.journal.outcome(OK, ids=ids, sums=sums, keys=batch.keys, vias=vias)
+        self.succeeded()
+        return batch, ids
+
+    def settle(self, stream: str, batch: rt.Batch, ids: list[int]) -> None:
+        if self.random.random() < 0.03:
+            patiently(batch.release)
+            return
+        while True:
+            self.journal.attempt("ack", stream, ids=ids)
+            try:
+                batch.ack()
+            except (rt.Unavailable, rt.LeaseLost) as error:
+                self.journal.outcome(**verdict(error))
+                if isinstance(error, rt.LeaseLost):
+                    return
+                time.sleep(0.05)
+            else:
+                self.journal.outcome(OK)
+                return
+
+    def how(self) -> dict[str, Any]:
+        return {"timeout": 2, "copy": self.random.random() < 0.7}

@@ -1,0 +1,157 @@
+"""The faults, their seeded order, and their healing. Only those that have landed are counted."""
+
+import contextlib
+import os
+import random
+import signal
+from collections import Counter
+from collections.abc import Callable, Generator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from scripts.chaos_run.crew import HEARTBEAT_SECONDS, Clock, Crew, Post
+from scripts.chaos_run.server import MAXMEMORY, Server
+from tests.proxy import AFTER, BEFORE, LATE, Proxy
+
+Fault = Generator[float, None, Any]
+"""Yields the seconds for which it lasts until its next step. Returns False if it has missed."""
+
+_PACE_SECONDS = 0.15
+_BALLAST = "ballast"
+_TARGETS: tuple[Callable[[list[bytes]], bool], ...] = (
+    lambda command: True,
+    lambda command: command[0] in (b"SET", b"MGET"),
+    lambda command: command[0] == b"EVALSHA",
+    # Heartbeats are most of the traffic. These are scripts that must not run twice.
+    lambda command: command[0] == b"EVALSHA" and command[7] != b"",
+    lambda command: command[0] == b"EVALSHA" and command[7] != b"" and len(command) > 20,
+)
+
+
+class Faults:
+    """The seed fixes the order of the kinds. Whom they meet also depends on timing."""
+
+    def __init__(
+        self, seed: int, clock: Clock, crew: Crew, server: Server, proxy: Proxy, tmpfs: Path | None
+    ) -> None:
+        self._order, self._random = random.Random(seed), random.Random(f"{seed} targets")
+        self._clock, self._crew, self._server, self._proxy = clock, crew, server, proxy
+        self._tmpfs = tmpfs
+        self._kinds: dict[str, tuple[Callable[[], Fault], int]] = {
+            "client killed": (self._kill, 6),
+            "client paused": (self._pause, 4),
+            "cut before a command": (partial(self._cut, BEFORE), 4),
+            "cut after a command": (partial(self._cut, AFTER), 6),
+            "command delivered late": (self._delay, 2),
+            "Redis killed": (self._restart, 1),
+            "scripts flushed": (self._flush_scripts, 2),
+            "Redis filled": (self._fill_redis, 1),
+            "shared memory filled": (self._fill_shm, 2 if tmpfs else 0),
+        }
+        self.landed = Counter(dict.fromkeys(self._kinds, 0))
+        self._deck: list[str] = []
+        self._lasting: list[tuple[float, str, Fault]] = []
+        self._cuts: list[tuple[str, Callable[[list[bytes]], bool]]] = []
+        self._next_at = 0.0
+        proxy.rule = self._rule
+
+    @property
+    def healed(self) -> bool:
+        return not self._lasting
+
+    def strike(self) -> None:
+        if self._clock.now < self._next_at or not self._crew.busy() or not self._server.answers():
+            return
+        if not self._deck:
+            self._deck = [kind for kind, (_, n) in self._kinds.items() for _ in range(n)]
+            self._order.shuffle(self._deck)
+        kind = self._deck.pop()
+        self._next_at = self._clock.now + self._order.uniform(0, 2 * _PACE_SECONDS)
+        overlaps = any(kind == other for _, other, _ in self._lasting)
+        if not overlaps or kind.startswith(("client", "cut")):
+            self._step(kind, self._kinds[kind][0]())
+
+    def go_on(self) -> None:
+        for lasting in [each for each in self._lasting if each[0] <= self._clock.now]:
+            self._lasting.remove(lasting)
+            self._step(*lasting[1:])
+
+    def _step(self, kind: str, fault: Fault) -> None:
+        try:
+            self._lasting.append((self._clock.now + next(fault), kind, fault))
+        except StopIteration as end:
+            self.landed[kind] += end.value is not False
+
+    def _victim(self) -> Post:
+        posts = self._crew.busy()
+        return self._random.choices(posts, [1 + post.role.holds_leases for post in posts])[0]
+
+    def _server_back(self) -> Fault:
+        while not self._server.answers():
+            yield 0.05
+
+    def _kill(self) -> Fault:
+        self._crew.kill(post := self._victim())
+        yield self._random.choice([0, 0, 0.5, 1.5 * HEARTBEAT_SECONDS])
+        self._crew.start(post)
+
+    def _pause(self) -> Fault:
+        post = self._victim()
+        post.paused = True
+        post.signal(signal.SIGSTOP)
+        yield HEARTBEAT_SECONDS * self._random.uniform(1.2, 2)
+        post.signal(signal.SIGCONT)
+        post.paused = False
+
+    def _rule(self, command: list[bytes]) -> str | None:
+        for cut in list(self._cuts):
+            if cut[1](command):
+                with contextlib.suppress(ValueError):  # withdrawn just now
+                    self._cuts.remove(cut)
+                    return cut[0]
+        return None
+
+    def _cut(self, where: str, targets: slice = slice(None)) -> Fault:
+        cut = (where, partial(self._random.choice(_TARGETS[targets])))  # equal to no other cut
+        self._cuts.append(cut)
+        yield 1.0
+        try:
+            self._cuts.remove(cut)
+        except ValueError:
+            return True
+        return False
+
+    def _delay(self) -> Fault:
+        landed = yield from self._cut(LATE, slice(2, None))
+        yield from self._server_back()
+        self._proxy.deliver_late()
+        return landed
+
+    def _restart(self) -> Fault:
+        self._server.kill()
+        yield self._random.choice([0, 0, 0.5, 1.25 * HEARTBEAT_SECONDS])
+        self._server.start()
+        yield from self._server_back()
+
+    def _flush_scripts(self) -> Fault:
+        self._server.client.script_flush()
+        yield 0
+
+    def _fill_redis(self) -> Fault:
+        self._server.client.setrange(_BALLAST, MAXMEMORY, b"x")
+        yield self._random.uniform(0.2, 1.0)
+        yield from self._server_back()
+        self._server.client.delete(_BALLAST)
+
+    def _fill_shm(self) -> Fault:
+        assert self._tmpfs is not None
+        path = self._tmpfs / _BALLAST
+        with path.open("wb") as file:
+            for _ in range(self._random.randint(3, 15)):  # takes what clients free meanwhile too
+                room = os.statvfs(self._tmpfs)
+                size = os.fstat(file.fileno()).st_size
+                with contextlib.suppress(OSError):
+                    os.posix_fallocate(file.fileno(), size, room.f_bavail * room.f_frsize)
+                yield 0.1
+        path.unlink()

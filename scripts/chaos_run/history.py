@@ -1,0 +1,92 @@
+"""What each client attempted and what came of it, in a file that outlasts the client."""
+
+import json
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+OK, REFUSED, UNKNOWN = "ok", "refused", "unknown"
+
+
+@dataclass
+class Call:
+    """A write, read or ack. One whose client was killed in the middle stays `UNKNOWN`."""
+
+    client: str
+    op: str
+    stream: str
+    ids: list[int] = field(default_factory=list)
+    sums: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    """What the object calls the first so many of `ids`."""
+    outcome: str = UNKNOWN
+    stored: int = 0
+    """How many of the first `ids` a write has confirmed although it raised."""
+    asked: int = 0
+    parts: list[int] = field(default_factory=list)
+    """The identity that each layer of a set of weights bears."""
+    vias: dict[str, int] = field(default_factory=dict)
+    error: str = ""
+    started: float = 0.0
+    ended: float = 0.0
+
+
+@dataclass
+class Note:
+    """A line of the library's log, or the traceback of a client that crashed."""
+
+    client: str
+    level: str
+    text: str
+    at: float = 0.0
+
+
+@dataclass
+class History:
+    calls: list[Call] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    faults: dict[str, int] = field(default_factory=dict)
+    hangs: list[str] = field(default_factory=list)
+    stats: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By stream, after draining."""
+    leftovers: list[str] = field(default_factory=list)
+
+
+class Journal(logging.Handler):
+    """Each line is one unbuffered write, so a kill loses nothing that the client has acted on."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def _line(self, **fields: Any) -> None:
+        os.write(self._file, json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+
+    def attempt(self, op: str, stream: str, **fields: Any) -> None:
+        self._line(op=op, stream=stream, started=time.monotonic(), **fields)
+
+    def outcome(self, outcome: str, **fields: Any) -> None:
+        """Of the latest attempt or, with `calls`, of that many."""
+        self._line(outcome=outcome, ended=time.monotonic(), **fields)
+
+    def note(self, level: str, text: str) -> None:
+        self._line(level=level, text=text, at=time.monotonic())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(record.levelname, self.format(record))
+
+
+def read_journals(directory: Path, history: History) -> None:
+    for path in sorted(directory.glob("*.jsonl")):
+        for line in path.read_text().split("\n")[:-1]:  # a kill may have cut the last one short
+            fields = json.loads(line)
+            if "op" in fields:
+                history.calls.append(Call(path.stem, **fields))
+            elif "outcome" in fields:
+                for call in history.calls[-fields.pop("calls", 1) :]:
+                    vars(call).update(fields)
+            else:
+                history.notes.append(Note(path.stem, **fields))

@@ -1,0 +1,33 @@
+"""The figures of a run, for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from scripts.chaos_run.checker import REJOINED, Finding, streams_of
+from scripts.chaos_run.history import History
+
+_MOST_FINDINGS = 30
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items()) or "none"
+
+
+def report(history: History, findings: list[Finding], seconds: float) -> Iterator[str]:
+    yield f"{sum(history.faults.values()):,} faults in {seconds:.0f} s: {_listed(history.faults)}"
+    total = 0
+    for stream in streams_of(history):
+        vias = sum((Counter(read.vias) for read in stream.reads), Counter[str]())
+        yield (
+            f"  {stream.name:<10}{len(stream.confirmed):>10,} confirmed, "
+            f"{len(stream.confirmed - stream.seen):,} of them never read; "
+            f"{len(stream.doubtful):,} in doubt. Read via {_listed(dict(sorted(vias.items())))}"
+        )
+        total += 0 if stream.name == "scores" else len(stream.confirmed)  # a row counts once
+    yield f"{total:,} confirmed items"
+    errors = Counter(call.error for call in history.calls if call.error)
+    rejoined = sum(REJOINED in note.text for note in history.notes)
+    yield f"Clients rejoined {rejoined} times, and met {_listed(dict(errors.most_common()))}"
+    for finding in findings[:_MOST_FINDINGS]:
+        yield f"{finding.kind.upper()} in {finding.where}: {finding.detail}"
+    yield f"{len(findings)} findings" if findings else "Nothing found"

@@ -1,0 +1,39 @@
+"""Takes a safeguard out of the Lua that this process sends, to show that the checker notices."""
+
+import functools
+from pathlib import Path
+
+import rl_transport
+from rl_transport._server.script import Script
+
+EDITS = {
+    "repeat-guard": {
+        "if tonumber(last) > tonumber(serial) then": "if false then",
+        "if last ~= serial then": "if true then",
+    },
+    "owner-check": {
+        "call('SISMEMBER', holds(holder), number) == 1 and ": "",
+        "  return {'lost'}\nend": "  return {'ok'}\nend",
+        "if number ~= '-' and not lease then return {'lost', 0} end": "",
+    },
+}
+
+
+def unmatched(safeguard: str) -> list[str]:
+    """The passages to edit that the library does not have."""
+    lua = "\n".join(path.read_text() for path in Path(rl_transport.__path__[0]).rglob("*.lua"))
+    return [old for old in EDITS[safeguard] if old not in lua]
+
+
+def take_out(safeguard: str) -> None:
+    """Call it before any script has been used."""
+    intact = vars(Script)["source"].func
+
+    @functools.cache
+    def source(script: Script) -> bytes:
+        text: str = intact(script).decode()
+        for old, new in EDITS[safeguard].items():
+            text = text.replace(old, new)
+        return text.encode()
+
+    Script.source = property(source)  # type: ignore[assignment, method-assign]
