@@ -1,0 +1,75 @@
+"""Writes that wait for a replica or for the disk."""
+
+import os
+import signal
+
+import pytest
+
+import rl_transport as rt
+from tests.faults.objects import OBJECTS, Queue
+from tests.payload.tools import episode, number_in
+from tests.support import eventually
+
+
+@pytest.fixture
+def replicated(start_redis):
+    primary = start_redis("--repl-diskless-sync-delay", 0)
+    replica = start_redis("--replicaof", "127.0.0.1", primary.port)
+    eventually(lambda: replica.client.info("replication")["master_link_status"] == "up")
+    return primary, replica
+
+
+def can_wait_for_disk(server):
+    version = server.client.info("server")["redis_version"]
+    return tuple(map(int, version.split(".")[:2])) >= (7, 2)
+
+
+def test_a_write_is_confirmed_only_once_the_replica_has_it(replicated, join, background):
+    primary, replica = replicated
+    run = join(primary.url, confirm_replicas=1)
+    writers = [kind(run) for kind in OBJECTS]
+    os.kill(replica.process.pid, signal.SIGSTOP)
+    writes = [background(each.write, 0, episode(7)) for each in writers]
+    eventually(lambda: primary.client.info("clients")["blocked_clients"] == len(OBJECTS))
+    assert not any(write.done() for write in writes)
+    os.kill(replica.process.pid, signal.SIGCONT)
+    for write in writes:
+        write.result()
+    primary.kill()
+    replica.client.replicaof("no", "one")
+    readers = [kind(join(replica.url)) for kind in OBJECTS]
+    assert [number_in(each.read(0)) for each in readers] == [7] * len(OBJECTS)
+    primary.start()  # or closing would wait for it
+
+
+def test_too_few_replicas_are_named_and_the_write_is_stored_once(replicated, join):
+    primary, _ = replicated
+    queue = Queue(join(primary.url, confirm_replicas=2, reconnect_timeout=0.5))
+    with pytest.raises(rt.Unavailable, match="reached 1 of 2 replicas"):
+        queue.write(0, "in doubt")
+    assert queue.handle.stats()["produced"] == 1
+
+
+def test_a_write_waits_for_the_disk_or_an_old_server_is_refused(start_redis, join, background):
+    server = start_redis("--appendonly", "yes", "--appendfsync", "no")
+    if not can_wait_for_disk(server):
+        with pytest.raises(rt.Unavailable, match=r"needs Redis 7\.2.*appendfsync always"):
+            join(server.url, confirm_disk=True)
+        return
+    run = join(server.url, confirm_disk=True)
+    writes = [background(kind(run).write, 0, episode(7)) for kind in OBJECTS]
+    eventually(lambda: server.client.info("clients")["blocked_clients"] == len(OBJECTS))
+    assert not any(write.done() for write in writes)
+    server.client.config_set("appendfsync", "always")
+    for write in writes:
+        write.result()
+    server.kill()
+    server.start()
+    assert [number_in(kind(run).read(0)) for kind in OBJECTS] == [7] * len(OBJECTS)
+
+
+def test_a_server_without_an_append_only_file_is_refused(start_redis, join):
+    server = start_redis()
+    cause = "appendonly yes" if can_wait_for_disk(server) else r"Redis 7\.2"
+    with pytest.raises(rt.Unavailable, match=cause):
+        join(server.url, confirm_disk=True)
