@@ -14,7 +14,7 @@ BLOCK = re.compile(r"^ *```python\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTAL
 
 
 def programs():
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
         for index, block in enumerate(BLOCK.findall(page.read_text()), 1):
             yield pytest.param(textwrap.dedent(block), id=f"{page.name}-{index}")
 
