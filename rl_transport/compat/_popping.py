@@ -54,9 +54,6 @@ class InUse:
         atexit.register(self._at_exit)
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=20)
 
-    def __len__(self) -> int:
-        return len(self._batches)
-
     def add(self, batch: rt.Batch) -> None:
         self._batches.append(batch)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import rl_transport as rt
 from rl_transport.compat._host import patch
-from rl_transport.compat._popping import SLICE_SECONDS, InUse, on_thread, shared
+from rl_transport.compat._popping import on_thread, shared
 from rl_transport.compat._remote import Remotable, RemoteHandle, local
 from rl_transport.compat._site import Installation, Site
+from rl_transport.compat._verl_channel import NAME, Channel
 
 __all__ = ["MessageQueue", "MessageQueueClient", "install"]
 
-_NAME = "verl"
 
 _installation = Installation()
 _budget: dict[str, Any] = {}
@@ -44,61 +44,6 @@ def install(
     )
 
 
-class _Channel:
-    """One process's handles on the queue, and the samples that its trainer is working on."""
-
-    def __init__(self, run: rt.Run) -> None:
-        self._run = run
-        self._in_use = InUse()
-        self._dropped_before_wait: int | None = None
-        self.knows_versions = False
-        self.samples = rt.Queue(
-            run, _NAME, when_full="drop_oldest", max_attempts=None, groups=["default"]
-        )
-
-    @functools.cached_property
-    def validations(self) -> rt.Queue:
-        return rt.Queue(self._run, f"{_NAME}/validations")
-
-    @functools.cached_property
-    def versions(self) -> rt.Weights:
-        return rt.Weights(self._run, f"{_NAME}/version", via="redis")
-
-    def put(self, sample: Any, version: int | None) -> bool:
-        self.knows_versions |= version is not None
-        if sample is None:
-            self.samples.finish()
-            return True
-        return not self.samples.put(sample, version=version)
-
-    def begin_get(self, samples_per_step: int) -> None:
-        """A trainer that asks for more than one step's samples has finished that step."""
-        self._dropped_before_wait = None
-        if len(self._in_use) >= samples_per_step:
-            self._in_use.acknowledge()
-
-    def take(self, *, wait: bool) -> rt.Batch:
-        """The next sample, or an empty batch if there is none yet. Raises `Finished` at the end."""
-        if not wait:
-            return self.samples.get(at_least=0)
-        try:
-            return self.samples.get(timeout=SLICE_SECONDS)
-        except rt.Timeout:
-            dropped = self.samples.stats()["dropped_overflow"]
-        if self._dropped_before_wait not in (None, dropped):
-            self._in_use.acknowledge()  # these fill the byte budget, so nothing new gets in
-        self._dropped_before_wait = dropped
-        return rt.Batch([])
-
-    def deliver(self, batch: rt.Batch) -> tuple[Any, int]:
-        self._in_use.add(batch)
-        return batch[0].value, batch.remaining or 0
-
-    def end(self) -> tuple[None, int]:
-        self._in_use.acknowledge()
-        return None, 0
-
-
 class _Methods:
     """What the queue and its client have in common. It holds no connection, so it pickles."""
 
@@ -108,11 +53,13 @@ class _Methods:
     _staleness_threshold: float | None
 
     @property
-    def _channel(self) -> _Channel:
-        return shared(_Channel, self._site.connect())
+    def _channel(self) -> Channel:
+        return shared(Channel, self._site.connect())
 
     async def put_sample(self, sample: Any, param_version: int | None = None) -> bool:
         """Append a sample, or end the stream with None. False means that a sample was dropped."""
+        if type(sample) is bytes and param_version is None:
+            return await self._channel.put_with_others(sample)
         return self._channel.put(sample, param_version)
 
     def put_sample_sync(self, sample: Any, param_version: int | None = None) -> bool:
@@ -121,42 +68,43 @@ class _Methods:
     async def get_sample(self) -> tuple[Any, int]:
         """The oldest sample and how many are left, or `(None, 0)` once the stream has ended."""
         channel = self._channel
-        channel.begin_get(self._samples_per_step)
+        wanted = channel.begin_get(self._samples_per_step)
+        wait = functools.partial(channel.wait_and_take, wanted, self.max_queue_size)
         try:
-            batch = channel.take(wait=False)
-            while not batch:
-                batch = await on_thread(lambda: channel.take(wait=True), undo=rt.Batch.release)
+            while (found := channel.pop()) is None:
+                channel.keep(channel.take(wanted) or await on_thread(wait, undo=rt.Batch.release))
         except rt.Finished:
-            return channel.end()
-        return channel.deliver(batch)
+            return channel.last_answer()
+        return found
 
     def get_sample_sync(self) -> tuple[Any, int]:
         channel = self._channel
-        channel.begin_get(self._samples_per_step)
+        wanted = channel.begin_get(self._samples_per_step)
+        wait = functools.partial(channel.wait_and_take, wanted, self.max_queue_size)
         try:
-            while not (batch := channel.take(wait=True)):
-                pass
+            while (found := channel.pop()) is None:
+                channel.keep(channel.take(wanted) or wait())
         except rt.Finished:
-            return channel.end()
-        return channel.deliver(batch)
+            return channel.last_answer()
+        return found
 
     async def get_queue_size(self) -> int:
         return self.get_queue_size_sync()
 
     def get_queue_size_sync(self) -> int:
-        return int(self._channel.samples.stats()["depth"])
+        return self._channel.counts().waiting
 
     async def get_statistics(self) -> dict[str, Any]:
         return self.get_statistics_sync()
 
     def get_statistics_sync(self) -> dict[str, Any]:
         channel = self._channel
-        stats = channel.samples.stats()
-        statistics = {
-            "queue_size": stats["depth"],
-            "total_produced": stats["produced"],
-            "total_consumed": stats["consumed"] + stats["in_flight"],
-            "dropped_samples": stats["dropped_overflow"],
+        counts = channel.recent_counts(self.max_queue_size)
+        statistics: dict[str, Any] = {
+            "queue_size": counts.waiting,
+            "total_produced": counts.produced,
+            "total_consumed": counts.consumed,
+            "dropped_samples": counts.dropped,
             "max_queue_size": self.max_queue_size,
         }
         if channel.knows_versions:  # only older hosts do, so the others are spared a round trip
@@ -174,12 +122,11 @@ class _Methods:
 
     async def clear_queue(self) -> None:
         """Drop the samples, and open the stream again if it has ended."""
-        self._channel.end()
-        self._channel.samples.clear()
+        self._channel.clear()
 
     async def shutdown(self) -> None:
         """End the stream. What is queued can still be read."""
-        self._channel.samples.finish()
+        self._channel.put(None, None)
 
     async def get_memory_usage(self) -> dict[str, Any]:
         """The bytes are counted exactly, and include the samples that are in use."""
@@ -219,7 +166,7 @@ class MessageQueue(_Methods, Remotable):
         samples = self._channel.samples
         samples.configure(max_waiting=self.max_queue_size, **_budget)
         if samples.stats()["finished"]:  # or this launch's trainer would stop at once
-            samples.clear()
+            self._channel.clear()
 
 
 class MessageQueueClient(_Methods):
@@ -255,7 +202,7 @@ class MessageQueueClient(_Methods):
         queue.max_queue_size = _positive("max_queue_size", max_queue_size)
         queue._samples_per_step = _positive("samples_per_step", samples_per_step)
         queue._staleness_threshold = None
-        rt.Queue(queue._site.connect(), _NAME, max_waiting=queue.max_queue_size).close()
+        rt.Queue(queue._site.connect(), NAME, max_waiting=queue.max_queue_size).close()
         return cls(RemoteHandle(queue))
 
 

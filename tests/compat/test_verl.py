@@ -50,7 +50,7 @@ def test_samples_come_in_order_with_how_many_are_left(make):
 
 
 def test_a_full_queue_drops_its_oldest_and_samples_in_use_take_no_place(make):
-    client = make("2", stand_in_config(2, 2))
+    client = make("2")
     assert fill(client, 0, 1, 2) == [True, True, False]
     assert client.get_sample_sync() == (1, 1)
     assert fill(client, 3, 4) == [True, False]
@@ -62,6 +62,45 @@ def test_a_full_queue_drops_its_oldest_and_samples_in_use_take_no_place(make):
         "max_queue_size": 2,
     }
     assert client.get_sample_sync() == (3, 1)
+
+
+def test_concurrent_puts_keep_their_order_and_their_results(make):
+    client = make(3)
+
+    async def scenario(*samples):
+        return await asyncio.gather(*map(client.put_sample, samples), return_exceptions=True)
+
+    assert run(scenario(b"a", b"b", b"c", b"d", b"e", None)) == [True] * 3 + [False] * 2 + [True]
+    assert list(map(type, run(scenario(b"late", b"later")))) == [rt.Finished] * 2
+    assert list(iter(lambda: client.get_sample_sync()[0], None)) == [b"c", b"d", b"e"]
+
+
+def test_a_step_is_fetched_together_and_counted_one_by_one(make, join):
+    client = make(10, stand_in_config(2, 2))
+    fill(client, *range(6))
+    assert client.get_sample_sync() == (0, 5)
+    assert rt.Queue(join(), "verl").stats()["in_flight"] == 4
+    assert list(client.get_statistics_sync().values()) == [5, 6, 1, 0, 10]
+    assert [run(client.get_sample()) for _ in range(5)] == [(n, 5 - n) for n in range(1, 6)]
+
+
+def test_a_sample_does_not_wait_for_the_rest_of_its_step(make, background):
+    client = make(10, stand_in_config(2, 2))
+    waiting = background(client.get_sample_sync)
+    fill(client, b"alone")
+    assert waiting.result(30) == (b"alone", 0)
+
+
+def test_a_producers_statistics_have_its_own_puts_and_never_a_false_full(make, join, monkeypatch):
+    monkeypatch.setattr("rl_transport.compat._verl_channel._COUNTS_LAST_SECONDS", 3600)
+    client, elsewhere = make(3), rt.Queue(join(), "verl")
+    sizes = []
+    for number in range(4):
+        sizes.append(client.get_statistics_sync()["queue_size"])
+        fill(client, number)
+        elsewhere.get().ack()
+    assert sizes == [0, 1, 2, 0]
+    assert client.get_queue_size_sync() == 0
 
 
 @pytest.mark.parametrize("end", [lambda c: c.put_sample(sample=None), lambda c: c.shutdown()])
@@ -195,7 +234,7 @@ def consume(pipe, pickled, count, ending):
         raise RuntimeError("out of memory")
 
 
-@pytest.mark.parametrize(("ending", "first"), [("killed", 3), ("raises", 3), ("returns", 5)])
+@pytest.mark.parametrize(("ending", "first"), [("killed", 3), ("raises", 3), ("returns", 6)])
 def test_a_trainer_that_crashes_gives_back_its_unfinished_step(
     server, run_name, spawn, ending, first
 ):
@@ -203,8 +242,8 @@ def test_a_trainer_that_crashes_gives_back_its_unfinished_step(
         server.url, run_name, 10, samples_per_step=3, heartbeat_timeout=2
     )
     fill(client, *range(7))
-    trainer = spawn(consume, pickle.dumps(client), 5, ending)
-    assert trainer.receive() == [0, 1, 2, 3, 4]
+    trainer = spawn(consume, pickle.dumps(client), 6, ending)
+    assert trainer.receive() == list(range(6))
     trainer.kill() if ending == "killed" else trainer.join()
     eventually(lambda: client.get_queue_size_sync() == 7 - first)
     fill(client, None)
