@@ -98,8 +98,9 @@ class RolloutDataset(IterableDataset[Any]):
     the loop is left before that, the batch is released, and the prefetched one is put back.
 
     `collate` turns a list of values into one value, by default by stacking. A loop ends with its
-    source, or after `steps` batches. `timeout` counts from when the trainer asks for a batch.
-    `stage` is a table's, and other `options`, such as `group` or `ahead`, go to the source's read.
+    source, or after `steps` batches. `timeout` counts from when the trainer asks for a batch, or
+    for episodes from when its read begins. `stage` is a table's, and other `options`, such as
+    `group` or `ahead`, go to the source's read.
     """
 
     batch: rt.Batch | None = None
@@ -230,9 +231,7 @@ class RolloutDataset(IterableDataset[Any]):
                     if prepared is None or self._pass is not this_pass:
                         return
                     self.batch, self._read = prepared[0], None
-                    # A new iteration over episodes would start with those that the trainer holds.
-                    can_go_on = self._episodes or not isinstance(self._source, rt.TrainerFetcher)
-                    if self._prefetch and step != self._steps and can_go_on:
+                    if self._prefetch and step != self._steps:
                         self._read = _Read(self._prepare(None))
                 yield prepared[1]
                 with self._lock:
@@ -246,6 +245,9 @@ class RolloutDataset(IterableDataset[Any]):
 
     def _next(self, this_pass: object) -> _Prepared | None:
         """None at the end of the source, or if another thread has closed the dataset."""
+        # Episodes are never asked for twice: a new iteration would start with those that another
+        # rank still holds. So their iteration keeps the time itself.
+        may_repeat = not isinstance(self._source, rt.TrainerFetcher)
         was_ahead = self._read is not None
         timeout: float | None = None
         while True:
@@ -253,19 +255,19 @@ class RolloutDataset(IterableDataset[Any]):
                 if self._pass is not this_pass:
                     return None
                 read = self._read = self._read or _Read(self._prepare(timeout))
-            if read.wait(self._timeout if timeout is None else None):
+            if read.wait(self._timeout if may_repeat and timeout is None else None):
                 try:
                     return read.task.result()
                 except rt.Timeout as error:
-                    raise rt.Timeout(f"no batch has come in time. Just now: {error}") from None
+                    raise rt.Timeout(f"no batch has come in time. Last seen: {error}") from None
                 except rt.Finished as end:
                     self.remainder = end.remainder
-                    if not was_ahead or isinstance(self._source, rt.TrainerFetcher):
+                    if not (was_ahead and may_repeat):
                         return None
                     # Only a reader that holds nothing waits for what others may yet give back.
                     was_ahead = False
             else:  # one last look, whose outcome the ranks agree on
-                timeout, self._episodes = 0.0, None
+                timeout = 0.0
             with self._lock:
                 if self._read is read:
                     self._read = None
@@ -287,9 +289,8 @@ class RolloutDataset(IterableDataset[Any]):
             return await source.take(self._stage, self._size, **options)
         if isinstance(self._source, rt.ReplayBuffer):
             return await source.sample(self._size, **options)
-        episodes = self._episodes or source.batches(self._size, **options)
-        if timeout is None:
-            self._episodes = episodes
-        if (batch := await anext(episodes, None)) is None:
+        if self._episodes is None:
+            self._episodes = source.batches(self._size, timeout=self._timeout, **self._options)
+        if (batch := await anext(self._episodes, None)) is None:
             raise rt.Finished("there are no more episodes")
         return batch

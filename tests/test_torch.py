@@ -318,6 +318,17 @@ def test_ranks_stay_in_step_when_only_one_has_prefetched_at_a_break(join, kind):
     assert sorted(np.ravel(numbers(seen))) == list(range(12))
 
 
+@each_ranked
+def test_ranks_without_patience_still_get_disjoint_items(join, kind):
+    datasets = [
+        dataset_of(open_source(join(), kind, rank=rank, world_size=2), timeout=0, steps=4)
+        for rank in range(2)
+    ]
+    supply(join(), kind, range(16))
+    seen = [batch for batches in zip(*datasets, strict=True) for batch in batches]
+    assert sorted(np.ravel(numbers(seen))) == list(range(16))
+
+
 def test_a_loader_works_without_workers_and_says_why_not_with_them(join):
     queue = supply(join(), "queue", range(4))
     dataset = dataset_of(queue)
