@@ -160,7 +160,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             if step.info:
                 infos = self._add_info(infos, step.info, step.id)
         space = self.single_observation_space
-        batch = create_empty_array(space, self.num_envs, np.empty)
+        batch: Any = create_empty_array(space, self.num_envs, np.empty)
         observations = concatenate(space, self._observations, batch)
         self._in_step = True
         return steps, observations, infos

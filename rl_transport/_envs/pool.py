@@ -13,19 +13,30 @@ from typing import Any
 from rl_transport._arguments import integer, integers, text
 from rl_transport._codec import Frame
 from rl_transport._envs.crew import STOPPING_SECONDS, Crew
+from rl_transport._envs.doorbell import Doorbell
 from rl_transport._envs.ledger import Failure, Ledger, Step
-from rl_transport._envs.mail import MAX_ENVS, Correspondent
-from rl_transport._envs.messages import CALL, RESET, STEP, Request, pack_requests, unpack_replies
+from rl_transport._envs.mail import MAX_ENVS, POOL, Correspondent, News
+from rl_transport._envs.messages import (
+    CALL,
+    RESET,
+    STEP,
+    UNSEEDED,
+    Request,
+    pack_requests,
+    unpack_replies,
+)
 from rl_transport._envs.roster import Roster
 from rl_transport._envs.spaces import register_spaces
 from rl_transport._errors import CodecError, WorkerFailed
 from rl_transport._items import Item
 from rl_transport._payload.reader import Reading, reading
+from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import fields_of
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Wait
 from rl_transport._text import listing, log, printable
 
+_ROLL_CALL_SECONDS = 0.1
 _Seeds = int | Iterable[int | None] | Mapping[int, int | None] | None
 
 
@@ -36,6 +47,8 @@ class EnvPool(Correspondent):
     `threads`, and starts one that has died again at the next `reset`. One pool is open at a time:
     a newer one takes over.
     """
+
+    _wait_counter = "reader_wait_us"
 
     def __init__(
         self,
@@ -75,6 +88,8 @@ class EnvPool(Correspondent):
         self._guard = threading.RLock()
         self._roster = Roster(self._size, own_servers=False)
         self._ledger = Ledger()
+        self._doorbell: Doorbell | None = None
+        self._next_roll_call = 0.0
         self._ticket_stem = secrets.token_hex(6).encode()  # unlike that of an earlier pool
         self._ticket_counts = itertools.count(1)
 
@@ -109,11 +124,11 @@ class EnvPool(Correspondent):
         """Send each environment its action, and reset those in `reset`. Does not wait for them."""
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must map ids to actions, not be a {type(actions).__name__}")
-        numbers, wait = self._ids([*actions, *integers("reset", reset)]), Wait(timeout)
+        numbers, wait = self._ids([*actions, *reset]), Wait(timeout)
         requests = [
             Request(n, STEP, action) for n, action in zip(numbers, actions.values(), strict=False)
         ]
-        requests += [Request(number, RESET, {"seed": None}) for number in numbers[len(actions) :]]
+        requests += [Request(number, RESET, UNSEEDED) for number in numbers[len(actions) :]]
         self._seated(wait.deadline)
         with self._guard:
             ledger = self._ledger
@@ -146,7 +161,7 @@ class EnvPool(Correspondent):
                 f"environments {due} have yet to answer" if due else "no more have been asked for"
             )
 
-        for _ in wait.rounds(self._mail_signal(), describe):
+        for _ in wait.rounds(self._bell, describe):
             with self._guard:
                 self._read_mail(how, wait)
                 self._raise_failures(ledger.failures)
@@ -180,7 +195,7 @@ class EnvPool(Correspondent):
         calls.update(dict.fromkeys(requests))
         try:
             self._request_once_served(requests, wait)
-            for _ in wait.rounds(self._mail_signal(), describe):
+            for _ in wait.rounds(self._bell, describe):
                 with self._guard:
                     self._read_mail(Reading(), wait)
                 if not silent():
@@ -200,11 +215,15 @@ class EnvPool(Correspondent):
             raise ValueError("an environment is named twice")
         return numbers
 
-    def _mail_signal(self) -> Signal:
-        return self._signal("data", "mail:pool", counter="reader_wait_us")
+    @property
+    def _bell(self) -> Doorbell:
+        if self._doorbell is None:  # most forked children never need one
+            with self._guard:
+                self._doorbell = self._doorbell or self._open_doorbell(POOL)
+        return self._doorbell
 
-    def _mark(self) -> dict[str, Any]:
-        return {"serial": self._serial, "is_pool": True, "roster": self._roster.version}
+    def _owner(self, seat: Seat) -> str:
+        return POOL
 
     def _start_servers(self, ids: Iterable[int]) -> None:
         if self._crew is not None:
@@ -219,10 +238,10 @@ class EnvPool(Correspondent):
             return f"nobody serves environments {absent} of {self._title} after {elapsed}"
 
         with self._guard:
-            self._mail_signal().ring()  # look now, lest a successor's arrival be missed
+            self._bell.is_stale = True  # look now, lest a successor's arrival be missed
             self._read_mail(Reading(), wait)
             self._start_servers(roster.vacant(numbers))
-        for _ in wait.rounds(self._mail_signal(), describe):
+        for _ in wait.rounds(self._bell, describe):
             with self._guard:
                 self._read_mail(Reading(), wait)
                 self._raise_failures(roster.vacant(numbers))
@@ -256,31 +275,36 @@ class EnvPool(Correspondent):
             raise
 
     def _read_mail(self, how: Reading, wait: Wait) -> None:
-        crew, roster, signal = self._crew, self._roster, self._mail_signal()
-        ended = crew.ended() if crew else {}
-        if ended:  # what a server had to say before its end comes first
-            signal.ring()
-        if (mail := self._collect(signal, how, wait)) is None:
-            return
-        for ticket, message in zip(mail.tickets, mail.messages, strict=True):
+        self._seated(wait.deadline)
+        bell, ledger, ended = self._bell, self._ledger, {}
+        if self._crew and (bell.is_stale or time.monotonic() >= self._next_roll_call):
+            self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+            if ended := self._crew.ended():  # before the mail, which has a server's last words
+                bell.is_stale = True
+        messages, news = self._collect(bell, how, wait, self._roster.version)
+        for ticket, message in messages:
             if not isinstance(message, Item):
-                self._ledger.unreadable(ticket, f"its reply cannot be read: {message}")
+                ledger.unreadable(ticket, f"its reply cannot be read: {message}")
             elif isinstance(message.value, str):
-                self._ledger.unreadable(ticket, message.value)
+                ledger.unreadable(ticket, message.value)
             else:
-                self._ledger.answered(ticket, *unpack_replies(message.value))
-        departures = {}
-        if mail.roster_version != roster.version:
-            assert self._seat is not None
-            opened = int(self._seat.fields["opened"])
-            departures = roster.update(mail.roster_version, fields_of(mail.roster), opened)
+                ledger.answered(ticket, *unpack_replies(message.value))
+        has_changed = news is not None and (ended or news.roster_version != self._roster.version)
+        if messages or has_changed:
+            bell.wake()  # it may be what another thread waits for
+        if news is not None and has_changed:
+            self._follow_servers(news, ended, wait)
+
+    def _follow_servers(self, news: News, ended: Mapping[range, str], wait: Wait) -> None:
+        assert self._seat is not None
+        roster, opened = self._roster, int(self._seat.fields["opened"])
+        departures = roster.update(news.roster_version, fields_of(news.roster), opened)
         for share, note in ended.items():
-            assert crew is not None
+            assert self._crew is not None
             departures.update(roster.dismiss(share, note))
-            crew.discard(share)
-        if departures and (again := self._ledger.departed(departures, roster.seats)):
-            for request in again:  # one by one, as a message names an environment only once
-                self._request([request], wait)
+            self._crew.discard(share)
+        for request in self._ledger.departed(departures, roster.seats):
+            self._request([request], wait)  # one by one, as a message names an id only once
 
     def _raise_failures(self, ids: Iterable[int]) -> None:
         if self._ledger.failures and (failures := self._ledger.take_failures(ids)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_transport._arguments import integers
 from rl_transport._codec import Frame
-from rl_transport._envs.mail import Correspondent
+from rl_transport._envs.mail import POOL, Correspondent
 from rl_transport._envs.messages import RESET, STEP, Request, pack_replies, unpack_requests
 from rl_transport._envs.roster import OUTSIDE
 from rl_transport._envs.spaces import register_spaces
@@ -85,6 +85,7 @@ def _perform(env: Any, request: Request) -> tuple[Any, ...]:
 
 
 class _Server(Correspondent):
+    _wait_counter = "server_wait_us"
     _latest = (b"", 0)
 
     def serve(self, envs: Mapping[int, Any]) -> None:
@@ -92,18 +93,19 @@ class _Server(Correspondent):
             return f"no pool has asked anything of {self._title} for {elapsed}"
 
         while True:
-            seat, wait = self._seated(), Wait(None)
-            signal = self._signal("data", f"mail:{seat.member.id}", counter="server_wait_us")
-            for _ in wait.rounds(signal, describe):
-                if (mail := self._collect(signal, Reading(), wait)) is None:
-                    continue
-                if mail.finished_at >= int(seat.fields["opened"]):
-                    return
-                for ticket, message in zip(mail.tickets, mail.messages, strict=True):
-                    if self._is_in_order(ticket):
-                        self._post([("pool", ticket, self._answer(envs, message))], wait)
-                if mail.messages or seat is not self._seat:
-                    break
+            seat = self._seated()
+            bell, opened = self._open_doorbell(seat.id), int(seat.fields["opened"])
+            while seat is self._seat:
+                wait = Wait(None)
+                for _ in wait.rounds(bell, describe):
+                    messages, news = self._collect(bell, Reading(), wait)
+                    if news is not None and news.finished_at >= opened:
+                        return
+                    for ticket, message in messages:
+                        if self._is_in_order(ticket):
+                            self._post([(POOL, ticket, self._answer(envs, message))], wait)
+                    if messages or seat is not self._seat:
+                        break
 
     def _is_in_order(self, ticket: bytes) -> bool:
         """A step whose `send` has raised may yet arrive, after the reset that made up for it."""

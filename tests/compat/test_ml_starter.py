@@ -7,6 +7,7 @@ import queue
 import signal
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -250,7 +251,9 @@ def test_a_workers_process_ends(end):
         with pytest.raises(ValueError, match="cleaned up"):
             pool.get_state()
     else:
+        worker = weakref.ref(pool.workers[0])
         del pool
+        eventually(lambda: worker() is None)
         gc.collect()
     eventually(lambda: not is_running(pid))
 

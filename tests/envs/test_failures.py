@@ -31,6 +31,10 @@ def failure_of(call, *arguments, **keywords):
     return caught.value
 
 
+def produced(run):
+    return run.status()["objects"][0]["stats"]["produced"]
+
+
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not is_running(pid))
@@ -233,16 +237,35 @@ def test_a_new_pool_does_not_count_on_the_servers_of_a_closed_one(started, join,
 
 
 @pytest.mark.parametrize("where", [BEFORE, AFTER])
-@pytest.mark.parametrize("script", [POST, COLLECT], ids=["post", "collect"])
 @pytest.mark.parametrize("side", ["pool", "server"])
-def test_a_cut_call_applies_no_step_twice(proxy, started, join, background, side, script, where):
+def test_a_cut_call_applies_no_step_twice(proxy, started, join, background, side, where):
     background(rt.serve_env, join(proxy.url if side == "server" else None), Counter, [0, 1])
     pool = started(2, join(proxy.url if side == "pool" else None))
     for turn in range(3):
-        proxy.cut_once(where, calls(script))
+        proxy.cut_once(where, calls(POST))
         so_far = list(range(turn + 1))
         assert play(pool, {0: turn, 1: turn}) == {0: so_far, 1: so_far}
     assert proxy.cuts == 3 and pool.call("steps_ever") == [3, 3]
+
+
+@pytest.mark.parametrize("side", ["pool", "server"])
+def test_a_message_that_was_announced_during_an_outage_arrives(
+    proxy, started, join, background, gate, side
+):
+    direct = join()
+    background(rt.serve_env, join(proxy.url) if side == "server" else direct, Counter, [0])
+    pool = started(1, join(proxy.url) if side == "pool" else direct)
+    if side == "server":
+        proxy.go_down()
+    pool.send({0: str(gate)})
+    if side == "pool":
+        proxy.go_down()
+    gate.touch()
+    eventually(lambda: produced(direct) == (3 if side == "server" else 4))
+    proxy.cut_once(AFTER, calls(COLLECT))
+    proxy.come_up()
+    assert by_id(pool.receive(timeout=30)) == {0: [str(gate)]}
+    assert proxy.cuts == 1 and pool.call("steps_ever") == [1]
 
 
 def test_a_step_that_arrives_after_its_reset_is_not_applied(proxy, started, join, background):

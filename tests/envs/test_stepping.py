@@ -10,6 +10,7 @@ import torch
 
 import rl_transport as rt
 from rl_transport import aio
+from tests.cluster import Cluster
 from tests.envs.support import Counter, Echo, await_arrival, by_id, play, restart, serve
 
 
@@ -245,3 +246,24 @@ def test_a_wait_names_the_environments_that_nobody_serves(join, background):
     assert restart(pool, [1]) == {1: []}
     with pytest.raises(rt.Timeout, match="nobody serves environments 0, 2 of"):
         pool.reset(timeout=0.05)
+
+
+def test_calls_on_many_threads_each_get_their_own_answer(started, background):
+    pool = started(2, threads=2)
+
+    def ask(base):
+        return [pool.call("add", base + turn, ids=[1], timeout=30)[0] for turn in range(30)]
+
+    asked = {base: background(ask, base) for base in (100, 200, 300, 400)}
+    for base, answers in asked.items():
+        assert answers.result(60) == list(range(base + 1, base + 31))
+
+
+def test_stepping_goes_on_while_a_cluster_moves_the_run(started, join, run_name, tmp_path):
+    with Cluster(tmp_path) as cluster, join(cluster.url) as run:
+        pool = started(2, run, make_env=Echo, processes=2, via="redis")
+        for size in (1, 300_000):
+            pool.send({0: np.zeros(size), 1: np.ones(size)})
+            cluster.move_slot(f"rlt:{{{run_name}}}:run".encode())
+            replies = by_id(pool.receive(at_least=None, timeout=30))
+            assert (replies[0].sum(), replies[1].sum()) == (0, size)

@@ -53,6 +53,16 @@ function hooks.on_left(id, seat)
   return false
 end
 
+-- The servers that have a request, each with the time at which it was sent.
+function hooks.waits()
+  local waits = {}
+  for _, seat in ipairs(call('SMEMBERS', OBJECT .. 'seats')) do
+    local sent = string.match(call('LINDEX', mailbox(seat), 0) or '', '^%d+')
+    if sent then waits[#waits + 1] = {'for', 'reply', 'since', sent, 'ids', call('HGET', PREFIX .. 'seat:' .. seat, 'ids')} end
+  end
+  return waits
+end
+
 -- A newcomer takes over at once. One that was taken for dead comes back only if nobody has.
 function hooks.on_open(seat, previous)
   local holders = {}
