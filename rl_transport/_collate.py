@@ -184,6 +184,9 @@ def _as_arrays(leaves: Sequence[Any], path: _Path) -> list[Any] | None:
 
 
 def _stack_leaves(leaves: Sequence[Any], path: _Path) -> Any:
+    are_numbers = set(map(type, leaves)) == {np.ndarray} and leaves[0].dtype.kind in "biufc"
+    if are_numbers and len({(leaf.dtype, leaf.shape) for leaf in leaves}) == 1:
+        return np.array(leaves, leaves[0].dtype)  # several times faster than np.stack
     arrays = _as_arrays(leaves, path)
     if arrays is None:
         return list(leaves)

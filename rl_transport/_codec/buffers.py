@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-SMALLEST_POOLED = 2**17  # below this, the allocator reuses memory by itself
+SMALLEST_POOLED = 32 * 2**10
 MAX_IDLE_BYTES = 256 * 2**20
 MAX_IDLE_SECONDS = 10.0
 

@@ -17,6 +17,7 @@ from rl_transport._codec import frame as f
 from rl_transport._errors import CodecError, Damaged
 
 _CACHED_HEADER = 64 * 2**10
+_SPLIT_ABOVE = 2**20
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[(?!0)\w{1,12}\])?")
 _MAX_COLLISIONS = 1000
@@ -83,6 +84,7 @@ class _Plan:
         self._end += -self._end % f.SECTION_ALIGNMENT
         self._gpu_end = 0
         self._copied = 0
+        self._views: dict[_Builder, tuple[Any, Any, int]] = {}
         # msgpack makes room for each array's stated length at once. Skipping allocates nothing,
         # and proves that the elements are there.
         scanner = msgpack.Unpacker(max_buffer_size=len(header))
@@ -130,7 +132,15 @@ class _Plan:
         builders = self._nodes(values, depth)
         if kind is dict and set(map(type, keys)) <= _SCALARS:
             plain = list(zip(keys, builders, strict=True))
-            return lambda source: {key: build(source) for key, build in plain}
+            views = [(key, *self._views[build]) for key, build in plain if build in self._views]
+
+            def build_plain(source: _Source) -> Any:
+                if len(views) < len(plain) or source.shared or self.size > _SPLIT_ABOVE:
+                    return {key: build(source) for key, build in plain}
+                data, array = source.data, np.ndarray
+                return {key: array(shape, dtype, data, at) for key, shape, dtype, at in views}
+
+            return build_plain
         pairs = list(zip(key_builders, builders, strict=True))
 
         def build(source: _Source) -> Any:
@@ -163,13 +173,14 @@ class _Plan:
             array: Any = np.ndarray(shape, dtype, source.data, start)
             if source.shared:
                 array.flags.writeable = False
-            elif small and self.size > 2**20:
+            elif small and self.size > _SPLIT_ABOVE:
                 if dtype.names:  # as bytes, for a field can have countless empty elements
                     flat = np.ndarray(size, np.uint8, source.data, start)
                     return np.ndarray(shape, dtype, flat.copy())
                 return array.copy()
             return array
 
+        self._views[build] = shape, dtype, start
         return build
 
     def scalar(self, depth: int, dtype_node: Any, raw: Any) -> _Builder:

@@ -19,6 +19,8 @@ MAX_DEPTH = 100
 MAX_HEADER = 256 * 2**20
 MAX_FRAME = 64 * 2**30
 
+_JOINED_BELOW = 2**17  # where one copy of everything costs less than one for each part
+
 # A header node is a msgpack scalar, or an array that starts with one of these tags.
 LIST, TUPLE, DICT, ORDERED_DICT, PLAIN_LIST = range(5)
 ARRAY, SCALAR, TENSOR, PARAMETER = range(5, 9)
@@ -77,7 +79,7 @@ class Frame:
 
     def detach(self) -> None:
         """Copy what still belongs to the caller, who may then change it."""
-        if self.size < buffers.SMALLEST_POOLED and not self.gpu_parts:
+        if self.size < _JOINED_BELOW and not self.gpu_parts:
             self.parts = [b"".join(self.parts)]
             return
         self.parts = [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from rl_transport._errors import Timeout, TransportError
-from rl_transport._payload.carriers import Entry
+from rl_transport._payload.carriers import Entry, front
 from rl_transport._run.waiting import Cancellation, Cancelled, Signal, Wait, cancellation
 from rl_transport._text import amount, listing
 
@@ -132,7 +132,9 @@ class Backlog:
         with self._lock:
             if not self._waiting and not self._stop.requested:
                 self._work.wait(_IDLE_SECONDS)
-            self._sending, self._waiting = self._waiting, []
+            # One commit's worth, so that the caller can refill the backlog while the server works.
+            self._sending = front(self._waiting)
+            del self._waiting[: len(self._sending)]
             if not self._sending:
                 self._thread = None
             return self._sending

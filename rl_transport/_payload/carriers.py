@@ -1,7 +1,8 @@
 """The choice among carriers, and putting a frame where the choice says."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from rl_transport._arguments import choice
@@ -19,6 +20,8 @@ from rl_transport._text import amount
 INLINE_BYTES = 8 * 2**10
 MAX_INLINE_BYTES = 512 * 2**10
 LARGE_BYTES = 2**20
+_COMMIT_ENTRIES = 1000
+_COMMIT_BYTES = 4 * 2**20
 
 
 def checked_via(via: str) -> str:
@@ -42,6 +45,21 @@ class Entry:
     staged: Location | None = None
     admitted: bool = False
     confirmed: bool = False
+
+
+def front(pending: Iterable[Entry]) -> list[Entry]:
+    """What goes in one commit: one large entry, or several small ones."""
+    group: list[Entry] = []
+    total = 0
+    for entry in islice(pending, _COMMIT_ENTRIES):
+        size = entry.frame.size
+        total += size
+        if group and (total > _COMMIT_BYTES or size > LARGE_BYTES):
+            break
+        group.append(entry)
+        if size > LARGE_BYTES:
+            break
+    return group
 
 
 class Carriers:

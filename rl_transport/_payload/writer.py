@@ -16,6 +16,7 @@ from rl_transport._payload.carriers import (
     Carriers,
     Entry,
     checked_via,
+    front,
 )
 from rl_transport._payload.record import pack_record
 from rl_transport._run.handle import Handle, Seat
@@ -24,8 +25,6 @@ from rl_transport._run.run import Run
 from rl_transport._run.waiting import Signal, Wait
 from rl_transport._text import amount, log
 
-MAX_COMMIT_ENTRIES = 1000
-_COMMIT_BYTES = 4 * 2**20
 _CONFIDENT_AFTER = 8
 
 
@@ -143,7 +142,7 @@ class Writer(Handle, abc.ABC):
         is_confident = self._unhindered >= _CONFIDENT_AFTER and carriers.stays_local
         unit = list(pending) if self._writes_whole else [first]
         asking = blocked or (_is_large(unit) and not (first.admitted or is_confident))
-        group = unit if asking or self._writes_whole else _front(pending)
+        group = unit if asking or self._writes_whole else front(pending)
         outside = [] if asking else [e for e in group if not carriers.is_inline(e.frame)]
         if outside:
             self._unstage([e for e in outside if e.staged and e.staged.holder != seat.member.id])
@@ -247,21 +246,3 @@ class Writer(Handle, abc.ABC):
 
 def _is_large(entries: list[Entry]) -> bool:
     return sum(entry.frame.size for entry in entries) > LARGE_BYTES
-
-
-def _front(pending: deque[Entry]) -> list[Entry]:
-    """What goes in one commit: one large entry, or several small ones."""
-    group: list[Entry] = []
-    size = 0
-    for entry in pending:
-        size += entry.frame.size
-        if group and (
-            size > _COMMIT_BYTES
-            or entry.frame.size > LARGE_BYTES
-            or len(group) == MAX_COMMIT_ENTRIES
-        ):
-            break
-        group.append(entry)
-        if entry.frame.size > LARGE_BYTES:
-            break
-    return group

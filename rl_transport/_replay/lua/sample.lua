@@ -32,6 +32,7 @@ if lacks_items or items - call('ZCARD', COOLING) < distinct then
   remember('wanted', math.min(size, tonumber(state.wanted or size)))
   remember('distinct', math.min(distinct, tonumber(state.distinct or distinct)))
   wake_writers()
+  note_wait('samples ' .. int(size))
   local next_cooled = not lacks_items and call('ZRANGE', COOLING, 0, 0, 'WITHSCORES')[2]
   return {'waiting', next_cooled and int(tonumber(next_cooled) - now()) or 0}
 end

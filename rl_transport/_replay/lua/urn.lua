@@ -19,9 +19,13 @@ local function load_buckets()
   end
 end
 
-local function bucket_for(weight)
+local function exponent_of(weight)
   local fraction, exponent = math.frexp(weight)
-  exponent = weight == 0 and WEIGHTLESS or exponent - (fraction == 0.5 and 1 or 0)
+  return weight == 0 and WEIGHTLESS or exponent - (fraction == 0.5 and 1 or 0)
+end
+
+local function bucket_for(weight)
+  local exponent = exponent_of(weight)
   load_buckets()
   buckets[exponent] = buckets[exponent] or {size = 0, sum = 0, prefix = int(exponent) .. ':'}
   buckets[exponent].changed, heaviest_first = true, nil
@@ -52,8 +56,8 @@ end
 
 -- Returns false, and does nothing, if the new weight belongs in another bucket.
 local function reweigh(slot, key, before, weight)
+  if exponent_of(weight) ~= exponent_of(before) then return false end
   local bucket = bucket_for(weight)
-  if bucket ~= bucket_for(before) then return false end
   bucket.sum = bucket.sum - before + weight
   slots.set(slot, key .. ' ' .. exact(weight))
   return true

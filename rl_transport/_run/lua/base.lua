@@ -11,7 +11,7 @@ local WAITED = ARGV[5]
 local ALIVE = PREFIX .. 'alive'
 local call = redis.call
 
--- An object's helper file sets on_left, and may set on_open, on_configure, prepare, stats,
+-- An object's helper file sets on_left, and may set on_open, on_configure, prepare, stats, waits,
 -- conclude, and conflict, which says why numeric settings do not go together.
 local hooks = {}
 -- Tells the caller what it must delete, because a script cannot: 1 for chunks, 2 for files too.
@@ -68,6 +68,11 @@ local function cached(key)
     if cache.values[field] == nil then cache.values[field] = call('HGET', key, field) end
     return cache.values[field]
   end
+  function cache.read_ahead(fields)
+    for i, value in ipairs(in_pieces('HMGET', key, fields)) do
+      if cache.values[fields[i]] == nil then cache.values[fields[i]] = value end
+    end
+  end
   function cache.set(field, value) cache.values[field], cache.changed[field] = value, true end
   function cache.save()
     local stored, deleted = {}, {}
@@ -98,6 +103,9 @@ end
 -- Settings are stored as JSON. Numbers and null read as a number or nil.
 local function setting(name) return call('HGET', OBJECT .. 'settings', name) end
 local function number_setting(name) return tonumber(setting(name) or '') end
+
+-- Tells status what the caller waits for. A wait asks again each second, so an old note has lapsed.
+local function note_wait(what) call('HSET', PREFIX .. 'seat:' .. ME, 'wait', int(now()) .. ' ' .. what) end
 
 local function forget_seat(seat)
   call('DEL', PREFIX .. 'seat:' .. seat)
