@@ -11,7 +11,8 @@ from rl_transport._arguments import text
 DEFAULT_URL = "redis://127.0.0.1:6379"
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
-_TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_password"}
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = {*_TLS_FILES, "ssl_cert_reqs", "ssl_password"}
 # Options of redis-py that this library decides for itself.
 _IGNORED_OPTIONS = {
     "protocol",
@@ -87,11 +88,7 @@ def parse_address(url: str | None) -> Address:
         for key in ("username", "password")
         if f"sentinel_{key}" in options
     }
-    tls: dict[str, Any] | None = None
-    if parts.scheme.startswith("rediss"):
-        tls = {key: options.pop(key) for key in _TLS_OPTIONS & options.keys()}
-        checked = options.pop("ssl_check_hostname", "true").lower() not in ("false", "no", "0")
-        tls["ssl_check_hostname"] = checked and tls.get("ssl_cert_reqs") != "none"
+    tls = _take_tls(options) if parts.scheme.startswith("rediss") else None
     if options.keys() - _IGNORED_OPTIONS:
         raise ValueError(
             "the URL has an unknown option; known are db, username, password, sentinel_username, "
@@ -104,6 +101,18 @@ def parse_address(url: str | None) -> Address:
         raise ValueError("a Unix socket URL has three slashes: unix:///path/to.sock")
     nodes = [Node(unquote(parts.path), None)] if on_socket else _nodes(hosts, has_sentinel)
     return Address(url, parts.scheme, tuple(nodes), service, int(db), login, sentinel_login, tls)
+
+
+def _take_tls(options: dict[str, str]) -> dict[str, Any]:
+    tls: dict[str, Any] = {key: options.pop(key) for key in _TLS_OPTIONS & options.keys()}
+    for key in _TLS_FILES:
+        if key in tls and not os.path.isfile(tls[key]):
+            raise ValueError(f"the URL's {key} names no file on this host")
+    if tls.get("ssl_cert_reqs", "required") not in ("none", "optional", "required"):
+        raise ValueError("the URL's ssl_cert_reqs must be none, optional or required")
+    checked = options.pop("ssl_check_hostname", "true").lower() not in ("false", "no", "0")
+    tls["ssl_check_hostname"] = checked and tls.get("ssl_cert_reqs") != "none"
+    return tls
 
 
 def _split(url: str) -> SplitResult | None:

@@ -34,6 +34,7 @@ class Topology:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._slots: list[Node] = []
+        self._informant = address.nodes[0]
         self.masters: list[Node] = []
         self.info: dict[str, str] = {}
         self.sharded = False
@@ -43,18 +44,24 @@ class Topology:
         return self._slots[slot_of(key)] if self.sharded else self.masters[0]
 
     def refresh(self, timeout: float) -> None:
-        """Ask the first node that answers. Raises OSError if none does."""
-        known = [*self.masters, *self._address.nodes] if self.sharded else self._address.nodes
-        failure: OSError = ConnectionError("no node is known")
+        """Ask the first node that knows. Raises OSError if one that does not answer may yet."""
+        # The last one that knew goes first, as each silent node costs a whole timeout.
+        known = [self._informant, *(self.masters if self.sharded else ()), *self._address.nodes]
+        silence: OSError | None = None
+        refusal: Unavailable | None = None
         for node in dict.fromkeys(known):
             try:
                 self._learn_from(self._master(node, timeout), timeout)
+            except Unavailable as error:
+                refusal = error
             except OSError as error:
-                failure = error
+                silence = error
             else:
-                self.stale = False
+                self._informant, self.stale = node, False
                 return
-        raise failure
+        if refusal and not (silence and self.masters):
+            raise refusal
+        raise silence or ConnectionError("no node is known")
 
     def _master(self, node: Node, timeout: float) -> Node:
         service = self._address.service
@@ -62,6 +69,10 @@ class Topology:
             return node
         with closing(Wire(self._address, node, timeout, to_sentinel=True)) as wire:
             reply = wire.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+        if isinstance(reply, ErrorReply) and str(reply).startswith("NOAUTH"):
+            raise login_refused(node, to_sentinel=True)
+        if isinstance(reply, ErrorReply) and "unknown command" in str(reply):
+            raise Unavailable(f"{node} is not a Sentinel; those usually listen on port 26379")
         if isinstance(reply, ErrorReply) or not reply:
             raise Unavailable(f"{node} names no master for {service!r}: {reply or 'it knows none'}")
         return Node(reply[0].decode(), int(reply[1]))
@@ -74,6 +85,9 @@ class Topology:
                 raise Unavailable(f"{node} runs Redis {version}; 7.0 or later is needed")
             if info.get("redis_mode", info.get("server_mode")) == "sentinel":
                 raise Unavailable(f"{node} is a Sentinel; use redis+sentinel://{node}/service")
+            # During a failover, Sentinel may still name the node that has just stepped down.
+            if info.get("role") == "slave" and info.get("cluster_enabled") != "1":
+                raise ConnectionError(f"{node} is a replica")
             ranges = wire.call("CLUSTER", "SLOTS") if info.get("cluster_enabled") != "0" else None
         self.info = info
         if not isinstance(ranges, list):

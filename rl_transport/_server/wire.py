@@ -142,14 +142,11 @@ def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool
         connection._sock = None  # or redis-py would shut it down when it is collected
         return opened
     except redis.AuthenticationError:
-        problem: Exception = login_refused(node)
+        problem: Exception = login_refused(node, to_sentinel)
     except redis.InvalidResponse:
         problem = Unavailable(f"what answers at {node} is not a Redis server")
     except (redis.ConnectionError, redis.TimeoutError) as error:
-        if isinstance(error.__context__, ssl.SSLCertVerificationError):
-            problem = Unavailable(f"the certificate of {node} is not trusted: {error.__context__}")
-        else:
-            problem = ConnectionError(str(error))
+        problem = _explained(error, address, node)
     except redis.RedisError as error:
         if str(error).startswith("BUSY"):
             problem = ConnectionError(str(error))
@@ -159,8 +156,27 @@ def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool
     raise problem
 
 
-def login_refused(node: Node) -> Unavailable:
+def _explained(error: Exception, address: Address, node: Node) -> Exception:
+    """A failure to connect, with its likely cause if that has to do with TLS."""
+    cause = error.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return Unavailable(f"the certificate of {node} is not trusted: {cause}")
+    hint = ""
+    if address.tls is None:
+        if isinstance(cause, ConnectionResetError) or "closed by server" in str(error):
+            hint = " (a server that expects TLS does this; its URL starts with rediss://)"
+    elif isinstance(cause, TimeoutError) and "handshake" in str(cause):
+        hint = " (a server that speaks no TLS does this)"
+    elif isinstance(cause, ssl.SSLError | ConnectionError | None) and not isinstance(
+        cause, ConnectionRefusedError
+    ):
+        hint = " (if the server checks its clients, see to ssl_certfile and ssl_keyfile)"
+    return ConnectionError(f"{error}{hint}")
+
+
+def login_refused(node: Node, to_sentinel: bool = False) -> Unavailable:
+    login = "sentinel_password or sentinel_username" if to_sentinel else "password or user name"
     return Unavailable(
-        f"authentication failed at {node}: the URL's password or user name is wrong or missing, "
+        f"authentication failed at {node}: the URL's {login} is wrong or missing, "
         "or the server has none"
     )
