@@ -130,7 +130,8 @@ class Writer(Handle, abc.ABC):
     def _carriers_for(self, seat: Seat) -> Carriers:
         carriers = self._carriers
         if carriers is None or carriers.seat is not seat:
-            carriers = self._carriers = Carriers(seat, self._scope, self._via, self._warn_once)
+            warn = functools.partial(_warn_once, self._title, self._warned)
+            carriers = self._carriers = Carriers(seat, self._scope, self._via, warn)
         return carriers
 
     def _offer(self, pending: deque[Entry], blocked: bool, deadline: float, seat: Seat) -> bytes:
@@ -215,11 +216,6 @@ class Writer(Handle, abc.ABC):
                 entry.staged = None
             self._carriers.payloads.unstage(locations)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning("%s: %s", self._title, message)
-
     def _wind_down(self, wait: Wait) -> None:
         try:
             self._backlog.close(wait)
@@ -242,6 +238,12 @@ class Writer(Handle, abc.ABC):
     def _abandon(self) -> None:
         super()._abandon()
         self._backlog.stop()
+
+
+def _warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
+    if topic not in warned:
+        warned.add(topic)
+        log.warning("%s: %s", title, message)
 
 
 def _is_large(entries: list[Entry]) -> bool:

@@ -71,6 +71,7 @@ class Handle:
         """Set up all that belongs to one process. Subclasses add theirs."""
         self._forked = True
         self._lock = threading.RLock()
+        self._closing = threading.RLock()
         self._signals: dict[tuple[str, ...], Signal] = {}
         self._clocked: dict[str, Signal] = {}
         self._finalizer: Any = None
@@ -251,6 +252,10 @@ class Handle:
         """What a subclass must do while it still has its seat."""
 
     def _close(self, error: BaseException | None, wait: Wait) -> None:
+        with self._closing:
+            self._close_once(error, wait)
+
+    def _close_once(self, error: BaseException | None, wait: Wait) -> None:
         if self._closed or self._forked:  # a child that has not used the handle holds nothing
             self._closed = True
             return
