@@ -9,7 +9,13 @@ from rl_transport._codec import register_type, registry
 
 # The arguments that build each kind of space again.
 _ARGUMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "Box": lambda s: {"low": s.low, "high": s.high, "shape": s.shape, "dtype": s.dtype.name},
+    "Box": lambda s: {
+        "low": s.low,
+        "high": s.high,
+        "shape": s.shape,
+        "dtype": s.dtype.name,
+        "bounded": (s.bounded_below, s.bounded_above),
+    },
     "Discrete": lambda s: (
         {"n": int(s.n), "start": int(s.start)}
         | ({} if s.dtype.name == "int64" else {"dtype": s.dtype.name})
@@ -30,7 +36,11 @@ _ARGUMENTS: dict[str, Callable[[Any], dict[str, Any]]] = {
 
 
 def _build(cls: type, arguments: dict[str, Any]) -> Any:
-    return cls(**arguments)
+    bounded = arguments.pop("bounded", None)
+    space = cls(**arguments)
+    if bounded is not None:  # the limits of an integer Box do not show that they were infinite
+        space.bounded_below, space.bounded_above = bounded
+    return space
 
 
 def register_spaces() -> None:

@@ -189,6 +189,18 @@ def test_the_async_pool_goes_by_completion_and_its_reset_discards(kind, gate):
     assert pool.get_state(timeout=0.02) is None
 
 
+def test_a_waiting_thread_sees_the_pools_reset_and_its_cleanup(background):
+    pool = ml.AsyncWorkerPool([make_worker("sync")])
+    waiting = background(pool.get_state)
+    eventually(waiting.running)
+    pool.reset()
+    assert waiting.result(30)[1] == 0
+    waiting = background(pool.get_state)
+    eventually(waiting.running)
+    pool.cleanup()
+    assert isinstance(waiting.exception(30), ValueError)
+
+
 def test_the_sync_pool_goes_in_turn_and_ignores_timeouts():
     pool = ml.SyncWorkerPool([make_worker("thread") for _ in range(3)])
     pool.reset()

@@ -97,7 +97,7 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
         self._dismiss = weakref.finalize(self, _dismiss, self._orders)
 
     def reset(self) -> None:
-        self._replies = queue.SimpleQueue()
+        self._discard_replies()
         for place, orders in enumerate(self._orders):
             clear_queue(orders)
             self.send_action("reset", place)
@@ -108,20 +108,29 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
 
     def get_state(self, timeout: float | None = None) -> tuple[State | Terminated, int] | None:
         self._require_open()
+        replies = self._replies
         try:
-            reply = self._replies.get(timeout=timeout)
+            reply = replies.get(timeout=timeout)
         except queue.Empty:
             return None
+        if replies is not self._replies:  # another thread has reset the pool, or cleaned it up
+            replies.put(None)
+            return self.get_state(timeout)
         if isinstance(reply, BaseException):
             raise reply
         return cast(tuple[State, int], reply)
 
     def cleanup(self) -> None:
         self._dismiss()
+        self._discard_replies()
         super().cleanup()
         limit = time.monotonic() + _JOINING_SECONDS
         for relay in self._relays:
             relay.join(max(0.0, limit - time.monotonic()))
+
+    def _discard_replies(self) -> None:
+        old, self._replies = self._replies, queue.SimpleQueue()
+        old.put(None)  # wakes whoever waits there
 
     def _require_open(self) -> None:
         if not self._dismiss.alive:
