@@ -30,7 +30,7 @@ class Scripts:
         """Runs at most once however often it is sent. If it `grows`, a full server refuses it."""
         entry = f"once(main, {str(grows).lower()}, {details})"
         call = Call(self.helpers, lua(self.package, name), arguments, entry)
-        call.needs_lane, call.stores = True, grows
+        call.needs_lane = call.stores = True
         return call
 
     def unguarded(self, name: str, arguments: str = "") -> Call:

@@ -48,7 +48,7 @@ class Script:
 
     CONTEXT = 5  # leading arguments that every call has; the first helper reads them
     stores = False
-    """Whether it adds data, which must then be as safe as the caller has asked."""
+    """Whether its effect must last, and so be as safe as the caller has asked."""
 
     def __init__(self, helpers: tuple[str, ...], body: str, arguments: str, entry: str) -> None:
         self._helpers = helpers

@@ -84,7 +84,7 @@ def _check(url: str | None, workers: int, role: str | None, worker: int | None) 
     if role and not url:
         raise Mistake("--role needs a server that both parts reach: give --url")
     if role != "trainer" and importlib.util.find_spec("gymnasium") is None:
-        raise click.ClickException("the demo needs Gymnasium: install rl_transport[demo]")
+        raise click.ClickException("the demo needs Gymnasium; install the extra [demo]")
 
 
 def _supervise(crew: Crew) -> None:

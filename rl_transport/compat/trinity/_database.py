@@ -28,7 +28,7 @@ def _sqlalchemy() -> Any:
     try:
         import sqlalchemy
     except ImportError as error:
-        raise ImportError("SQL storage needs SQLAlchemy: install rl_transport[sql]") from error
+        raise ImportError("SQL storage needs SQLAlchemy: it comes with the extra [sql]") from error
     return sqlalchemy
 
 
