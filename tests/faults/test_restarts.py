@@ -83,6 +83,18 @@ def test_a_loss_is_reported_to_the_writer(start_redis, join, kind, loss):
         writer.write(1, "later calls work")
 
 
+def test_a_rollback_to_before_the_writer_joined_is_reported(start_redis, join, caplog):
+    server = start_redis()
+    join(server.url)
+    server.client.save()
+    queue = rt.Queue(join(server.url), "queue")
+    queue.put("lost")
+    restart(server)
+    eventually(lambda: "rejoined" in caplog.text)  # the heartbeat is the first to meet the server
+    with pytest.raises(rt.Unavailable, match="lost writes"):
+        queue.put("refused")
+
+
 @every_loss
 def test_a_loss_is_reported_to_readers_that_wait(start_redis, join, background, loss):
     """They have written nothing, and the writer, who could tell, has gone."""
