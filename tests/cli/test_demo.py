@@ -152,7 +152,7 @@ def test_names_the_extra_when_gymnasium_is_missing(launch):
     program = "import sys; sys.modules['gymnasium'] = None; import rl_transport._cli as c; c.main()"
     command = launch(sys.executable, "-c", program, "demo")
     command.ends(1)
-    assert command.errors == "Error: the demo needs Gymnasium: install rl_transport[demo]\n"
+    assert command.errors == "Error: the demo needs Gymnasium; install the extra [demo]\n"
 
 
 def test_a_terminal_gets_a_progress_bar(launch):
