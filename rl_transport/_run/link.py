@@ -103,15 +103,14 @@ class Link:
         with self.lock:
             if self.current is member:
                 self._join(member, deadline)
-                self.setbacks += fenced.lost_writes
                 log.warning(
                     "run %s: %s; rejoined as a new member, without its leases",
                     shown(self.name),
                     "the server has lost recent writes"
-                    if fenced.lost_writes
+                    if self.setbacks != member.setbacks
                     else "this process was silent past heartbeat_timeout and taken for dead",
                 )
-        if fenced.forgotten:
+        if fenced.forgotten and self.setbacks == member.setbacks:
             raise Unavailable(
                 f"the server no longer knows this member of run {shown(self.name)}, so it is "
                 "unknown whether the call had run"
@@ -149,6 +148,8 @@ class Link:
             new_epoch=secrets.token_hex(8),
             format=RUN_FORMAT,
             replaces=replaced and replaced.id,
+            joined=replaced.joined if replaced else 0,
+            confirmed=replaced.confirmed if replaced else 0,
             timeout=round(self.heartbeat_timeout * 1e6),
             uptime=max(0, uptime - 1) * 10**6,
             host=socket.gethostname(),
@@ -162,6 +163,8 @@ class Link:
         self.lost = reply[0] == b"lost"
         if not self.lost:
             self._epoch = member.epoch = names.escape(reply[1].decode())
+            self.setbacks += reply[3]
+            member.joined, member.setbacks = int(reply[2]), self.setbacks
 
     def _start_threads(self) -> None:
         if self._threads:

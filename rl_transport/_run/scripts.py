@@ -56,7 +56,9 @@ class Kind(Scripts):
 KINDS: dict[str, Kind] = {}
 
 _run = Scripts(__package__, MEMBERS)
-JOIN = _run.unguarded("join", "known_epoch new_epoch format replaces #timeout #uptime host pid")
+JOIN = _run.unguarded(
+    "join", "known_epoch new_epoch format replaces #joined #confirmed #timeout #uptime host pid"
+)
 BEAT = _run.repeatable("beat", "#timeout #credit #confirmed")
 LEAVE = _run.repeatable("leave", "state message")
 SETTLE = _run.unguarded("settle", "lane #serial")

@@ -1,5 +1,6 @@
 -- Adds a member, and creates the run if it is new. A repeat changes nothing.
--- ok <epoch> | format <stored format> | lost (the run that the caller knew is no longer here)
+-- ok <epoch> <time of joining> <whether calls of the member that it `replaces` have been lost>
+-- | format <stored format> | lost (the run that the caller knew is no longer here)
 
 local stored = call('HMGET', RUN, 'epoch', 'format', 'clock_at')
 if known_epoch ~= '' and stored[1] ~= known_epoch then return {'lost'} end
@@ -17,7 +18,11 @@ if call('EXISTS', key) == 0 then
   call('ZADD', ALIVE, int(clock + timeout), ME)
   call('SADD', PREFIX .. 'host:' .. string.sub(ME, 1, 8), ME)
   call('HSET', key, 'state', 'alive', 'host', host, 'pid', pid, 'timeout', int(timeout),
-    'seen', int(now()))
+    'seen', int(now()), 'joined', int(now()))
   call('HSET', key .. ':lanes', 'calls', 0)
 end
-return {'ok', stored[1] or new_epoch}
+-- A member that is unknown, and too young to have been forgotten, was undone by a rollback.
+local calls = replaces ~= '' and call('HGET', PREFIX .. 'member:' .. replaces .. ':lanes', 'calls')
+local is_judged = calls or joined > tonumber(call('HGET', RUN, 'forgotten') or 0)
+return {'ok', stored[1] or new_epoch, call('HGET', key, 'joined'),
+  is_judged and tonumber(calls or 0) < confirmed and 1 or 0}
