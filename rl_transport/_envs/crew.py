@@ -101,6 +101,10 @@ class Crew:
         self._shares = shares
         self._hands: dict[range, _InThread | _InProcess] = {}
 
+    @property
+    def is_stopped(self) -> bool:
+        return not self._shares
+
     def shares_of(self, ids: Iterable[int]) -> list[range]:
         numbers = set(ids)
         return [share for share in self._shares if not numbers.isdisjoint(share)]

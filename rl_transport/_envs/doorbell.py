@@ -6,8 +6,8 @@ Whenever that is in doubt, `is_stale` tells the owner to read the stored mailbox
 """
 
 import contextlib
+import os
 import select
-import socket
 import time
 import weakref
 
@@ -30,11 +30,11 @@ class Doorbell(Signal):
         self._wire: Wire | None = None
         self._next_attempt = 0.0
         self._is_polling = self._is_closed = False
-        self._ear, self._clapper = socket.socketpair()
-        self._clapper.setblocking(False)
+        self._ear, self._clapper = os.pipe()
+        os.set_blocking(self._clapper, False)
         self._watch(None)
         for end in (self._ear, self._clapper):  # not in `close`, when a thread may still poll
-            weakref.finalize(self, end.close).atexit = False
+            weakref.finalize(self, os.close, end).atexit = False
 
     def ring(self) -> None:
         self.is_stale = True
@@ -46,7 +46,7 @@ class Doorbell(Signal):
             super().ring()
             if self._is_polling:
                 with contextlib.suppress(OSError):
-                    self._clapper.send(b"\0")
+                    os.write(self._clapper, b"\0")
 
     def listen(self) -> None:
         """Subscribe if need be. For a moment when the server has just answered."""
@@ -94,8 +94,8 @@ class Doorbell(Signal):
             self._is_polling = True
         try:
             limit = timeout if self._wire else min(timeout, _RECONNECT_PAUSE)
-            if self._ear.fileno() in dict(self._both.poll(limit * 1000)):
-                self._ear.recv(4096)
+            if self._ear in dict(self._both.poll(limit * 1000)):
+                os.read(self._ear, 4096)
         finally:
             with self._condition:
                 self._is_polling = False

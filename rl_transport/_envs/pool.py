@@ -296,6 +296,8 @@ class EnvPool(Correspondent):
             self._follow_servers(news, ended, wait)
 
     def _follow_servers(self, news: News, ended: Mapping[range, str], wait: Wait) -> None:
+        if self._crew is not None and self._crew.is_stopped:  # another thread is closing the pool
+            return
         assert self._seat is not None
         roster, opened = self._roster, int(self._seat.fields["opened"])
         departures = roster.update(news.roster_version, fields_of(news.roster), opened)

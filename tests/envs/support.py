@@ -71,6 +71,8 @@ def serve(pipe, url, name, ids, make_env=Counter, heartbeat_timeout=30.0):
 
 
 def is_running(pid):
+    """A zombie counts until its last thread has gone, as its parent cannot reap it before."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        status = Path(f"/proc/{pid}/status").read_text()
+        return not ("State:\tZ" in status and "Threads:\t1\n" in status)
     return False

@@ -71,12 +71,14 @@ def test_a_process_that_will_not_stop_is_killed(started, gate):
     assert not is_running(pid)
 
 
-def test_closing_ends_a_wait_on_another_thread(started, background):
-    pool = started(1, threads=1)
+@pytest.mark.parametrize("place", ["threads", "processes"])
+def test_closing_ends_a_wait_on_another_thread(started, background, place):
+    pool = started(1, **{place: 1})
     waiting = background(pool.receive)
-    eventually(lambda: waiting.running())
+    eventually(waiting.running)
     pool.close()
-    assert "closed" in str(waiting.exception(30))
+    with pytest.raises(ValueError, match="closed"):
+        waiting.result(30)
 
 
 def test_a_dropped_pool_stops_its_processes(started):
