@@ -18,6 +18,7 @@ from rl_transport._errors import (
     WorkerFailed,
 )
 from rl_transport._items import Batch, Item
+from rl_transport._observe import Observer, flat_stats
 from rl_transport._queue import Queue
 from rl_transport._replay import ReplayBuffer
 from rl_transport._run.run import Run, connect
@@ -36,6 +37,7 @@ __all__ = [
     "Item",
     "LeaseLost",
     "LocalServer",
+    "Observer",
     "Queue",
     "ReplayBuffer",
     "RolloutPublisher",
@@ -52,6 +54,7 @@ __all__ = [
     "collate",
     "connect",
     "dumps",
+    "flat_stats",
     "load",
     "loads",
     "local_server",

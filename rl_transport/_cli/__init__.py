@@ -4,7 +4,14 @@ import click
 
 from rl_transport._cli.archives import run_archive, run_load
 from rl_transport._cli.common import Commands
+from rl_transport._cli.delete import run_delete
 from rl_transport._cli.demo.command import run_demo
+from rl_transport._cli.doctor import run_doctor
+from rl_transport._cli.metrics import run_metrics
+from rl_transport._cli.peek import run_peek
+from rl_transport._cli.serve import run_serve
+from rl_transport._cli.status import run_status
+from rl_transport._cli.top import run_top
 
 
 @click.group(cls=Commands)
@@ -14,5 +21,12 @@ def main() -> None:
 
 
 main.add_command(run_archive)
+main.add_command(run_delete)
 main.add_command(run_demo)
+main.add_command(run_doctor)
 main.add_command(run_load)
+main.add_command(run_metrics)
+main.add_command(run_peek)
+main.add_command(run_serve)
+main.add_command(run_status)
+main.add_command(run_top)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._run import scripts
+from rl_transport._run.activity import NOTE_SECONDS, add_activities, is_silent
+from rl_transport._run.diagnosis import diagnose
 from rl_transport._run.member import Member, member_of
 from rl_transport._run.settings import stored_settings
 from rl_transport._server.names import unescape
@@ -22,17 +24,22 @@ class Inspection:
     stats: dict[str, Any]
     settings: dict[str, Any]
     handles: list[dict[str, Any]]
+    waits: list[dict[str, Any]]
 
 
 def inspect(
     member: Member, scope: str, *, with_seats: bool, deadline: float = math.inf, **context: Any
 ) -> Inspection:
     script = scripts.KINDS[scope.partition(":")[0]].inspect
-    _, now, counters, settings, seats = member.call(
+    _, now, counters, settings, seats, known = member.call(
         script, scope=scope, deadline=deadline, with_seats=with_seats, **context
     )
-    handles = [_handle(int(now), *seat) for seat in sorted(seats)]
-    return Inspection(_stats(counters), stored_settings(scripts.fields_of(settings)), handles)
+    seats = [(seat, scripts.fields_of(flat), *beat) for seat, flat, *beat in sorted(seats) if flat]
+    handles = [_handle(int(now), *seat) for seat in seats]
+    waits = [_wait(int(now), scripts.fields_of(flat)) for flat in known]
+    waits += filter(None, (_noted_wait(int(now), seat, fields) for seat, fields, *_ in seats))
+    stored = stored_settings(scripts.fields_of(settings))
+    return Inspection(_stats(counters), stored, handles, waits)
 
 
 def _stats(flat: list[bytes]) -> dict[str, Any]:
@@ -53,9 +60,8 @@ def _stats(flat: list[bytes]) -> dict[str, Any]:
 
 
 def _handle(
-    now: int, seat: bytes, flat: list[bytes], seen: bytes | None, timeout: bytes | None
+    now: int, seat: bytes, fields: dict[str, str], seen: bytes | None, timeout: bytes | None
 ) -> dict[str, Any]:
-    fields = scripts.fields_of(flat)
     handle = {
         "member": member_of(seat.decode()),
         "role": fields["role"],
@@ -66,23 +72,51 @@ def _handle(
     }
     handle.update((name, int(fields[name])) for name in _SEAT_NUMBERS if fields.get(name))
     handle.update((name, unescape(fields[name])) for name in _SEAT_NAMES if fields.get(name))
+    if handle["role"] == "publisher":
+        handle["busy_for"] = max(0, now - int(fields.get("began") or fields["opened"])) / 1e6
+        handle["episode_seconds"] = int(fields["usual"]) / 1e6 if "usual" in fields else None
+    handle["condition"] = condition(handle)
     return handle
+
+
+def _wait(now: int, fields: dict[str, str]) -> dict[str, Any]:
+    wait: dict[str, Any] = {"for": fields["for"]}
+    wait.update((name, int(fields[name])) for name in ("number", "worker") if fields.get(name))
+    if "since" in fields:
+        wait["seconds"] = max(0, now - int(fields["since"])) / 1e6
+        wait["ids"] = [int(number) for number in fields["ids"].split()]
+    return wait
+
+
+def _noted_wait(now: int, seat: bytes, fields: dict[str, str]) -> dict[str, Any] | None:
+    """What a seat has noted, as "time what [number [name]]", unless that has lapsed."""
+    at, what, *details = fields.get("wait", "0 nothing").split()
+    if now - int(at) > NOTE_SECONDS * 1e6 or fields["state"] != "open":
+        return None
+    wait: dict[str, Any] = {"for": what, "member": member_of(seat.decode())}
+    wait.update(("number", int(number)) for number in details[:1])
+    wait.update(("name", unescape(name)) for name in details[1:])
+    return wait
 
 
 def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[str, Any]:
     _, now, scopes, listed = member.call(scripts.ROLL_CALL, deadline=deadline)
     members = {}
     for identifier, flat in listed:
-        fields = scripts.fields_of(flat)
-        members[identifier.decode()] = {
+        if not (fields := scripts.fields_of(flat)):  # the run is being deleted
+            continue
+        known = members[identifier.decode()] = {
             "id": identifier.decode(),
             "host": fields["host"],
             "pid": int(fields["pid"]),
             "state": fields["state"],
             "error": fields.get("error") or None,
             "silent_for": max(0, int(now) - int(fields["seen"])) / 1e6,
+            "heartbeat_timeout": int(fields["timeout"]) / 1e6,
             "weights": {},
+            "lag": {},
         }
+        known["condition"] = condition(known)
     objects = []
     for scope in sorted(scope.decode() for scope in scopes):
         kind, word, _ = scope.split(":")
@@ -92,28 +126,33 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
     for entry in objects:
         for handle in entry["handles"]:
             if entry["kind"] == "weights" and "version" in handle and handle["member"] in members:
-                members[handle["member"]]["weights"][entry["name"]] = handle["version"]
+                known, version = members[handle["member"]], handle["version"]
+                known["weights"][entry["name"]] = version
+                known["lag"][entry["name"]] = entry["stats"].get("version", version) - version
     workers = [
         {
             "episodes": entry["name"],
             **handle,
             "weights": members.get(handle["member"], {}).get("weights", {}),
+            "lag": members.get(handle["member"], {}).get("lag", {}),
         }
         for entry in objects
         for handle in entry["handles"]
         if handle["role"] == "publisher"
     ]
     workers.sort(key=lambda worker: (worker["episodes"], worker["worker"], worker["agent"]))
-    return {"run": name, "members": list(members.values()), "workers": workers, "objects": objects}
+    add_activities(workers, objects)
+    status = {"run": name, "members": [*members.values()], "workers": workers, "objects": objects}
+    return {**status, "diagnosis": diagnose(status)}
 
 
 def condition(handle: dict[str, Any]) -> str:
-    """A handle's state in a few words."""
+    """A handle's or a member's state in a few words."""
     silence = f"no heartbeat for {duration(handle['silent_for'])}"
     if handle["state"] == "dead":
         return f"dead, {silence}"
     if handle["state"] == "failed":
         return f"failed with {printable(handle['error'].strip().splitlines()[-1])}"
-    if handle["state"] == "alive" and handle["silent_for"] > handle["heartbeat_timeout"] / 2:
+    if is_silent(handle):
         return silence
     return str(handle["state"])

@@ -46,6 +46,7 @@ local function outcome()
   if give_up == 1 then return 'timeout' end
   need = wish.fewest or need
   call('HSET', WAKE_AT, group, math.min(need, tonumber(call('HGET', WAKE_AT, group) or need)))
+  note_wait('items ' .. int(need) .. ' ' .. group)
   return 'waiting'
 end
 

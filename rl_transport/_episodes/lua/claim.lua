@@ -18,7 +18,7 @@ if is_finished(opened) then return {'finished'} end
 call('SADD', HELPERS, worker .. ' ' .. agent)
 
 local function hand_out(number)
-  call('HSET', seat, 'playing', number, 'round', state.round)
+  call('HSET', seat, 'playing', number, 'round', state.round, 'began', int(now()))
   local failures = string.match(call('HGET', FAILURES, number) or '0', '^%d+')
   return {'number', number, failures + 1, numbering()}
 end
@@ -42,7 +42,10 @@ for _, pool in ipairs({worker, not is_vacant(tonumber(worker)) and ANYONE or nil
     end
   end
 end
-if not best then return {'nothing'} end
+if not best then
+  note_wait('request')
+  return {'nothing'}
+end
 call('ZADD', WANTED, claimed_by(worker), best)
 if #state.needed > 1 then
   remove_parts(best, worker, true, 'dropped_discarded') -- left from an earlier try

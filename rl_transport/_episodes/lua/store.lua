@@ -113,7 +113,7 @@ if taken > 0 then
   count('items', kept)
   count('bytes', room_before - room)
   count('produced', taken)
-  call('HSET', PREFIX .. 'seat:' .. ME, 'last', last)
+  note_progress(last, taken)
   if not alone then
     call('HSET', PREFIX .. 'seat:' .. ME, 'attempt', call('HGET', worker_key(worker), 'attempt') or 0)
   end

@@ -78,6 +78,29 @@ function hooks.stats()
     finished = state.finished_at and 1 or 0}
 end
 
+-- The first awaited numbers, each with the worker that has claimed or owns it, and the blocked workers.
+function hooks.waits()
+  local waits = {}
+  local owned = call('ZRANGEBYSCORE', AWAITED, 0, '+inf', 'LIMIT', 0, 1000)
+  for _, numbers in ipairs({owned, call('ZRANGEBYSCORE', AWAITED, UNDEALT, UNDEALT, 'LIMIT', 0, 1000)}) do
+    for _, number in ipairs(numbers) do
+      local score = tonumber(call('ZSCORE', WANTED, number) or 0)
+      local worker = score <= claimed_by(0) and claimed_by(score) or owner_of(number)
+      waits[#waits + 1] = {'for', 'episode', 'number', number, 'worker', worker >= 0 and int(worker) or ''}
+    end
+  end
+  for _, worker in ipairs(call('ZRANGE', BLOCKED, 0, -1)) do waits[#waits + 1] = {'for', 'room', 'worker', worker} end
+  return waits
+end
+
+-- For status: when the caller's present episode began, and a moving average of how long one takes.
+local function note_progress(last, taken)
+  local seat = PREFIX .. 'seat:' .. ME
+  local before = call('HMGET', seat, 'began', 'opened', 'usual')
+  local took = math.max(0, now() - tonumber(before[1] or before[2])) / taken
+  call('HSET', seat, 'last', last, 'began', int(now()), 'usual', int((3 * (before[3] or took) + took) / 4))
+end
+
 -- A number that has brought down two attempts is not handed to a third.
 local function blame(seat)
   local number, culprit = seat.playing, seat.worker .. '/' .. seat.attempt

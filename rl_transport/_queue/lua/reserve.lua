@@ -20,6 +20,7 @@ if current > tonumber(state.newest or current - 1) then
 end
 for each = version, current do
   if outstanding(each == current and '+inf' or int(each)) >= capacity(each, current) then
+    note_wait('pace')
     return {version < current and 'outdated' or 'waiting', int(current)}
   end
 end

@@ -1,5 +1,6 @@
 -- Reads an object's counters and settings and, if asked, its seats. Needs no seat of its own.
 -- ok <now> <counters> <settings> <seats, each as id, fields and its member's last heartbeat>
+-- <what the object knows to be waited for, each as fields>
 
 local seats, stats = {}, {}
 if call('SISMEMBER', PREFIX .. 'objects', ARGV[1]) == 1 then
@@ -19,4 +20,5 @@ if with_seats == 1 then
     seats[i] = {seat, call('HGETALL', PREFIX .. 'seat:' .. seat), member[1], member[2]}
   end
 end
-return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), seats}
+local waits = with_seats == 1 and hooks.waits and hooks.waits() or {}
+return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), seats, waits}

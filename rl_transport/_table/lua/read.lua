@@ -18,4 +18,5 @@ if unborn and state.finished then return {'finished'} end
 local notes = failures_since(opened, function() return true end)
 if notes then return {'workers_failed', notes} end
 remember('reading', 1)
+note_wait('cell ' .. missing[1] .. ' ' .. missing[2])
 return {'waiting', missing}

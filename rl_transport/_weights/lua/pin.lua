@@ -3,9 +3,9 @@
 -- ok <serial> <label> <record> | none <newest label, if there is one>
 
 local serial = call('ZRANGE', ORDER, -1, -1)[1]
-if not serial then return {'none'} end
-local label = string.match(call('HGET', VERSIONS, serial), '^%S+')
-if tonumber(serial) <= after or tonumber(label) < (min_version or -math.huge) then
+local label = serial and string.match(call('HGET', VERSIONS, serial), '^%S+')
+if not serial or tonumber(serial) <= after or tonumber(label) < (min_version or -math.huge) then
+  if after == 0 then note_wait(min_version and 'version ' .. int(min_version) or 'version') end
   return {'none', label}
 end
 call('ZADD', PINS, serial, ME .. ' ' .. read)

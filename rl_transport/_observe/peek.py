@@ -1,0 +1,99 @@
+"""Finding one stored item of any kind of object, and the headers of its parts."""
+
+import functools
+import math
+from typing import Any
+
+from rl_transport._errors import Gone
+from rl_transport._observe.onlooker import Onlooker, reading
+from rl_transport._observe.structure import header_of, structure
+from rl_transport._payload import chunks, shm
+from rl_transport._payload.cuda.control import SLOT_HEAD, SLOT_OVERHEAD
+from rl_transport._payload.record import Location, parse_location, unpack_record
+from rl_transport._payload.scripts import PAYLOADS
+from rl_transport._run.scripts import BASE, KINDS, Call
+from rl_transport._server import names
+from rl_transport._text import shown
+
+_WHERE = reading("where", "id", (BASE, PAYLOADS))
+
+
+@functools.cache
+def _script(kind: str) -> Call:
+    """Gives the item's key, then for each part its name, its record, and for a table's cell that
+    travels with its neighbours, its length."""
+    return reading(kind, "key", KINDS[kind].helpers)
+
+
+def peek(onlooker: Onlooker, name: str, key: int | None, kind: str | None) -> dict[str, Any]:
+    kind = _kind_of(onlooker, name, kind)
+    title = f"{kind} {shown(name)} of run {shown(onlooker.run)}"
+    found = onlooker.read(_script(kind), f"{kind}:{names.escape(name)}:", key=key)
+    if not found or not found[1]:
+        raise Gone(f"nothing is stored in {title}" + ("" if key is None else f" under key {key}"))
+    parts = [_part(onlooker, *part) for part in sorted(found[1])]
+    return {"run": onlooker.run, "kind": kind, "name": name, "key": int(found[0]), "parts": parts}
+
+
+def _kind_of(onlooker: Onlooker, name: str, kind: str | None) -> str:
+    word = names.word("name", name)
+    stored = sorted(scope.decode().split(":")[:2] for scope in onlooker.scopes)
+    kinds = [each for each, its in stored if its == word and each in KINDS and kind in (None, each)]
+    if len(kinds) > 1:
+        raise ValueError(f"say which kind of {shown(name)} is meant: {' or '.join(kinds)}")
+    if not kinds:
+        others = ", ".join(f"{each} {shown(names.unescape(its))}" for each, its in stored[:20])
+        missing = f"run {shown(onlooker.run)} has no {kind or 'object'} {shown(name)}"
+        raise Gone(f"{missing}; it has {others or 'none'}")
+    return str(kinds[0])
+
+
+def _part(
+    onlooker: Onlooker, name: bytes, record: bytes, length: bytes | None = None
+) -> dict[str, Any]:
+    worker, version, steps, _, place = unpack_record(record)
+    header: bytes | None
+    if isinstance(place, bytes):
+        via, size, header = "inline", len(place), header_of(place)
+    else:
+        place, header = _follow(onlooker, place)
+        via, size = place.carrier, place.size
+    found = None if header is None else structure(header)
+    if length is not None and found and found.get("shape"):
+        size = size * int(length) // max(1, found["shape"][0])
+        found["shape"][0] = int(length)
+    return {
+        "name": names.unescape(name) if name else None,
+        "worker": worker,
+        "version": version,
+        "steps": steps,
+        "via": via,
+        "bytes": size,
+        "structure": found,
+    }
+
+
+def _follow(onlooker: Onlooker, place: Location) -> tuple[Location, bytes | None]:
+    """Where a payload is by now, and its header. That is None if it is out of reach from here."""
+    while (header := _header_at(onlooker, place)) is None:
+        present = onlooker.read(_WHERE, id=place.id)
+        if present is None:
+            raise Gone("the item was freed while it was being read")
+        if present.decode() == str(place):
+            break
+        place = parse_location(present.decode())
+    return place, header
+
+
+def _header_at(onlooker: Onlooker, place: Location) -> bytes | None:
+    if place.carrier == "redis":
+        (data,) = chunks.read(onlooker, [place], math.inf)
+        return None if data is None else header_of(data)
+    # A GPU payload keeps its header in shared memory too, so the GPU is left alone.
+    start, extra = (SLOT_HEAD.size, SLOT_OVERHEAD) if place.carrier == "cuda" else (0, 0)
+    segment = shm.Mappings(onlooker).segment(place.file)
+    identity = place.slot, place.stamp, place.size
+    if segment is None or not segment.holds(*identity) or place.size + extra > segment.slot_size:
+        return None
+    header = header_of(segment.data(place.slot, place.size + extra)[start:])
+    return header if segment.holds(*identity) else None

@@ -1,0 +1,196 @@
+"""One sentence on why a run is idle: who waits for what, then which workers are in trouble."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from rl_transport._run.activity import ACTIVITIES, is_pending, is_silent
+from rl_transport._text import amount, duration, listing, shown
+
+_Data: TypeAlias = dict[str, Any]
+
+_MOST_WAITS = 2
+_MOST_ERROR = 160
+_TROUBLES = ACTIVITIES[: ACTIVITIES.index("slow") + 1]
+_NOUNS = {"replay": "replay buffer", "envs": "environment pool"}
+
+
+def diagnose(status: _Data) -> str:
+    if not any(each["state"] == "alive" and not is_silent(each) for each in status["members"]):
+        return "; ".join(["no process is connected", *_last_ending(status), *_stock(status)])
+    told: list[_Data] = []
+    waits = [
+        *(clause for entry in status["objects"] for clause in _fetch(status, entry, told)),
+        *(clause for entry in status["objects"] for clause in _blocked(entry)),
+        *(clause for entry in status["objects"] for clause in _reads(status, entry)),
+    ]
+    clauses = [*list(dict.fromkeys(waits))[:_MOST_WAITS], *_troubles(status, told), *_lag(status)]
+    return "; ".join(clauses or _calm(status))
+
+
+def _title(entry: _Data) -> str:
+    return f"{_NOUNS.get(entry['kind'], entry['kind'])} {shown(entry['name'])}"
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _condition(each: _Data) -> str:
+    text: str = each["condition"]
+    return text if len(text) <= _MOST_ERROR else f"{text[:_MOST_ERROR]}..."
+
+
+def _plight(worker: _Data) -> str:
+    """Words to follow "worker 1, "."""
+    activity, silence = worker["activity"], duration(worker["silent_for"])
+    if activity == "failed":
+        return f"which {_condition(worker)}"
+    if activity in ("dead", "silent"):
+        return f"{'dead and ' * (activity == 'dead')}silent for {silence}"
+    if activity == "stuck":
+        return f"alive but stuck in one episode for {duration(worker['busy_for'])}"
+    if activity == "slow":
+        return f"slow but advancing at {duration(worker['episode_seconds'])} an episode"
+    if activity == "starting":
+        return f"in its first episode for {duration(worker['busy_for'])}"
+    return "which has exited" if activity == "exited" else f"which is {activity}"
+
+
+def _fetch(status: _Data, entry: _Data, told: list[_Data]) -> Iterator[str]:
+    """Of the awaited episodes, the one whose worker is worst off. Adds that worker to `told`."""
+    awaited = [wait for wait in entry["waits"] if wait["for"] == "episode"]
+    if not awaited:
+        return
+    team = [worker for worker in status["workers"] if worker["episodes"] == entry["name"]]
+    team.sort(key=lambda worker: ACTIVITIES.index(worker["activity"]), reverse=True)
+    by_index = {worker["worker"]: worker for worker in team}
+
+    def badness(wait: _Data) -> tuple[int, int]:
+        worker = by_index.get(wait.get("worker"))
+        return ACTIVITIES.index(worker["activity"]) if worker else -1, wait["number"]
+
+    wait = min(awaited, key=badness)
+    of = "" if entry["name"] == "episodes" else f" of {shown(entry['name'])}"
+    start = f"the trainer waits for episode {wait['number']}{of}"
+    if not team or "worker" not in wait:
+        yield f"{start}, but this run has never had a publisher"
+    elif worker := by_index.get(wait["worker"]):
+        told.append(worker)
+        yield f"{start} from worker {wait['worker']}, {_plight(worker)}"
+    else:
+        yield f"{start} from worker {wait['worker']}, which has never connected"
+
+
+def _blocked(entry: _Data) -> Iterator[str]:
+    stats, settings = entry["stats"], entry["settings"]
+    if not (stats.get("blocked_workers") or stats.get("blocked_writers")):
+        return
+    held = f"{_some(stats['items'], 'item')}, {amount(stats['bytes'])}"
+    if entry["kind"] == "episodes":
+        budget = f"{amount(stats['bytes'])} of {amount(settings['max_bytes'])}"
+        yield f"workers are blocked on a full episode budget ({budget})"
+    elif entry["kind"] == "replay":
+        yield f"workers are blocked until more is sampled from {_title(entry)}"
+    else:
+        backlog = {key[8:]: count for key, count in stats.items() if key.startswith("waiting:")}
+        if len(backlog) > 1:
+            part = "group" if entry["kind"] == "queue" else "stage"
+            held += f", most for {part} {shown(max(backlog, key=backlog.__getitem__))}"
+        yield f"workers are blocked on a full {entry['kind']}, {shown(entry['name'])} ({held})"
+
+
+def _reads(status: _Data, entry: _Data) -> Iterator[str]:
+    stats, title = entry["stats"], _title(entry)
+    waits = [wait for wait in entry["waits"] if is_pending(entry, wait)]
+    # In a pipeline, the stage with the fewest rows still to come is the one furthest upstream.
+    waits.sort(
+        key=lambda wait: (stats.get(f"unready:{wait.get('name')}", 0), -wait.get("seconds", 0))
+    )
+    unfed = ""
+    if waits and stats.get("writers") == 0 and not stats["finished"]:
+        unfed = ", and no writer is at work" + "".join(f" ({e})" for e in _last_ending(status))
+    for wait in waits:
+        what, number, name = wait["for"], wait.get("number", 0), wait.get("name", "")
+        if what == "items" and entry["kind"] == "table":
+            rows = f"{stats.get(f'waiting:{name}', 0)} ready, {stats.get(f'unready:{name}', 0)} not"
+            yield f"stage {shown(name)} of {title} waits for {_some(number, 'row')} ({rows}){unfed}"
+        elif what == "items":
+            who = "a reader" if name == "default" else f"group {shown(name)}"
+            has = stats.get(f"waiting:{name}", 0)
+            yield f"{who} waits for {_some(number, 'item')} of {title}, which has {has}{unfed}"
+        elif what == "cell":
+            yield f"a reader waits for column {shown(name)} of row {number} of {title}{unfed}"
+        elif what == "samples":
+            yield f"a reader waits for more in {title}, which has {stats['items']}{unfed}"
+        elif what == "pace":
+            yield f"workers are held back by the pacing of {title} until the trainer moves on"
+        elif what == "version" and stats["items"]:
+            yield f"a reader waits for v{number} of {title}, which are at v{stats['version']}"
+        elif what == "version":
+            yield f"a reader finds no {title} to read"
+        elif what == "reply":
+            envs = f"environment{'s' * (len(wait['ids']) > 1)} {listing(wait['ids'])}"
+            yield f"{title} has waited {duration(wait['seconds'])} for {envs}"
+    if entry["kind"] == "envs" and {each["role"] for each in entry["handles"]} == {"pool"}:
+        yield f"{title} has no server" + "".join(f" ({e})" for e in _last_ending(status))
+
+
+def _troubles(status: _Data, told: list[_Data]) -> Iterator[str]:
+    """One worker for each kind of trouble."""
+    ended = {
+        entry["name"]
+        for entry in status["objects"]
+        if entry["kind"] == "episodes" and entry["stats"].get("finished")
+    }
+    workers = [w for w in status["workers"] if w["episodes"] not in ended and w not in told]
+    for activity in _TROUBLES:
+        if found := [worker for worker in workers if worker["activity"] == activity]:
+            plight = _plight(found[0])
+            verb = plight.removeprefix("which ") if plight.startswith("which ") else f"is {plight}"
+            yield f"worker {found[0]['worker']} {verb}{_likewise(found)}"
+
+
+def _likewise(found: list[_Data]) -> str:
+    others = sorted({worker["worker"] for worker in found} - {found[0]["worker"]})
+    return f" (likewise {listing(others, 6)})" if others else ""
+
+
+def _lag(status: _Data) -> Iterator[str]:
+    behind = [
+        (lag, name, worker)
+        for worker in status["workers"]
+        for name, lag in worker["lag"].items()
+        if lag and worker["activity"] in ("advancing", "slow")
+    ]
+    if behind:
+        lag, name, worker = max(behind, key=lambda each: abs(each[0]))
+        version = worker["weights"][name]
+        versions = f"{shown(name)} v{version} (latest v{version + lag})"
+        yield f"worker {worker['worker']} is behind, on {versions}"
+
+
+def _last_ending(status: _Data) -> Iterator[str]:
+    """How the latest process to go went, if that was badly."""
+    gone = [each for each in status["members"] if each["state"] != "alive" or is_silent(each)]
+    last = min(gone, key=lambda each: each["silent_for"], default=None)
+    if last is not None and last["state"] != "closed":
+        verb = {"failed": "", "dead": "is ", "alive": "has had "}[last["state"]]
+        yield f"process {last['pid']} on {shown(last['host'])} {verb}{_condition(last)}"
+
+
+def _stock(status: _Data) -> Iterator[str]:
+    objects = [entry for entry in status["objects"] if entry["kind"] != "weights"]
+    if items := sum(entry["stats"]["items"] for entry in objects):
+        yield f"{_some(items, 'item')} {'is' if items == 1 else 'are'} stored"
+
+
+def _calm(status: _Data) -> list[str]:
+    objects = status["objects"]
+    if any(wait["for"] == "request" for entry in objects for wait in entry["waits"]):
+        if any(handle["role"] == "fetcher" for entry in objects for handle in entry["handles"]):
+            return ["workers wait for the trainer to ask for more"]
+        return ["workers wait for requests, and no trainer is connected", *_last_ending(status)]
+    if finished := [entry for entry in objects if entry["stats"].get("finished")]:
+        who = "the trainer" if finished[0]["kind"] == "episodes" else _title(finished[0])
+        return [f"{who} has finished", *_stock(status)]
+    return ["nobody is waiting", *_stock(status)]
