@@ -28,6 +28,8 @@ class Board(NamedTuple):
     phase: Any
     successes: Any
     items: Any
+    holding: Any
+    """Whether each client is working on a batch."""
 
 
 class Piece(NamedTuple):
@@ -165,7 +167,9 @@ class Client:
             self.work(0.05)
             return None
         if stream != "replay":  # whose items are used up already
+            self._board.holding[self._slot] = True
             self.work(0.04)
+            self._board.holding[self._slot] = False
         rows = [cells(item.value) for item in batch]
         ids, sums = [row[-1][0] for row in rows], [checksum(*row) for row in rows]
         vias = Counter(item.via for item in batch)

@@ -91,7 +91,7 @@ class Crew:
         _PROCESSES.set_forkserver_preload([__name__])
         places = [(role, index) for role in ROLES for index in range(role.processes)]
         self.posts = [Post(slot, *place) for slot, place in enumerate(places)]
-        counters = (_PROCESSES.RawArray("q", len(places)) for _ in range(2))
+        counters = (_PROCESSES.RawArray("q", len(places)) for _ in range(3))
         self.board = Board(_PROCESSES.RawValue("i"), *counters)
         self.hangs: list[str] = []
         self._setup = setup
@@ -106,6 +106,7 @@ class Crew:
         life = next(self._lives)
         post.name = f"{post.role.name}-{post.index}.{life}"
         post.successes = self.board.successes[post.slot]
+        self.board.holding[post.slot] = False
         post.active_at, post.has_worked = self._clock.now, False
         told = Post(post.slot, post.role, post.index, post.name)
         post.process = _PROCESSES.Process(target=_live, args=(self._setup, self.board, told, life))

@@ -84,8 +84,11 @@ class Faults:
             self.landed[kind] += end.value is not False
 
     def _victim(self) -> Post:
+        """Often one that holds a lease, since that is when there is most to go wrong."""
         posts = self._crew.busy()
-        return self._random.choices(posts, [1 + post.role.holds_leases for post in posts])[0]
+        holding = self._crew.board.holding
+        weights = [8 if post.role.takes_leases and holding[post.slot] else 1 for post in posts]
+        return self._random.choices(posts, weights)[0]
 
     def _server_back(self) -> Fault:
         while not self._server.answers():

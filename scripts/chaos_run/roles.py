@@ -226,15 +226,15 @@ class Role(NamedTuple):
     processes: int
     drains: bool = False
     """Whether it goes on until its object is empty."""
-    holds_leases: bool = False
+    takes_leases: bool = False
 
 
 ROLES = (
     Role("queue-writer", queue_writer, 2),
-    Role("queue-reader", queue_reader, 2, drains=True, holds_leases=True),
+    Role("queue-reader", queue_reader, 2, drains=True, takes_leases=True),
     Role("table-writer", table_writer, 2),
-    Role("table-scorer", table_scorer, 2, drains=True, holds_leases=True),
-    Role("table-trainer", table_trainer, 2, drains=True, holds_leases=True),
+    Role("table-scorer", table_scorer, 2, drains=True, takes_leases=True),
+    Role("table-trainer", table_trainer, 2, drains=True, takes_leases=True),
     Role("replay-writer", replay_writer, 2),
     Role("replay-sampler", replay_sampler, 2, drains=True),
     Role("pushing-worker", pushing_worker, WORKERS["pushed"]),
