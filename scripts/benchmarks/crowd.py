@@ -106,6 +106,7 @@ def episodes(url: str, count: int, iterations: int, idle_seconds: float) -> dict
         busy = work_of(client, repeated(go, iterations)).per(iterations * ITERATION)
         rate = iterations * ITERATION / (time.perf_counter() - started)
         wake_ups = wake_ups_of(client, go) / ITERATION
+        time.sleep(1.5)  # until every member has settled into its idle rhythm
         idle = work_of(client, lambda: time.sleep(idle_seconds)).per(idle_seconds * count)
         clients, memory = client.info("clients"), client.info("memory")
     return {

@@ -3,6 +3,7 @@
 import pytest
 
 import rl_transport as rt
+from tests.payload.tools import episode, numbers_in
 from tests.scale.servers import SERVICE, Replicated, tls_options
 from tests.scale.traffic import KINDS, Traffic, exercise, leftovers
 from tests.support import eventually, free_port
@@ -24,6 +25,17 @@ def test_nothing_confirmed_is_lost_when_the_master_dies_ahead_of_its_replicas(gr
     traffic.check()
     traffic.close()
     assert leftovers(writing, reading, [group.promoted()], shm) == []
+
+
+def test_a_write_whose_chunks_died_with_the_master_sends_them_again(group, join, background):
+    queue = rt.Queue(join(group.url, confirm_replicas=1), "queue")
+    queue.put(episode(0))
+    group.stop_replication()
+    put = background(queue.put, episode(1))
+    eventually(lambda: group.master.client.info("clients")["blocked_clients"])
+    group.kill_master()
+    put.result()
+    assert numbers_in(queue.get(2, timeout=10)) == [0, 1]
 
 
 def test_members_follow_a_planned_failover_while_the_old_master_lives(group, join, wake_up):
