@@ -39,8 +39,7 @@ def _tree(node: dict[str, Any], indent: str) -> Iterator[str]:
 
 
 def _lines(item: dict[str, Any]) -> Iterator[str]:
-    owner = f"{item['kind']} {shown(item['name'])} of run {shown(item['run'])}"
-    yield f"{_KEYS[item['kind']]} {item['key']} in {owner}"
+    yield f"{_KEYS[item['kind']]} {item['key']} of {item['name']!r} in run {shown(item['run'])}"
     for part in item["parts"]:
         facts = [f"{amount(part['bytes'])} via {part['via']}"]
         labels = ("worker", "version", "steps")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import ipaddress
 import re
 import shlex
@@ -62,6 +63,12 @@ def _server_at(url: str, directory: Path | None) -> Iterator[str]:
     if program is None:
         raise click.ClickException("--url needs redis-server or valkey-server on PATH")
     with contextlib.ExitStack() as stack:
+        if directory is not None:  # the same lock as local_server's
+            lock = stack.enter_context((directory / "server.lock").open("w"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise click.ClickException(f"another server is using {directory}") from None
         process = subprocess.Popen(
             [program, "-"],  # on the command line, every user could read the password
             cwd=directory or stack.enter_context(tempfile.TemporaryDirectory(prefix="rlt-")),

@@ -20,8 +20,7 @@ _WHERE = reading("where", "id", (BASE, PAYLOADS))
 
 @functools.cache
 def _script(kind: str) -> Call:
-    """Gives the item's key, then for each part its name, its record, and for a table's cell that
-    travels with its neighbours, its length."""
+    """Gives the item's key and its parts: each a name, a record and, in a bundle, a length."""
     return reading(kind, "key", KINDS[kind].helpers)
 
 

@@ -18,7 +18,7 @@ def test_every_kind_of_object_can_be_looked_into(server, join, run_name):
     def peek(*words, code=0):
         return command(server.url, "peek", *words, "--run", run_name, code=code)
 
-    assert peek().startswith(f"episode 0 in episodes episodes of run {run_name}\nagent: ")
+    assert peek().startswith(f"episode 0 of 'episodes' in run {run_name}\nagent: ")
     assert peek("episodes", 2).endswith("steps 5\n  dict of 1\n    'obs': ndarray uint8 (5, 3)\n")
     assert "'layer': ndarray float32 (4, 2)" in peek("policy", 1)
     assert "'n': int 1" in peek("jobs") and "'n': int 2" in peek("jobs", 3)

@@ -111,6 +111,12 @@ def test_serve_keeps_runs_in_its_directory(launch, tmp_path):
         with rt.connect(url) as run, rt.Queue(run, "jobs") as queue:
             queue.put(1)
             assert queue.stats()["items"] == items
+        if items == 1:
+            rival = launch(
+                *SERVE, "--url", f"unix://{tmp_path}/s", "--directory", tmp_path / "data"
+            )
+            rival.ends(1)
+            assert "another server is using" in rival.errors
         serving.process.send_signal(signal.SIGINT)
         serving.ends(130)
 
