@@ -104,8 +104,8 @@ def _pipeline(
                 for wire in wires
                 for index in shares[wire.node]
             }
-            # On one server, the wait for the record covers its chunks.
-            for wire in wires if stores and server.topology.sharded else ():
+            # Not left to the wait for the record, which a failover may send to another server.
+            for wire in wires if stores else ():
                 server.durability.wait(wire)
         except BaseException:
             for wire in wires:
