@@ -163,10 +163,11 @@ def test_a_pool_in_the_middle_of_a_step(start_redis, join, background, loss):
     assert env.stepping.wait(60)
     reply = background(pool.receive, timeout=60)
     restart(server)
-    env.may_step.set()
-    if loss:
+    if loss:  # the step is held back, or its reply could come before the news
         with pytest.raises(rt.Unavailable, match=REPORTS[loss]):
             reply.result()
+        env.may_step.set()
     else:
+        env.may_step.set()
         assert [step.observation for step in reply.result()] == [7]
         assert env.steps == 1
