@@ -243,11 +243,17 @@ class ReplayBuffer(Limited):
         read, seed, signal = next(self._read_ids), self._random.getrandbits(31), self._data_signal()
 
         def ask(seat: Seat) -> list[Any]:
-            named = {"size": size, "min_version": least, "seed": seed, "read": read}
-            named["undo"] = lambda reply: self._unpin(read, [])  # type: ignore[assignment]
-            opened = seat.fields["opened"]
             return self._call_from(
-                seat, scripts.SAMPLE, held, deadline=wait.deadline, opened=opened, **named
+                seat,
+                scripts.SAMPLE,
+                held,
+                deadline=wait.deadline,
+                undo=lambda reply: self._unpin(read, None),
+                size=size,
+                min_version=least,
+                seed=seed,
+                read=read,
+                opened=seat.fields["opened"],
             )
 
         for _ in wait.rounds(signal, functools.partial(self._describe_wait, size, wait)):
@@ -263,7 +269,7 @@ class ReplayBuffer(Limited):
             raise self._never_enough(int(reply[1]), wait)
         if reply[0] == b"workers_failed":
             raise self._writers_failed(reply[2:])
-        rejects: list[Any] = []
+        rejects = None
         try:
             found, rejects = self._items_of(reply[2 : 2 + size], reply[2 + size :], how, wait)
         finally:
@@ -271,8 +277,10 @@ class ReplayBuffer(Limited):
                 self._eventually(functools.partial(self._unpin, read, rejects))
         return found
 
-    def _unpin(self, read: int, rejects: list[Any]) -> None:
-        self._call(scripts.UNPIN, rejects, deadline=self._link.server.short_deadline(), read=read)
+    def _unpin(self, read: int, rejects: list[Any] | None) -> None:
+        """Without `rejects`, the read has failed."""
+        deadline, failed = self._link.server.short_deadline(), rejects is None
+        self._call(scripts.UNPIN, rejects or (), deadline=deadline, read=read, failed=failed)
 
     def _items_of(
         self, listed: list[bytes], records: list[Any], how: Reading, wait: Wait

@@ -31,7 +31,7 @@ REPLAY = Kind(
 )
 ADD = REPLAY.once("add", "token audience", grows=True, details="write_details")
 SAMPLE = REPLAY.once("sample", "#size #min_version #seed read #opened", details="sampled_records")
-UNPIN = REPLAY.repeatable("unpin", "read")
+UNPIN = REPLAY.repeatable("unpin", "read #failed")
 PRIORITIZE = REPLAY.once("prioritize", "pairs_text")
 SCAN = REPLAY.repeatable("scan", "#after #last #size")
 CLEAR = REPLAY.once("clear")

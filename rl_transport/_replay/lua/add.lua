@@ -20,11 +20,8 @@ for i = REST, #ARGV, 5 do
   local item = {key = key, size = ARGV[i], payload = adopt(ARGV[i + 1]), version = ARGV[i + 4], uses = '0',
     priority = ARGV[i + 3] ~= '' and ARGV[i + 3] or exact(highest or 1)}
   highest = math.max(highest or 0, tonumber(item.priority))
-  offer(item)
-  save(item)
+  index(item)
   records[#records + 1], records[#records + 2], ages[#ages + 1], ages[#ages + 2] = key, ARGV[i + 2], key, key
-  if by_lowest then call('ZADD', LOWEST, item.priority, pad(key)) end
-  if item.version ~= '-' then call('ZADD', VERSIONS, item.version, key) end
   items, bytes, taken = items - 1, bytes - size, taken + 1
   count('bytes', size)
 end

@@ -11,6 +11,7 @@ local COOLING = OBJECT .. 'cooling' -- key -> when it is on offer again
 local READS = OBJECT .. 'reads' -- "seat read" -> keys
 local PINS = OBJECT .. 'pins' -- key -> how many reads
 local LIMBO = OBJECT .. 'limbo' -- removed key -> its payload
+local SPENT = OBJECT .. 'spent' -- "seat read key" -> the facts of an item that the read has used up
 local RANKED, WITHDRAWN = 'ranked', '-' -- in place of a slot
 local LAST_KEY = 999999999999999
 
@@ -89,8 +90,31 @@ local function remove(item, outcome)
   count(outcome, 1)
 end
 
-local function unpin(read)
+local function index(item)
+  offer(item)
+  save(item)
+  if by_lowest then call('ZADD', LOWEST, item.priority, pad(item.key)) end
+  if item.version ~= '-' then call('ZADD', VERSIONS, item.version, item.key) end
+end
+
+-- Takes back an item's last use.
+local function restore(key, its_facts)
+  facts.set(key, its_facts)
+  local item = item_at(key)
+  call('HDEL', LIMBO, key)
+  call('ZADD', AGES, key, key)
+  index(item)
+  count('items', 1)
+  count('bytes', tonumber(item.size))
+  count('consumed', -1)
+  wake('data')
+end
+
+-- If the read has `failed`, what it used up comes back.
+local function unpin(read, failed)
   for key in string.gmatch(call('HGET', READS, read) or '', '%d+') do
+    local its_facts = failed and call('HGET', SPENT, read .. ' ' .. key)
+    if call('HDEL', SPENT, read .. ' ' .. key) == 1 and its_facts then restore(key, its_facts) end
     if call('HINCRBY', PINS, key, -1) <= 0 then
       local payload = call('HGET', LIMBO, key)
       call('HDEL', PINS, key)

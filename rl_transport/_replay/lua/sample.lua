@@ -57,6 +57,7 @@ for i = 1, size do
     call('HINCRBY', PINS, key, 1)
   end
   if used_up then
+    call('HSET', SPENT, ME .. ' ' .. read .. ' ' .. key, facts.get(key))
     remove(item, 'consumed')
     remember('pressure', nil)
   else

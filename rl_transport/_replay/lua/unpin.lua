@@ -4,5 +4,5 @@ for i = REST, #ARGV, 2 do
   local item = item_at(ARGV[i])
   if item then remove(item, ARGV[i + 1]) end
 end
-unpin(ME .. ' ' .. read)
+unpin(ME .. ' ' .. read, failed == 1)
 return {'ok'}
