@@ -42,7 +42,7 @@ def collate(
     """
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"values must be a list of rows, not {type(values).__name__}")
-    rows = list(values)
+    rows = [item.value for item in values] if hasattr(values, "put_back") else list(values)
     multiple_of, axis = integer("multiple_of", multiple_of, 1), integer("axis", axis, -64, 63)
     if rows:
         _check_pad_keys(pad_value, rows[0], ())

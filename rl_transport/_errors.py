@@ -62,5 +62,9 @@ class Outdated(Timeout):
     """Waiting longer cannot help, but the same call with newer weights can."""
 
 
+class Unplaced(CodecError):
+    """The reader's device is missing or full, which is no fault of the item."""
+
+
 class Damaged(CodecError):
     """The stored bytes are at fault, so no reader will ever decode them."""

@@ -17,19 +17,45 @@ from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from typing import Any
 
 import rl_transport as rt
+from rl_transport import (
+    CodecError,
+    ConfigMismatch,
+    Finished,
+    Full,
+    Gone,
+    Item,
+    LeaseLost,
+    Step,
+    Timeout,
+    TransportError,
+    Unavailable,
+    WorkerFailed,
+)
 from rl_transport._queue.slots import Block, Slot
 from rl_transport._run.waiting import Cancellation, cancellation
 
 __all__ = [
     "Batch",
+    "CodecError",
+    "ConfigMismatch",
     "EnvPool",
+    "Finished",
+    "Full",
+    "Gone",
+    "Item",
+    "LeaseLost",
     "Queue",
     "ReplayBuffer",
     "RolloutPublisher",
     "Run",
+    "Step",
     "Table",
+    "Timeout",
     "TrainerFetcher",
+    "TransportError",
+    "Unavailable",
     "Weights",
+    "WorkerFailed",
     "connect",
     "serve_env",
     "unwrap",

@@ -156,6 +156,10 @@ class RolloutDataset(IterableDataset[Any]):
         self._warn_without_ranks()
         return self._batches()
 
+    def stats(self) -> dict[str, Any]:
+        """The source's counters."""
+        return self._source.stats()
+
     def ack(self) -> None:
         """Say that the current batch has been trained on, as before a `break`."""
         if self.batch is not None:

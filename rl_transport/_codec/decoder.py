@@ -14,7 +14,7 @@ from numpy.lib.format import descr_to_dtype
 
 from rl_transport._codec import composites, gpu, registry
 from rl_transport._codec import frame as f
-from rl_transport._errors import CodecError, Damaged
+from rl_transport._errors import CodecError, Damaged, Unplaced
 
 _CACHED_HEADER = 64 * 2**10
 _SPLIT_ABOVE = 2**20
@@ -219,7 +219,7 @@ class _Plan:
             try:
                 return tensor if device is None else gpu.move(tensor, device)
             except (RuntimeError, AssertionError) as error:
-                raise CodecError(f"cannot put a tensor on {device}: {error}") from error
+                raise Unplaced(f"cannot put a tensor on {device}: {error}") from error
 
         return build
 

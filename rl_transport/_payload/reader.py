@@ -28,10 +28,14 @@ class Reading(NamedTuple):
 
 def reading(copy: bool, device: Any) -> Reading:
     if device is not None:
-        import torch
-
         try:
+            import torch
+
             device = torch.device(device)
+        except ImportError:
+            if device != "cpu":
+                raise ValueError(f"device={device!r} needs torch, which is not installed") from None
+            device = None
         except RuntimeError as error:
             raise ValueError(f"device: {error}") from None
     return Reading(bool(copy), device)

@@ -7,7 +7,7 @@ from rl_transport._arguments import MAX_BATCH, STORED, integer, integers, texts,
 from rl_transport._delivery.consumer import Lease, Order, Rejects, amounts, until_finished
 from rl_transport._delivery.resume import Resumable
 from rl_transport._delivery.team import Ranks
-from rl_transport._errors import CodecError, Gone, TransportError
+from rl_transport._errors import CodecError, Gone, TransportError, Unplaced
 from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import reading
 from rl_transport._queue import scripts
@@ -115,7 +115,13 @@ class Queue(QueueWriter, Resumable):
             pass
 
     def dead_letters(
-        self, *, group: str = "default", limit: int = 1000, timeout: float | None = None
+        self,
+        *,
+        group: str = "default",
+        limit: int = 1000,
+        timeout: float | None = None,
+        copy: bool = True,
+        device: Any = None,
     ) -> list[Item]:
         """Items that a group has given up on, oldest first. They stay until `requeue`.
 
@@ -128,7 +134,7 @@ class Queue(QueueWriter, Resumable):
         }
         listed = self._call(scripts.LIST_LETTERS, action="list", **named)[1:]
         keys = list(map(int, listed[::2]))
-        found = self._load(keys, listed[1::2], reading(True, None), Wait(timeout))
+        found = self._load(keys, listed[1::2], reading(copy, device), Wait(timeout))
         return [
             item if isinstance(item, Item) else Item(item, key)
             for key, item in zip(keys, found, strict=True)
@@ -174,6 +180,8 @@ class Queue(QueueWriter, Resumable):
                 item.attempt = int(attempt)
                 items.append(item)
                 continue
+            if isinstance(item, Unplaced):
+                raise CodecError(f"item {key} of {self._title} cannot be read here: {item}")
             undecodable = isinstance(item, CodecError)
             rejects.append((key, "dropped_dead_lettered" if undecodable else "dropped_lost"))
             if not isinstance(item, Gone):

@@ -52,7 +52,16 @@ class Slot(Block):
         self.version = version
         self._put = put
 
-    def put(self, value: Any, *, confirm: bool = True, timeout: float | None = None) -> int:
+    def put(
+        self,
+        value: Any,
+        *,
+        version: int | None = None,
+        confirm: bool = True,
+        timeout: float | None = None,
+    ) -> int:
+        if version is not None and version != self.version:
+            raise ValueError(f"this slot was reserved for version {self.version}, not {version}")
         if not self._endings:
             raise ValueError("a slot takes one item, inside its block; call reserve() for another")
         pushed = self._put(value, confirm, timeout)

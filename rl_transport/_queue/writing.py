@@ -90,7 +90,7 @@ class QueueWriter(Limited):
 
         def describe(elapsed: str) -> str:
             return (
-                f"{self._title} has admitted no rollout of v{label} for {elapsed}: the trainer is "
+                f"{self._title} has admitted no rollout of v{current if label is None else label} for {elapsed}: the trainer is "
                 f"at v{current}, and has all that it can train on within max_lag. Newer weights "
                 "are needed"
             )

@@ -49,7 +49,8 @@ class Handle:
         reads: bool,
     ) -> None:
         if not isinstance(run, Run):
-            raise TypeError(f"run must come from connect(), not be a {type(run).__name__}")
+            kind = f"{type(run).__module__}.{type(run).__name__}".removeprefix("builtins.")
+            raise TypeError(f"run must come from connect(), not be a {kind}")
         self._run = run
         self._link = run._link
         self._name = checked_name("name", name)
@@ -103,6 +104,10 @@ class Handle:
         traceback: TracebackType | None,
     ) -> None:
         self._close(error, closing_wait(error))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = type(self).__name__
+        raise TypeError(f"a {kind} cannot be pickled; pass its run, and open it in that process")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name!r} in run {self._link.name!r}>"

@@ -26,7 +26,6 @@ class Fenced(Exception):
     """The server no longer acts for this member. The call did nothing."""
 
     def __init__(self, status: bytes) -> None:
-        self.lost_writes = status == b"rolled_back"
         self.forgotten = status == b"forgotten"
 
 
@@ -85,6 +84,9 @@ class Member:
         self.later = later
         self.serials = itertools.count(1)
         self.confirmed = 0
+        self.joined = 0
+        self.setbacks = 0
+        """How many rollbacks its process had met when it joined."""
         self._lanes: deque[_Lane] = deque()
 
     def call(

@@ -35,6 +35,15 @@ class Run:
         """The run's members, workers and objects, as plain data."""
         return run_status(self._link.member(), self.name)
 
+    def stats(self) -> dict[str, float]:
+        """Sums of the counters that all objects have."""
+        totals = dict.fromkeys(("items", "bytes", "produced", "consumed", "dropped"), 0)
+        for entry in self.status()["objects"]:
+            for key, count in entry["stats"].items():
+                if key in totals or key.startswith("dropped_"):
+                    totals[key] = totals.get(key, 0) + count
+        return dict(totals)
+
     def delete(self) -> None:
         """Remove all that the run holds, and close its handles. Other members get `Unavailable`."""
         self._link.delete()

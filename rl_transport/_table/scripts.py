@@ -15,7 +15,9 @@ from rl_transport._server.script import lua
 def column_words(name: str, columns: Any) -> list[str]:
     if isinstance(columns, str | bytes) or not isinstance(columns, Iterable):
         raise TypeError(f"{name} must be a list of column names, not {type(columns).__name__}")
-    return list(dict.fromkeys(word("a column's name", column) for column in columns))
+    words = list(dict.fromkeys(word("a column's name", column) for column in columns))
+    # A set's order differs from process to process.
+    return sorted(words) if isinstance(columns, set | frozenset) else words
 
 
 def _stages(name: str, stages: Any) -> dict[str, Any]:

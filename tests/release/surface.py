@@ -26,7 +26,7 @@ def signature(function):
         if parameter.name != "self"
     ]
     text = str(inspect.Signature(parameters)).replace("<stored setting>", "...")
-    return re.sub(r"[0-9a-f-]{36}", "<random>", text)
+    return re.sub(r"[0-9a-f]{8}-[0-9a-f-]{27}", "<random>", text)
 
 
 def _is_ours(cls):

@@ -36,6 +36,8 @@ local function end_member(member, state, message, at)
   end
   if call('RPUSH', PREFIX .. 'ended', member) > KEPT_ENDED then
     local oldest = PREFIX .. 'member:' .. call('LPOP', PREFIX .. 'ended')
+    local seen = tonumber(call('HGET', oldest, 'seen') or 0)
+    call('HSET', RUN, 'forgotten', int(math.max(seen, tonumber(call('HGET', RUN, 'forgotten') or 0))))
     call('DEL', oldest, oldest .. ':lanes')
   end
 end

@@ -1,0 +1,59 @@
+"""What holds for every object, and the mistakes that a newcomer makes."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import rl_transport as rt
+from rl_transport import aio
+
+
+def test_a_device_that_is_missing_consumes_nothing(join):
+    queue = rt.Queue(join(), "queue")
+    queue.put_many([torch.ones(1)] * 4)
+    with pytest.raises(rt.CodecError, match="cuda:99"):
+        queue.get(2, device="cuda:99", timeout=5)
+    assert queue.dead_letters(copy=True, device="cpu") == []
+    assert [item.attempt for item in queue.get(4, timeout=5)] == [1] * 4
+
+
+def test_a_slot_takes_its_own_version_only(join):
+    queue = rt.Queue(join(), "queue")
+    with queue.reserve(version=1) as slot:
+        with pytest.raises(ValueError, match="version"):
+            slot.put("other", version=2)
+        slot.put("own", version=1)
+    assert [(item.value, item.version) for item in queue.get()] == [("own", 1)]
+
+
+def test_a_run_sums_the_statistics_of_its_objects(join):
+    run = join()
+    rt.Queue(run, "queue").put(1)
+    rt.ReplayBuffer(run, "replay").add_many([1, 2])
+    assert run.stats()["items"] == run.stats()["produced"] == 3
+
+
+def test_columns_given_as_a_set_have_one_order(join):
+    columns = {f"column {number}" for number in range(20)}
+    rt.Table(join(), "table", stages={"stage": columns})
+    table = rt.Table(join(), "table", stages={"stage": sorted(columns)})
+    table.write([0], {column: [0] for column in columns})
+    assert list(table.take("stage", 1).values[0]) == sorted(columns)
+
+
+def test_pickling_a_handle_points_to_the_run(join):
+    with pytest.raises(TypeError, match="run"):
+        pickle.dumps(rt.Queue(join(), "queue"))
+
+
+def test_collate_takes_a_batch_for_its_values(join):
+    queue = rt.Queue(join(), "queue")
+    queue.put_many([np.arange(1), np.arange(3)])
+    padded, lengths = rt.collate(queue.get(2))
+    assert (padded.tolist(), lengths.tolist()) == ([[0, 0, 0], [0, 1, 2]], [1, 3])
+
+
+def test_aio_has_the_same_errors():
+    assert (aio.Timeout, aio.Finished) == (rt.Timeout, rt.Finished)
