@@ -89,8 +89,9 @@ class QueueWriter(Limited):
             return reservation, reply
 
         def describe(elapsed: str) -> str:
+            played = current if label is None else label
             return (
-                f"{self._title} has admitted no rollout of v{current if label is None else label} for {elapsed}: the trainer is "
+                f"{self._title} has admitted no rollout of v{played} for {elapsed}: the trainer is "
                 f"at v{current}, and has all that it can train on within max_lag. Newer weights "
                 "are needed"
             )
