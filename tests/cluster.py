@@ -38,7 +38,7 @@ class Cluster:
         return [node.client.keys(pattern) for node in self.nodes]
 
     def holder(self, key):
-        (node,) = (node for node in self.nodes if key in node.client.keys())
+        (node,) = (node for node in self.nodes if key in node.client.keys("*"))
         return node
 
     def move_slot(self, key, halfway=lambda: None):

@@ -1,6 +1,7 @@
 """RemoteVectorEnv, held against Gymnasium's own SyncVectorEnv."""
 
 import functools
+import inspect
 import os
 import signal
 import subprocess
@@ -103,10 +104,12 @@ def test_the_standard_wrappers_work(join):
         envs = wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(envs))
         envs = wrappers.ClipReward(wrappers.NormalizeReward(envs), -1, 1)
         envs = wrappers.DtypeObservation(wrappers.FlattenObservation(envs), np.float64)
-        return wrappers.DictInfoToList(wrappers.TransformAction(envs, lambda action: 1 - action))
+        envs = wrappers.TransformAction(envs, lambda action: 1 - action)
+        # In Gymnasium 1.1 this wrapper fails on episode statistics, with local environments too.
+        return envs if gymnasium.__version__.startswith("1.1.") else wrappers.DictInfoToList(envs)
 
     def without_clock(infos):
-        for info in infos:
+        for info in infos if isinstance(infos, list) else [infos]:
             info.get("episode", {}).pop("t", None)
 
     remote = wrap(RemoteVectorEnv(join(), 3, make_env=cartpole, threads=1, timeout=60))
@@ -142,12 +145,13 @@ def test_attributes_and_rendering(mazes):
 
 
 def test_every_kind_of_space_travels_without_pickle(join):
+    has_dtype = "dtype" in inspect.signature(spaces.Discrete).parameters
     box = functools.partial(spaces.Box, np.float32([-np.inf, 0]), np.float32([1, np.inf]))
     space = spaces.Tuple(
         [
             spaces.Dict([("z", box()), ("a", spaces.Box(0, 1, (), np.bool_))]),
             spaces.Box(-np.inf, np.inf, (2,), np.int32),
-            spaces.Discrete(3, start=4, dtype=np.int16),
+            spaces.Discrete(3, start=4, **({"dtype": np.int16} if has_dtype else {})),
             spaces.MultiDiscrete([[2, 3]], np.int8, start=[[1, -1]]),
             spaces.MultiBinary([2, 2]),
             spaces.Text(5, min_length=2, charset="zé a"),

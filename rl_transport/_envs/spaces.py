@@ -51,4 +51,7 @@ def register_spaces() -> None:
     for name, arguments in _ARGUMENTS.items():
         if (cls := getattr(spaces, name)) not in registry.by_type:
             register_type(cls, f"gymnasium.{name}", arguments, functools.partial(_build, cls))
+    # Gymnasium 1.1's own vector environments leave this in the metadata of an environment's class.
+    if mode := getattr(sys.modules["gymnasium"].vector, "AutoresetMode", None):
+        register_type(mode, "gymnasium.AutoresetMode", lambda member: member.value, mode)
     register_type(spaces.GraphInstance, "gymnasium.GraphInstance")

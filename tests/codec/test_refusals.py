@@ -72,8 +72,10 @@ words = st.sampled_from(["<f4", "|O", "|S0", "|V0", "<U1", "float32", "qint8", "
 sizes = st.sampled_from([-1, 0, 1, 2, 16, 2**31, 2**40, 2**63, None, True, 0.5])
 trees = st.recursive(
     words | sizes,
-    lambda nodes: st.lists(nodes, max_size=3)
-    | st.builds(lambda tag, rest: [tag, *rest], st.integers(0, 14), st.lists(nodes, max_size=3)),
+    lambda nodes: (
+        st.lists(nodes, max_size=3)
+        | st.builds(lambda tag, rest: [tag, *rest], st.integers(0, 14), st.lists(nodes, max_size=3))
+    ),
     max_leaves=8,
 )
 

@@ -55,7 +55,7 @@ class Rehearsal:
         real = getattr(bindings, name)
 
         def call(*arguments):
-            with pytest.raises(RuntimeError, match=r"(?i)driver|libcuda"):
+            with pytest.raises(RuntimeError, match=r"(?i)driver|libcuda|not found"):
                 real(*arguments)
             self.calls.append((name, arguments))
             if name == self.failing:

@@ -131,7 +131,7 @@ def test_bookkeeping_levels_off(start_redis, join):
             fetcher.request([number])
             handle.store(weights.poll().value, number=next(requests))
             fetcher.fetch([number]).ack()
-        return sum(server.client.memory_usage(key) or 0 for key in server.client.keys())
+        return sum(server.client.memory_usage(key) or 0 for key in server.client.keys("*"))
 
     early = stored_after(range(100))
     assert stored_after(range(100, 700)) < early + 3000

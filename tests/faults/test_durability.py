@@ -65,6 +65,7 @@ def test_a_write_waits_for_the_disk_or_an_old_server_is_refused(start_redis, joi
         write.result()
     server.kill()
     server.start()
+    server.client.config_set("appendfsync", "always")  # acknowledgements wait for the disk too
     assert [number_in(kind(run).read(0)) for kind in OBJECTS] == [7] * len(OBJECTS)
 
 

@@ -50,7 +50,9 @@ def receive_large(pipe, url):
 
 @pytest.mark.parametrize("confirm", [True, False])
 @pytest.mark.parametrize(("via", "expected"), [("redis", "redis"), ("auto", "shm")])
-def test_a_large_item_is_held_about_once(start_redis, spawn, record_property, via, expected, confirm):
+def test_a_large_item_is_held_about_once(
+    start_redis, spawn, record_property, via, expected, confirm
+):
     url = start_redis().url
     reader = spawn(receive_large, url)
     reader.receive()

@@ -115,7 +115,9 @@ def test_a_wrong_or_missing_password_is_named_but_not_shown(start_redis, server,
 def test_a_password_is_shown_nowhere_in_the_life_of_a_run(start_redis, join, caplog):
     caplog.set_level(logging.DEBUG)
     password = f"{SECRET}/@#?% é"
-    server = start_redis("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru", password=password)
+    server = start_redis(
+        "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru", password=password
+    )
     run = join(f"redis://:{quote(password, safe='')}@127.0.0.1:{server.port}", reconnect_timeout=0)
     publisher = rt.RolloutPublisher(run, 0, 1)
     publisher.store(1)

@@ -27,7 +27,8 @@ def _call(name: str, *arguments: Any) -> Any:
     try:
         status, *results = getattr(_api(), name)(*arguments)
     except RuntimeError as error:  # there is no driver to load
-        raise OSError(f"{name} failed: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0]
+        raise OSError(f"{name} failed: no NVIDIA driver could be used: {cause}") from None
     if status != _api().CUresult.CUDA_SUCCESS:
         raise OSError(f"{name} failed with {status.name}")
     return results[0] if results else None

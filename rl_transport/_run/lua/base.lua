@@ -137,6 +137,8 @@ local function conclude(reply)
   for name, amount in pairs(counts) do
     if amount ~= 0 then call('HINCRBY', OBJECT .. 'stats', name, int(amount)) end
   end
+  -- Newer servers count Lua's garbage towards maxmemory, and are slow to collect a large reply's.
+  if collectgarbage and collectgarbage('count') > 16384 then collectgarbage() end
   reply[#reply + 1] = litter
   return reply
 end
