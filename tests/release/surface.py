@@ -62,7 +62,8 @@ def lines():
     for name, command in sorted(main.commands.items()):
         for parameter in command.params:
             is_option = isinstance(parameter, click.Option)
-            yield f"rl-transport {name}: {'/'.join(parameter.opts) if is_option else parameter.name}"
+            spelling = "/".join(parameter.opts) if is_option else parameter.name
+            yield f"rl-transport {name}: {spelling}"
 
 
 if __name__ == "__main__":

@@ -112,7 +112,18 @@ local function forget_seat(seat)
   call('SREM', OBJECT .. 'seats', seat)
 end
 
+-- Newer servers count Lua's garbage towards maxmemory, and are slow to collect a large reply's.
+-- What survives a collection is noted, or a server with many scripts would collect at every call.
+local function collect_garbage()
+  local beyond = collectgarbage and collectgarbage('count') - 16384 or 0
+  if beyond > 0 and beyond > tonumber(call('HGET', RUN, 'lua_kilobytes') or 0) then
+    collectgarbage()
+    if call('EXISTS', RUN) == 1 then call('HSET', RUN, 'lua_kilobytes', int(collectgarbage('count'))) end
+  end
+end
+
 local function prepare()
+  collect_garbage()
   if hooks.prepare then hooks.prepare() end
 end
 
@@ -137,8 +148,6 @@ local function conclude(reply)
   for name, amount in pairs(counts) do
     if amount ~= 0 then call('HINCRBY', OBJECT .. 'stats', name, int(amount)) end
   end
-  -- Newer servers count Lua's garbage towards maxmemory, and are slow to collect a large reply's.
-  if collectgarbage and collectgarbage('count') > 16384 then collectgarbage() end
   reply[#reply + 1] = litter
   return reply
 end
