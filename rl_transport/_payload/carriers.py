@@ -8,12 +8,11 @@ from typing import Any
 from rl_transport._arguments import choice
 from rl_transport._codec import Frame, gpu
 from rl_transport._errors import Full, TransportError, Unavailable
-from rl_transport._payload import chunks, scripts, segment, shm
+from rl_transport._payload import chunks, segment, shm
 from rl_transport._payload.arena import Arena, Held
 from rl_transport._payload.record import Labels, Location
 from rl_transport._payload.service import Payloads
 from rl_transport._run.handle import Seat
-from rl_transport._run.member import member_of
 from rl_transport._server import names
 from rl_transport._text import amount
 
@@ -82,21 +81,14 @@ class Carriers:
 
     def learn_audience(self, deadline: float) -> bool:
         """Returns whether the choice may now be another."""
-        seat = self.seat
-        reply = seat.member.call(
-            scripts.READERS, scope=self._scope, seat=seat.id, deadline=deadline, reads=None
-        )
-        if reply[0] != b"ok":  # the write that follows will be told the same
-            return False
-        readers = {member_of(reader.decode()) for reader in reply[2]}
+        self.audience, readers = self.payloads.readers(self._scope, deadline)
         changed = readers != self._readers.keys()
         self._readers = {
-            reader: self._readers.get(reader) or shm.finds_token(seat.member, reader)
+            reader: self._readers.get(reader) or shm.finds_token(self.seat.member, reader)
             for reader in readers
         }
         before = self._shares_memory
         self._shares_memory = bool(readers) and all(self._readers.values())
-        self.audience = reply[1]
         return before != self._shares_memory or (self._uses_gpu and changed)
 
     @property

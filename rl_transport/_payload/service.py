@@ -13,9 +13,9 @@ from rl_transport._payload.cuda.arena import GpuArena
 from rl_transport._payload.cuda.mappings import GpuMappings
 from rl_transport._payload.cuda.reach import Reach
 from rl_transport._payload.record import Location, parse_location
-from rl_transport._payload.shm import Mappings
+from rl_transport._payload.shm import Mappings, finds_token
 from rl_transport._run.link import Link
-from rl_transport._run.member import Fenced, Member
+from rl_transport._run.member import Fenced, Member, member_of
 from rl_transport._run.scripts import fields_of
 from rl_transport._server import bulk, names
 
@@ -86,12 +86,22 @@ class Payloads:
         except (TransportError, ValueError):
             self._link.later(lambda: chunks.delete(self.member, in_redis))
 
-    def move_out(self, scope: str | None, *, from_shm: bool = False) -> None:
-        """Move this member's payloads on GPUs into Redis: those of one object, or all."""
-        arenas = [arena for arena in self._arenas[0 if from_shm else 1 :] if arena.held]
-        if arenas:
+    def readers(self, scope: str, deadline: float) -> tuple[bytes, set[str]]:
+        """The version of an object's list of readers, and their members."""
+        reply = self.member.call(scripts.READERS, scope=scope, deadline=deadline, reads=None)
+        return reply[1], {member_of(seat.decode()) for seat in reply[2]}
+
+    def move_out(self, scope: str | None) -> None:
+        """Move into Redis what nobody may be able to reach once the writer of an object has closed.
+
+        That is all on a GPU, and all in shared memory if the object has a reader elsewhere.
+        """
+        held = {each.scope for arena in self._arenas for each in list(arena.held.values())}
+        for each in held if scope is None else held & {scope}:
             self.reclaim(self.member.server.short_deadline())
-            self._move_all(arenas, scope)
+            _, readers = self.readers(each, self.member.server.short_deadline())
+            are_local = all(finds_token(self.member, reader) for reader in readers)
+            self._move_all(self._arenas[1:] if are_local else self._arenas, each)
 
     def _move_all(self, arenas: list[Arena], scope: str | None) -> None:
         for arena in arenas:

@@ -220,20 +220,13 @@ class Writer(Handle, abc.ABC):
         try:
             self._backlog.close(wait)
         finally:
-            carriers = self._carriers
-            if carriers is not None and carriers.payloads.holds_slots:
-                with contextlib.suppress(Fenced):
-                    self._hand_over(carriers)
+            try:
+                if self._carriers is not None:
+                    with contextlib.suppress(Fenced):
+                        self._carriers.payloads.move_out(self._scope)
+            except (Full, Unavailable) as error:
+                log.warning("%s: could not move payloads into Redis: %s", self._title, error)
         super()._wind_down(wait)
-
-    def _hand_over(self, carriers: Carriers) -> None:
-        """Afterwards there may be nobody left who can reach this writer's memory."""
-        deadline = self._link.server.short_deadline()
-        try:
-            carriers.learn_audience(deadline)
-            carriers.payloads.move_out(self._scope, from_shm=carriers.has_remote_reader)
-        except (Full, Unavailable) as error:
-            log.warning("%s: could not move payloads into Redis: %s", self._title, error)
 
     def _abandon(self) -> None:
         super()._abandon()
