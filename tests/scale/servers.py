@@ -80,7 +80,7 @@ class Replicated:
         """From now on, what the master is sent dies with it."""
         for replica in self.replicas:
             replica.client.config_set("masterauth", "keeps the replica out")
-        self.master.client.client_kill_filter(_type="replica")
+        self.master.client.execute_command("CLIENT", "KILL", "TYPE", "replica")
 
     def kill_master(self):
         self.master.kill()
