@@ -226,10 +226,11 @@ class RolloutPublisher(Writer):
         return self._next
 
     def _ask_numbering(self, wait: Wait) -> list[Any]:
-        return self._as_member(
-            lambda seat: self._commit(seat, [], True, deadline=wait.deadline, audience=b""),
-            wait.deadline,
-        )
+        def ask(seat: Seat) -> list[Any]:
+            seat.member.settle()  # a store that was given up might yet take a number
+            return self._commit(seat, [], True, deadline=wait.deadline, audience=b"")
+
+        return self._as_member(ask, wait.deadline)
 
     def _commit(
         self, seat: Seat, entries: list[Any], counts_itself: bool = False, **common: Any

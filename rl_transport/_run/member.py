@@ -1,19 +1,19 @@
 """One identity in a run, and the calls made under it."""
 
-import functools
 import hashlib
 import itertools
 import math
 import os
 import secrets
 import socket
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from rl_transport._errors import Full
+from rl_transport._errors import Full, TransportError, Unavailable
 from rl_transport._run import scripts
 from rl_transport._server import names
 from rl_transport._server.server import Server
@@ -88,6 +88,8 @@ class Member:
         self.setbacks = 0
         """How many rollbacks its process had met when it joined."""
         self._lanes: deque[_Lane] = deque()
+        self._in_doubt: deque[tuple[_Lane, Undo | None]] = deque()
+        self._settling = threading.RLock()
 
     def call(
         self,
@@ -141,10 +143,24 @@ class Member:
                 undo(None)
             raise
         except BaseException:
-            self.later(functools.partial(self._settle, lane, undo))
+            self._in_doubt.append((lane, undo))
+            self.later(self.settle)
             raise
         self._lanes.append(lane)
         return reply
+
+    def settle(self) -> None:
+        """Afterwards, no call that has raised so far can still run."""
+        with self._settling:
+            while self._in_doubt:
+                call = self._in_doubt.popleft()
+                try:
+                    self._settle(*call)
+                except Unavailable:
+                    self._in_doubt.appendleft(call)
+                    raise
+                except (TransportError, Fenced, ValueError):
+                    continue  # what it was about has ended in the meantime
 
     def _settle(self, lane: _Lane, undo: Undo | None) -> None:
         deadline = self.server.short_deadline()

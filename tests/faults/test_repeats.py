@@ -6,8 +6,9 @@ import pytest
 
 import rl_transport as rt
 from rl_transport._episodes.scripts import CLAIM, FETCH, FREE, STORE
+from rl_transport._run.link import Link
 from tests.payload.tools import chunk_keys, episode, numbers_in
-from tests.proxy import AFTER, BEFORE, LATE, calls
+from tests.proxy import AFTER, BEFORE, LATE, Proxy, calls
 from tests.support import eventually
 
 either_side = pytest.mark.parametrize("where", [BEFORE, AFTER])
@@ -101,3 +102,22 @@ def test_concurrent_threads_lose_and_repeat_nothing(server, join, proxy, backgro
         assert dict(zip(batch.keys, numbers_in(batch), strict=True)) == stored
     assert publisher.stats()["produced"] == 600
     assert chunk_keys(server, run_name) == []
+
+
+def test_a_store_that_was_given_up_cannot_take_a_later_one_s_number(server, join, monkeypatch):
+    monkeypatch.setattr(Link, "_do_tasks", lambda link: None)  # as if upkeep were held up
+    fetcher = rt.TrainerFetcher(join())
+    with Proxy(server.port) as proxy:
+        publisher = rt.RolloutPublisher(join(proxy.url, reconnect_timeout=0), 0, 1)
+        publisher.store("first")
+        proxy.rule = lambda command: LATE if calls(STORE)(command) else None
+        with pytest.raises(rt.Unavailable):
+            publisher.store("given up")
+        proxy.rule = lambda command: None
+        publisher.store("second", confirm=False)
+        publisher.flush()
+        proxy.deliver_late()
+        number = publisher.store("third", confirm=False)
+        publisher.close()
+    assert fetcher.fetch([number], timeout=20).values == ["third"]
+    assert fetcher.stats()["dropped"] == 0
