@@ -52,6 +52,25 @@ def test_drop_oldest_spares_what_readers_hold(open_queue):
     assert drain(queue) == [0, 2]
 
 
+def test_drop_oldest_pushes_out_nothing_in_vain(open_queue):
+    queue = open_queue(when_full="drop_oldest", max_bytes=100_000)
+    queue.put_many([blob(0, 60_000), blob(1, 10_000), blob(2, 10_000)])
+    with queue.get():
+        assert queue.put(blob(3, 50_000)) == 1
+    assert numbers(drain(queue)) == [1, 2]
+
+
+def test_drop_oldest_pushes_out_many_small_items_for_a_large_one(open_queue):
+    queue = open_queue(when_full="drop_oldest", max_bytes=250 * SIZE, groups=["a", "b"])
+    queue.put_many(map(blob, range(250)))
+    take(queue, 100, group="a")
+    with queue.get(10, group="b"):
+        large = blob(255, 150 * SIZE)
+        pushed = queue.put(large)
+    assert pushed == -(-size_of(large) // SIZE)
+    assert numbers(take(queue, 250 - 10 - pushed, group="b")) == list(range(10 + pushed, 250))
+
+
 def test_drop_oldest_frees_large_payloads(open_queue):
     queue = open_queue(when_full="drop_oldest", max_bytes="7MB")
     assert [queue.put(blob(number, 3_000_000)) for number in range(4)] == [0, 0, 1, 1]

@@ -1,6 +1,7 @@
 """Random histories on a real server, against a model of plain lists and dicts."""
 
 import collections
+import copy
 from dataclasses import dataclass, field
 
 import pytest
@@ -84,12 +85,13 @@ class Model:
         return False
 
     def put(self, value, version):
-        pushed = 0
+        pushed, before = 0, copy.deepcopy((self.stored, self.freed))
         while not self.fits(value):
             pushed += 1
             if not self.push_out():
+                self.stored, self.freed = before
                 self.freed["dropped_overflow"] += 1
-                return pushed
+                return 1
         self.last_key += 1
         self.stored[self.last_key] = Stored(value, version, dict.fromkeys(self.groups, WAITING))
         return pushed

@@ -25,24 +25,43 @@ local function is_busy(id)
   end
 end
 
--- Drops the oldest waiting item that no group is working on. Returns whether there was one.
-local function push_out()
-  local victim
-  for _, group in ipairs(stock.groups()) do
-    for _, most in ipairs({1, 64, 4096}) do
-      local ids, found = oldest_waiting(group, most), nil
-      for _, id in ipairs(ids) do
-        if not is_busy(id) then found = id break end
-      end
-      if found and (not victim or tonumber(found) < tonumber(victim)) then victim = found end
-      if found or #ids < most then break end
+-- The oldest waiting items, in order, at least `most` of them. Also returns whether that is all.
+local function oldest_of_all(most)
+  local lists, horizon = {}, math.huge
+  for i, group in ipairs(stock.groups()) do lists[i] = oldest_waiting(group, most) end
+  if #lists == 0 then
+    lists[1] = {}
+    for i, entry in ipairs(call('XRANGE', STREAM, '-', '+', 'COUNT', most)) do lists[1][i] = id_of(entry[1]) end
+  end
+  for _, list in ipairs(lists) do horizon = math.min(horizon, tonumber(list[most] or horizon)) end
+  local ids, seen = {}, {}
+  for _, list in ipairs(lists) do
+    for _, id in ipairs(list) do
+      if not seen[id] and tonumber(id) <= horizon then ids[#ids + 1], seen[id] = id, true end
     end
   end
-  local first = #stock.groups() == 0 and call('XRANGE', STREAM, '-', '+', 'COUNT', 1)[1]
-  victim = first and id_of(first[1]) or victim
-  if not victim then return false end
+  table.sort(ids, function(a, b) return tonumber(a) < tonumber(b) end)
+  return ids, horizon == math.huge
+end
+
+-- The oldest items that no group is working on and that make room for `size`, or none if they cannot.
+local function victims_for(size)
+  local most = 1
+  repeat
+    local ids, is_all = oldest_of_all(most)
+    local victims, gained = {}, 0
+    for _, id in ipairs(ids) do
+      if not is_busy(id) then victims[#victims + 1], gained = id, gained + stock.size(id) end
+      if items + #victims >= 1 and bytes + gained >= size then return victims end
+    end
+    most = most * 8
+  until is_all or #ids - #victims >= 4096 -- so many are busy that looking on would hold up the server
+  return {}
+end
+
+local function push_out(victim)
   note_drop(victim, 'dropped_overflow')
-  if first then discard(victim, 'dropped_overflow') end
+  if #stock.groups() == 0 then return discard(victim, 'dropped_overflow') end
   local marks = marks_of(victim)
   for _, group in ipairs(stock.groups()) do
     if not marks[group] then
@@ -50,7 +69,6 @@ local function push_out()
       mark(group, {victim}, 'dropped_overflow')
     end
   end
-  return true
 end
 
 local function put_all()
@@ -70,8 +88,11 @@ local function put_all()
     end
     if location == ASKING then return 'room' end
     if not fits then register() end
-    while not fits and push_out() do
-      pushed, items, bytes = pushed + 1, room('max_items')
+    while not fits do -- more than once if `max_waiting` binds a group that the victims had left
+      local victims = victims_for(size)
+      if #victims == 0 then break end
+      for _, victim in ipairs(victims) do push_out(victim) end
+      pushed, items, bytes = pushed + #victims, room('max_items')
       fits = items >= 1 and bytes >= size
     end
     if fits then
@@ -84,7 +105,7 @@ local function put_all()
       items, bytes, kept = items - 1, bytes - size, kept + 1
       count('items', 1)
       count('bytes', size)
-    else -- all the older ones are being worked on
+    else -- too much of the room is held by readers
       free(adopt(location))
       count('dropped_overflow', 1)
       pushed = pushed + 1
