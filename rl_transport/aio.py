@@ -87,8 +87,15 @@ def _start(work: Callable[[], Any], cancel: Cancellation | None = None) -> Any:
     return future
 
 
+def _give_back(result: Any) -> None:
+    if isinstance(result, Block):
+        result.close()
+    elif isinstance(result, rt.Batch):
+        result.put_back()
+
+
 async def _on_thread(
-    work: Callable[[], Any], give_back: Callable[[Any], object] | None = None
+    work: Callable[[], Any], give_back: Callable[[Any], object] = _give_back
 ) -> Any:
     cancel = Cancellation()
     future = _start(work, cancel)
@@ -98,8 +105,9 @@ async def _on_thread(
         cancel.request()
 
         def clean_up() -> None:
-            if future.exception() is None and give_back is not None:
+            if future.exception() is None:
                 with contextlib.suppress(rt.TransportError, ValueError):  # its lease ends anyway
+                    cancel.undo()
                     give_back(future.result())
 
         await asyncio.wait([asyncio.wrap_future(_start(clean_up))], timeout=_GIVING_BACK_SECONDS)
@@ -161,8 +169,7 @@ class _Entering(Coroutine[Any, Any, Any]):
 class _Iteration:
     """After a cancelled step it starts over, with what is still unacknowledged."""
 
-    def __init__(self, owner: "_Wrapper", start: Callable[[], Iterator[Any]]) -> None:
-        self._owner = owner
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
         self._start = start
         self._running: list[Any] = []
 
@@ -177,7 +184,7 @@ class _Iteration:
             return next(running[0], _END)
 
         def give_back(result: Any) -> None:
-            self._owner._take_back(result)
+            _give_back(result)
             running.pop().close()
 
         try:
@@ -205,10 +212,10 @@ def _awaited(name: str, method: Any) -> Any:
         return lambda: _apply(getattr(self._opened.result(), name), arguments, keywords)
 
     async def call(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
-        return _wrapped(await _on_thread(bound(self, arguments, keywords), self._take_back))
+        return _wrapped(await _on_thread(bound(self, arguments, keywords)))
 
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
-        return _Iteration(self, bound(self, arguments, keywords))
+        return _Iteration(bound(self, arguments, keywords))
 
     def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
         return _Entering(call(self, *arguments, **keywords))
@@ -239,14 +246,6 @@ class _Wrapper:
         if not self._opened.done():
             raise RuntimeError(f"await this {type(self).__name__} before reading its {name}")
         return getattr(self._opened.result(), name)
-
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, Block):
-            result.close()
-        elif isinstance(result, rt.Batch):
-            result.put_back()
-        elif take_back := getattr(self._opened.result(), "_take_back", None):
-            take_back(result)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self.__aenter__().__await__()
@@ -310,7 +309,7 @@ class _Block(_Wrapper, wraps=Slot):
     pass
 
 
-def _awaited_function(function: Any, give_back: Any = None) -> Callable[..., Any]:
+def _awaited_function(function: Any, give_back: Any = _give_back) -> Callable[..., Any]:
     async def call(arguments: Any, keywords: Any) -> Any:
         return _wrapped(await _on_thread(lambda: _apply(function, arguments, keywords), give_back))
 

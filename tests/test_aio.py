@@ -11,6 +11,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport import aio
+from rl_transport._episodes.scripts import AGREE
 from rl_transport._queue.scripts import LEASES
 from tests.proxy import Proxy, calls
 from tests.support import eventually
@@ -248,6 +249,55 @@ def test_a_cancelled_read_loses_nothing(proxy, join, phase, options, iterating):
         if phase == "waiting":
             writer.put_many(values)
         assert [(item.value, item.attempt) for item in await read()] == [(v, 1) for v in values[:2]]
+
+    run_on_a_loop(main)
+
+
+@pytest.mark.parametrize("kind", ["queue", "episodes"])
+@pytest.mark.parametrize("phase", ["claiming", "loading"])
+def test_a_rank_that_reads_on_before_its_cancelled_read_has_ended_skips_no_step(
+    proxy, join, monkeypatch, kind, phase
+):
+    monkeypatch.setattr(aio, "_GIVING_BACK_SECONDS", 0)
+    values = [bytes([number]) * 100_000 for number in range(8)]
+    rt.Queue(join(), "q").put_many(values)
+    with rt.RolloutPublisher(join(), 0, 1) as publisher:
+        for value in values:
+            publisher.store(value)
+    claims = calls(LEASES.take if kind == "queue" else AGREE)
+
+    async def main():
+        def reader(run, rank, library):
+            if kind == "queue":
+                return library.Queue(run, "q", rank=rank, world_size=2)
+            return library.TrainerFetcher(run, rank=rank, world_size=2)
+
+        other = reader(join(), 1, rt).batches(2)
+        shares = [next(other).values for _ in range(2)]
+        own = (await reader(join(proxy.url), 0, aio)).batches(2)
+        gate = Gate(proxy, claims if phase == "claiming" else lambda sent: sent[0] == b"MGET")
+        task = asyncio.ensure_future(anext(own))
+        await gate.arrival()
+        task.cancel()
+        await asyncio.wait([task])
+        task = asyncio.ensure_future(anext(own))
+        await asyncio.sleep(0)
+        gate.opened.set()
+        shares += [(await task).values, (await anext(own)).values]
+        assert sorted(value for share in shares for value in share) == values
+        assert shares[2] < shares[3]
+
+    run_on_a_loop(main)
+
+
+def test_a_cancelled_claim_holds_no_rows(join):
+    async def main():
+        table = aio.Table(join(), "t", stages={"train": ["x"]})
+        await table.write([0], {"x": ["cell"]})
+        await cancel_once_it_has_its_result(table.claim("train", [0]))
+        assert [(item.key, item.attempt) for item in await table.take("train", 1, at_least=0)] == [
+            (0, 1)
+        ]
 
     run_on_a_loop(main)
 

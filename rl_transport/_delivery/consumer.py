@@ -16,7 +16,7 @@ from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Reading
 from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Wait, stop_if_cancelled
 from rl_transport._server.names import word
 from rl_transport._text import duration, log
 
@@ -113,6 +113,7 @@ class Consumer(Limited, Ranked):
                 lease = Lease(reply[1], reply.pop(), reply[2] == b"1", int(reply[3]))
                 if (batch := self._read_lease(order, team, lease, reply[5:])) is not None:
                     batch.remaining = int(reply[4])
+                    stop_if_cancelled(batch.put_back)  # before the next read gets its turn
                     return batch
 
     def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> list[Any]:

@@ -33,7 +33,7 @@ from rl_transport._payload.reader import Reading, reading
 from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import fields_of
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Wait, if_cancelled
 from rl_transport._text import listing, log, printable
 
 _ROLL_CALL_SECONDS = 0.1
@@ -168,6 +168,7 @@ class EnvPool(Correspondent):
                 if not ledger.due if least is None else len(ledger.steps) >= least:
                     steps, ledger.steps = list(ledger.steps.values()), {}
                     break
+        if_cancelled(lambda: self._take_back(steps))
         return steps
 
     def call(
@@ -326,12 +327,11 @@ class EnvPool(Correspondent):
         error.lost = [number for number in error.ids if failures[number].lost]
         return error
 
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, list) and all(isinstance(step, Step) for step in result):
-            with self._guard:
-                ledger = self._ledger
-                current = {step.id: step for step in result if step.id not in ledger.due}
-                ledger.steps = current | ledger.steps
+    def _take_back(self, steps: list[Step]) -> None:
+        with self._guard:
+            ledger = self._ledger
+            current = {step.id: step for step in steps if step.id not in ledger.due}
+            ledger.steps = current | ledger.steps
 
     def _wind_down(self, wait: Wait) -> None:
         if self._crew is not None:

@@ -26,7 +26,7 @@ from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Lost, Reader, Reading, reading
 from rl_transport._run.run import Run
 from rl_transport._run.status import run_status
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Cancelled, Wait, stop_if_cancelled
 from rl_transport._server.names import escape, unescape
 from rl_transport._text import duration, listing, log, printable, shown
 
@@ -252,7 +252,7 @@ class TrainerFetcher(Reader, Ranked):
         try:
             if self._team is None:
                 return self._fetch_alone(order, how, wait)
-            return self._fetch_alone(self._share_of(order, self._team, wait), how, Wait(None))
+            return self._fetch_share(order, self._team, how, wait)
         except (Gone, _Restarted):
             raise
         except BaseException:
@@ -269,6 +269,17 @@ class TrainerFetcher(Reader, Ranked):
             if reply[0] != b"waiting":
                 break
         raise self._failure(order, reply, wait)
+
+    def _fetch_share(self, order: _Order, team: Team, how: Reading, wait: Wait) -> Batch:
+        with team.turns.take(wait):
+            step = team.step
+            try:
+                batch = self._fetch_alone(self._share_of(order, team, wait), how, Wait(None))
+                stop_if_cancelled(batch.put_back)
+            except Cancelled:
+                team.step = step
+                raise
+            return batch
 
     def _share_of(self, order: _Order, team: Team, wait: Wait) -> _Order:
         """This rank's part of what the ranks have agreed on, which becomes the order's numbers."""

@@ -28,9 +28,8 @@ def agreed_outcome(
             decision = agree(b"timeout" if seen[0] == b"waiting" else b" ".join(seen))[0]
         return decision.split(b" ", 2)
 
-    with team.turns.take(wait):
-        reply, timeout = outcome_of(ask, team, wait, signal, describe)
-        team.step += 1
+    reply, timeout = outcome_of(ask, team, wait, signal, describe)
+    team.step += 1
     if reply[0] == b"timeout":
         raise timeout or Timeout(f"another rank has timed out: {describe(duration(wait.elapsed))}")
     return reply

@@ -250,9 +250,6 @@ class Handle:
             except TransportError:
                 self._link.later(errand)
 
-    def _take_back(self, result: Any) -> None:
-        """Undo a read whose caller was cancelled before it got the result."""
-
     def _wind_down(self, wait: Wait) -> None:
         """What a subclass must do while it still has its seat."""
 

@@ -64,6 +64,7 @@ class Cancellation:
     def __init__(self) -> None:
         self.requested = False
         self.signal: Signal | None = None
+        self.undo: Callable[[], object] = lambda: None
 
     def request(self) -> None:
         self.requested = True
@@ -74,6 +75,18 @@ class Cancellation:
 cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar(
     "cancellation", default=None
 )
+
+
+def if_cancelled(undo: Callable[[], object]) -> None:
+    """Say how to undo the present call, should its caller give it up before getting the result."""
+    if (cancel := cancellation.get()) is not None:
+        cancel.undo = undo
+
+
+def stop_if_cancelled(undo: Callable[[], object]) -> None:
+    if (cancel := cancellation.get()) is not None and cancel.requested:
+        undo()
+        raise Cancelled
 
 
 class Turns:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rl_transport._arguments import integer, integers
 from rl_transport._delivery.consumer import Lease
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Wait, if_cancelled
 from rl_transport._server.names import unescape, word
 from rl_transport._table.scripts import TABLE, column_words
 from rl_transport._table.writing import TableWriter
@@ -93,6 +93,7 @@ class Choosing(TableWriter):
                 self._settle(Lease(reply[1], seat.id), "undo")
 
         reply = self._call(_CLAIM, numbers, undo=undo, stage=name, below=below)
+        if_cancelled(functools.partial(undo, reply))
         return self._for_stage(name, reply)
 
     def complete(self, stage: str, rows: Iterable[int]) -> None:

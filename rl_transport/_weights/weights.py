@@ -16,7 +16,7 @@ from rl_transport._run.handle import Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, positive
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import Wait, if_cancelled
 from rl_transport._server.script import lua
 from rl_transport._text import log
 from rl_transport._weights.fill import fill
@@ -144,6 +144,7 @@ class Weights(Writer, Reader):
             self._serial, self._version = serial, label
             self._fields["version"] = str(label)
             item.version = result["has"] = label
+            if_cancelled(self._read_again)
             return item
         if isinstance(item, Lost):
             result.update(serial=serial, outcome="dropped_lost")
@@ -160,9 +161,8 @@ class Weights(Writer, Reader):
 
         self._eventually(unpin)  # the weights have been applied, so the read must not fail now
 
-    def _take_back(self, result: Any) -> None:
-        if isinstance(result, Item):
-            self._serial = 0
+    def _read_again(self) -> None:
+        self._serial = 0
 
     def _commit(self, seat: Seat, entries: list[Any], **common: Any) -> list[Any]:
         return self._call_from(seat, _PUBLISH, entries, **common)
