@@ -86,6 +86,12 @@ class Payloads:
         except (TransportError, ValueError):
             self._link.later(lambda: chunks.delete(self.member, in_redis))
 
+    def unstage_orphans(self, locations: Iterable[Location]) -> None:
+        """`unstage` for a member that the server has forgotten, whose commit may have run."""
+        with contextlib.suppress(TransportError, ValueError):
+            orphans = self._orphans(map(str, locations))
+            self.unstage(parse_location(orphan.decode()) for orphan in orphans)
+
     def readers(self, scope: str, deadline: float) -> tuple[bytes, set[str]]:
         """The version of an object's list of readers, and their members."""
         reply = self.member.call(scripts.READERS, scope=scope, deadline=deadline, reads=None)

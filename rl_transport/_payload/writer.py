@@ -198,7 +198,9 @@ class Writer(Handle, abc.ABC):
         try:
             reply = self._commit(carriers.seat, arguments, **common)
         except Fenced as fenced:
-            if not fenced.forgotten:
+            if fenced.forgotten:
+                carriers.payloads.unstage_orphans(filter(None, staged))
+            else:
                 undo(None)
             raise
         except (LeaseLost, ValueError):

@@ -101,7 +101,7 @@ class Link:
     def recover(self, member: Member, fenced: Fenced, deadline: float = math.inf) -> None:
         """Carry on under a new id. Raises if the caller cannot simply repeat its call."""
         with self.lock:
-            if self.current is member:
+            if self.current is member or self.lost:
                 self._join(member, deadline)
                 log.warning(
                     "run %s: %s; rejoined as a new member, without its leases",

@@ -1,11 +1,13 @@
 """Values never change under their owner, and nothing outlives its use."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
 
 import rl_transport as rt
+from rl_transport._payload import chunks
 from tests.payload.tools import chunk_keys, episode, files, number_in, numbers_in, segments
 from tests.support import eventually
 
@@ -85,6 +87,28 @@ def test_delete_leaves_no_key_or_file_and_stops_other_members(server, join, run_
     other.close()
     run.close()
     assert (server.client.keys(f"*{run_name}*"), files(shm)) == ([], [])
+
+
+def test_a_write_that_lands_after_its_run_was_deleted_leaves_nothing(
+    server, join, run_name, monkeypatch
+):
+    run, other = join(), join()
+    publisher = rt.RolloutPublisher(other, 0, 1, via="redis")
+    write, swept = chunks.write, threading.Event()
+
+    def write_late(*arguments):
+        run.delete()
+        eventually(lambda: other._link.lost)
+        with other._link.lock:
+            other._link.later(swept.set)
+        assert swept.wait(20)
+        write(*arguments)
+
+    monkeypatch.setattr(chunks, "write", write_late)
+    with pytest.raises(rt.Unavailable) as raised:
+        publisher.store(episode(0))
+    assert chunk_keys(server, run_name) == []
+    assert "deleted" in str(raised.value)
 
 
 @pytest.mark.parametrize("loss", ["chunk deleted", "chunk cut short", "file deleted"])
