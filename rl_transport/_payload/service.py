@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import threading
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -29,6 +31,7 @@ class Payloads:
         self.gpu_mappings = GpuMappings(member, self.mappings)
         self._gpus: dict[str, tuple[GpuArena, Reach]] = {}
         self._listening = False
+        self._reclaiming = threading.RLock()
 
     @staticmethod
     def of(member: Member) -> "Payloads":
@@ -71,7 +74,15 @@ class Payloads:
         def give_back(reply: list[bytes] | None) -> None:
             self._give_back([identifier.decode() for identifier in reply or ()])
 
-        give_back(self.member.call(scripts.RECLAIM, deadline=deadline, undo=give_back))
+        # Slots that another thread has heard of are missing from this reply, so it finishes first.
+        # If it is stuck because the server is away, the call below says so.
+        limit = min(deadline, self.member.server.short_deadline())
+        has_turn = self._reclaiming.acquire(timeout=max(0.0, limit - time.monotonic()))
+        try:
+            give_back(self.member.call(scripts.RECLAIM, deadline=deadline, undo=give_back))
+        finally:
+            if has_turn:
+                self._reclaiming.release()
 
     def unstage(self, locations: Iterable[Location]) -> None:
         """Drop payloads that were staged but will never be committed."""

@@ -1,6 +1,8 @@
 """When GPU memory cannot be shared."""
 
 import contextlib
+import threading
+import time
 
 import pytest
 import torch
@@ -102,6 +104,34 @@ def test_empty_slots_of_one_size_make_room_for_another(machine):
         writer.write(number, size)
         assert reader.read(number)[:2] == (number, "cuda")
     assert writer.peak() == 8 * MIB
+
+
+def slow_down_upkeep(actor):
+    """Widens the gap between hearing of a freed slot and taking it back."""
+    payloads, actor.heard = actor.run._link.member().service, threading.Event()
+    give_back = payloads._give_back
+
+    def give_back_slowly(identifiers):
+        if identifiers and not actor.heard.is_set():
+            actor.heard.set()
+            time.sleep(0.5)
+        give_back(identifiers)
+
+    payloads._give_back = give_back_slowly
+
+
+def write_once_upkeep_has_heard(actor, number, size):
+    assert actor.heard.wait(20)
+    actor.write(number, size)
+
+
+def test_a_slot_that_upkeep_is_taking_back_counts_as_room(machine):
+    reader, writer = machine.reader(), machine.writer(via="cuda", max_gpu_bytes=8 * MIB)
+    writer.do(slow_down_upkeep)
+    writer.write(0, 7 * MIB)
+    reader.read(0)
+    writer.do(write_once_upkeep_has_heard, 1, 7 * MIB)
+    assert reader.read(1)[:2] == (1, "cuda")
 
 
 def test_a_small_payload_does_not_take_the_whole_cap(machine):
