@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rl_transport._codec import Frame
 from rl_transport._envs.doorbell import Doorbell
-from rl_transport._errors import Closed, Fenced, TransportError
+from rl_transport._errors import Closed, Fenced, Gone, TransportError
 from rl_transport._fork import reset_in_children
 from rl_transport._items import Item
 from rl_transport._operations import on_interrupt
@@ -58,6 +58,7 @@ class Inbox(Part):
         self._is_pool = connection.fields["role"] == POOL
         self._reader = Reader(connection)
         self._next_look = 0.0
+        self._doubted = 0
         connection.attach(self)
         reset_in_children(self)
 
@@ -105,10 +106,27 @@ class Inbox(Part):
                 return Mail([], news, self.serial)
             tickets = [part[3] for part in parts]
             items = self._reader.try_to_load(tickets, [part[4] for part in parts], how, wait)
-            return Mail(list(zip(tickets, items, strict=True)), news, int(parts[-1][0]))
+            serials = [int(part[0]) for part in parts]
+            if (count := self._believed(serials, items)) < len(parts):
+                bell.ring()
+                news = None
+            last = serials[count - 1] if count else self.serial
+            return Mail(list(zip(tickets, items, strict=True))[:count], news, last)
         except TransportError:
             bell.is_stale = True  # what was taken from it is still stored
             raise
+
+    def _believed(self, serials: list[int], items: list[Item | TransportError]) -> int:
+        """How many of these messages to hand on before the server must be asked again.
+
+        A master announces a message before its replicas have it. If it dies just then, the new
+        master knows nothing of the payload, and the sender posts the message again.
+        """
+        for at, (serial, item) in enumerate(zip(serials, items, strict=True)):
+            if isinstance(item, Gone) and serial > self._doubted:
+                self._doubted = serials[-1]
+                return at
+        return len(items)
 
     def wind_down(self, wait: Wait) -> None:
         seat = self._connection.last_seat
