@@ -93,6 +93,12 @@ def texts(name: str, values: Any) -> list[str]:
     return checked
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):  # "false" from a configuration file would be true
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if text(name, value) not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")

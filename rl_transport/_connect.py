@@ -2,7 +2,7 @@
 
 import functools
 
-from rl_transport._arguments import byte_size, integer, seconds
+from rl_transport._arguments import byte_size, flag, integer, seconds
 from rl_transport._operations import operation
 from rl_transport._payload.service import Payloads
 from rl_transport._run.link import Link
@@ -41,8 +41,7 @@ def connect(
     """
     name = checked_name("run", run)
     heartbeat_timeout = min(seconds("heartbeat_timeout", heartbeat_timeout, 0.1), 1e8)
-    if not isinstance(allow_pickle, bool):  # "false" from a configuration file would be true
-        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
+    flag("allow_pickle", allow_pickle)
     max_gpu_bytes = byte_size("max_gpu_bytes", max_gpu_bytes)
     durability = Durability(integer("confirm_replicas", confirm_replicas), bool(confirm_disk))
     server = Server(parse_address(url), seconds("reconnect_timeout", reconnect_timeout), durability)

@@ -77,5 +77,17 @@ class Unplaced(CodecError):
     """The reader's device is missing or full, which is no fault of the item."""
 
 
+class TooLarge(CodecError):
+    """The value does not fit in one frame."""
+
+
+class NoSlot(Full):
+    """Shared memory or GPU memory cannot take a payload."""
+
+
+class OutOfReach(Unavailable):
+    """A reader cannot open the writer's GPU memory."""
+
+
 class Damaged(CodecError):
     """The stored bytes are at fault, so no reader will ever decode them."""

@@ -33,8 +33,10 @@ from rl_transport import (
 )
 from rl_transport._codec import gpu
 from rl_transport._errors import Closed
-from rl_transport._queue.slots import Block, Slot
+from rl_transport._queue.slots import Slot
+from rl_transport._run.block import Block
 from rl_transport._run.waiting import Cancellation, cancellation
+from rl_transport._weights.opened import OpenVersion
 
 __all__ = [
     "Batch",
@@ -303,6 +305,10 @@ class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer):
 
 
 class EnvPool(_Wrapper, wraps=rt.EnvPool):
+    pass
+
+
+class _OpenVersion(_Wrapper, wraps=OpenVersion):
     pass
 
 

@@ -113,10 +113,7 @@ class Builder:
 
     def tensor(self, name: Any, shape: Any, uuid: Any) -> Any:
         count = checked_tensor(name, shape, uuid)
-        torch = _import_torch()
-        dtype = vars(torch).get(name)
-        if not isinstance(dtype, torch.dtype) or name.startswith("q"):
-            raise CodecError(f"torch {torch.__version__} has no dtype {name[:40]!r}")
+        torch, dtype = _import_torch(), torch_dtype(name)
         size = count * dtype.itemsize
         start = size and (self.claim(size) if uuid is None else self.claim_on_gpu(size))
         try:
@@ -130,11 +127,7 @@ class Builder:
             tensor = flat.reshape(shape)
         except Exception as error:
             blame_reader(error, f"making a tensor with torch {torch.__version__}")
-        if self.device is gpu.UNMOVED or (self.device is None and uuid is None):
-            return tensor
-        if self.device is None:
-            return gpu.move(tensor, gpu.visible().get(uuid, "cpu"))
-        return gpu.move(tensor, self.device)
+        return placed(tensor, uuid, self.device)
 
     def parameter(self, name: Any, shape: Any, uuid: Any, requires_grad: Any) -> Any:
         if type(requires_grad) is not bool:
@@ -180,6 +173,21 @@ class Builder:
             return pickle.loads(memoryview(self.data)[start : start + size])
         except Exception as error:
             blame_reader(error, "unpickling")
+
+
+def torch_dtype(name: str) -> Any:
+    torch = _import_torch()
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or name.startswith("q"):
+        raise CodecError(f"torch {torch.__version__} has no dtype {name[:40]!r}")
+    return dtype
+
+
+def placed(tensor: Any, uuid: str | None, device: Any) -> Any:
+    """A tensor that was written from the GPU `uuid`, on the device that the reader wants."""
+    if device is gpu.UNMOVED or (device is None and uuid is None):
+        return tensor
+    return gpu.move(tensor, gpu.visible().get(str(uuid), "cpu") if device is None else device)
 
 
 def dtype_of(description: Any) -> Any:

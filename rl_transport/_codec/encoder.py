@@ -16,7 +16,7 @@ from numpy.lib.format import dtype_to_descr
 from rl_transport._codec import classes, composites, gpu, pickling, registry
 from rl_transport._codec import frame as f
 from rl_transport._codec.blame import pass_on_interrupt
-from rl_transport._errors import CodecError
+from rl_transport._errors import CodecError, TooLarge
 from rl_transport._text import amount
 
 _LONG = 64 * 2**10  # longer bytes and text are worth a walk, to keep them out of the header
@@ -46,7 +46,7 @@ class _TooDeep(_Refused):
 
 
 # Making a packer costs more than using it. An encoder whose call has raised is not put back.
-_idle: list["_Encoder"] = []
+_idle: list["Encoder"] = []
 
 
 def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
@@ -54,7 +54,7 @@ def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
         encoder = _idle.pop()
     except IndexError as error:
         pass_on_interrupt(error)
-        encoder = _Encoder()
+        encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle)
     frame = f.Frame(parts, size, [], size)
     if encoder.gpu_tensors or size > _LONG:
@@ -69,7 +69,7 @@ def dumps(value: Any, *, allow_pickle: bool = False) -> bytes:
         encoder = _idle.pop()
     except IndexError as error:
         pass_on_interrupt(error)
-        encoder = _Encoder()
+        encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle is True)
     if encoder.gpu_tensors or size > _LONG:
         parts = [encoder.complete(f.Frame(parts, size, [], size)).to_bytes()]
@@ -90,7 +90,7 @@ class _Joined(list[Any]):
     pass
 
 
-class _Encoder:
+class Encoder:
     """Makes the header's nodes, and lists the buffers in the order in which those name them."""
 
     __slots__ = (
@@ -166,7 +166,7 @@ class _Encoder:
             frame.gpu_parts.append((frame.size, tensor))
             frame.size += len(tensor)
         if frame.size > f.MAX_FRAME:
-            raise CodecError(f"the value {_too_large(frame.size).reason.removeprefix('it ')}")
+            raise TooLarge(f"the value {_too_large(frame.size).reason.removeprefix('it ')}")
         self.gpu_tensors = []
         if len(frame.parts[1]) > 2**20:  # a packer never shrinks its buffer
             self._renew()
@@ -301,7 +301,7 @@ class _Encoder:
         return size
 
     def _array(self, array: Any) -> Any:
-        if (dtype := _description(array.dtype)) is None:
+        if (dtype := dtype_description(array.dtype)) is None:
             return self._not_plain(array)
         self._add(_flat(array))
         return self._tag(f.ARRAY, dtype, list(array.shape))
@@ -316,7 +316,7 @@ class _Encoder:
 
     def _scalar(self, scalar: Any) -> Any:
         array = np.asarray(scalar)
-        if (dtype := _description(array.dtype)) is None:
+        if (dtype := dtype_description(array.dtype)) is None:
             return self._not_plain(scalar)
         self._add(array.tobytes())
         return self._tag(f.SCALAR, dtype)
@@ -341,8 +341,7 @@ class _Encoder:
             pass_on_interrupt(error)
             raise _Refused(f"{error}. Upgrade it, or move the tensor to the CPU") from None
         if size:
-            dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-            flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+            flat = flat_tensor(tensor)
             if uuid:
                 self.gpu_tensors.append(flat)
             else:
@@ -367,6 +366,12 @@ class _Encoder:
             raise _Refused(f"pickling {what} raised {error!r}") from error
 
 
+def flat_tensor(tensor: Any) -> Any:
+    """Its bytes, as a uint8 tensor on the same device."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
+
+
 def _flat(array: Any) -> Any:
     if array.nbytes < f.SMALL_BUFFER:
         return array.tobytes()
@@ -377,7 +382,7 @@ def _flat(array: Any) -> Any:
     return array.flatten().view(np.uint8).data  # our own copy, which Frame.detach passes over
 
 
-def _description(dtype: Any) -> Any:
+def dtype_description(dtype: Any) -> Any:
     """What names a dtype in a header, or None if its elements are not plain bytes."""
     if not _is_numpys_own(dtype):
         return None

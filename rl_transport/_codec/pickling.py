@@ -11,7 +11,10 @@ from rl_transport._codec.composites import short_name
 
 _SHARED_MEMORY = "it is only the name of shared memory; send an array of its contents"
 _UNSENDABLE = {
-    "torch.DTensor": "it is one rank's shard; call its full_tensor() on every rank, and send that",
+    "torch.DTensor": (
+        "it is one rank's shard; call its full_tensor() on every rank and send that, or publish "
+        "it through Weights that have a rank and a world_size"
+    ),
     "torch.ShardedTensor": "it is one rank's shard; gather() it on every rank, and send the result",
     "multiprocessing.SharedMemory": _SHARED_MEMORY,
     "multiprocessing.ShareableList": _SHARED_MEMORY,

@@ -15,6 +15,7 @@ from rl_transport._run.member import Member
 from rl_transport._server import names
 
 SEGMENT_BYTES = 64 * 2**20
+_SEGMENTS_OF_A_SIZE = 8
 MAX_SLOTS = 1024
 IDLE_SECONDS = 10.0
 SPARE_SECONDS = 1.5
@@ -161,7 +162,9 @@ class Arena:
     def _fresh(self, slot_size: int) -> Area:
         areas = self._areas.setdefault(slot_size, [])
         if not areas or len(areas[-1].reserved) == areas[-1].segment.slots:
-            slots = max(1, min(MAX_SLOTS, SEGMENT_BYTES // slot_size))
+            # Each segment takes file descriptors, so a writer that needs many makes larger ones.
+            size = SEGMENT_BYTES << len(areas) // _SEGMENTS_OF_A_SIZE
+            slots = max(1, min(MAX_SLOTS, size // slot_size))
             areas.append(self._create(next(self.member.serials), slots, slot_size))
         area, slot = areas[-1], len(areas[-1].reserved)
         area.reserved += [0]

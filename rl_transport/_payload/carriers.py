@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rl_transport._arguments import choice
 from rl_transport._codec import Frame, gpu
-from rl_transport._errors import Full, TransportError, Unavailable
+from rl_transport._errors import NoSlot, OutOfReach, TransportError
 from rl_transport._interrupts import ignoring, is_interrupt
 from rl_transport._operations import dismiss
 from rl_transport._payload import chunks, shm
@@ -143,7 +143,7 @@ class Carriers:
                 f"{names.shm_directory()} cannot take another {amount(entry.frame.size)} "
                 f"({error.strerror}); under Docker, raise shm_size"
             )
-            self._fall_back("shm", Full(problem), "What does not fit goes through Redis")
+            self._fall_back("shm", NoSlot(problem), "What does not fit goes through Redis")
 
     def _stage_on_gpu(self, entry: Entry, deadline: float) -> None:
         self._uses_gpu = True
@@ -162,13 +162,13 @@ class Carriers:
                 if not (refusal := reach.refusal(readers, held.location.file, deadline)):
                     arena.write(held, entry.frame)
                     return
-            problem: TransportError = Unavailable(f"a reader cannot open GPU memory: {refusal}")
+            problem: TransportError = OutOfReach(f"a reader cannot open GPU memory: {refusal}")
         except TransportError:
             raise
         except OSError as error:
             if is_interrupt(error):
                 raise
-            problem = Full(f"there is no GPU slot for {amount(entry.frame.size)}: {error}")
+            problem = NoSlot(f"there is no GPU slot for {amount(entry.frame.size)}: {error}")
         if entry.staged is not None:
             arena.give_back(entry.staged.id)
             entry.staged = None

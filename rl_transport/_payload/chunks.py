@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rl_transport._codec import Bytes, Frame, buffers
@@ -64,13 +64,18 @@ def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> Alon
     return Along(keys, itertools.chain.from_iterable(map(bulk.set_command, keys, cuts)))
 
 
-def read(member: Member, locations: Sequence[Location], deadline: float) -> list[Bytes | None]:
-    """Each payload in private memory, or None if a chunk of it is missing."""
+def read(
+    member: Member,
+    locations: Sequence[Location],
+    deadline: float,
+    allocate: Callable[[int], Bytes] = buffers.allocate,
+) -> list[Bytes | None]:
+    """Each payload in memory from `allocate`, or None if a chunk of it is missing."""
     targets = []
     results: list[Bytes | None] = []
     owners = []
     for owner, location in enumerate(locations):
-        data = buffers.allocate(location.size)
+        data = allocate(location.size)
         results.append(data)
         for index, key in enumerate(_keys(member, location)):
             targets.append((key, data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]))

@@ -1,9 +1,9 @@
 """The one way in which records become items, wherever their bytes have got to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from rl_transport._codec import Bytes, decode
+from rl_transport._codec import Bytes, buffers, decode
 from rl_transport._errors import CodecError, Damaged, Gone, TransportError
 from rl_transport._items import Item
 from rl_transport._payload import chunks, scripts
@@ -49,6 +49,8 @@ class Reading(NamedTuple):
 
     copy: bool = True
     device: Any = None
+    allocate: Callable[[int], Bytes] = buffers.allocate
+    """Gives the memory into which a payload is read from Redis."""
 
 
 def reading(copy: bool, device: Any) -> Reading:
@@ -118,16 +120,29 @@ class Reader:
             self._gather(elsewhere, results, how, wait)
         return results
 
-    def _gather(
-        self, pending: dict[int, Location], results: list[Any], how: Reading, wait: Wait
-    ) -> None:
+    def await_move(self, record: bytes, wait: Wait) -> None:
+        """Have a payload that is out of reach moved into Redis. Raises `Gone` or `Lost`."""
+        *_, place = unpack_record(record)
+        pending, results = {0: place} if isinstance(place, Location) else {}, [Gone()]
+        for _ in self._rounds(pending, wait):
+            if self._locate(pending, results, wait.deadline):
+                return
+            if not pending:
+                raise results[0]
+
+    def _rounds(self, pending: dict[int, Location], wait: Wait) -> Iterator[None]:
         def describe(elapsed: str) -> str:
             return (
                 f"{len(pending)} items of {self._title} lie in memory that this process cannot "
                 f"reach, and after {elapsed} no member has moved them into Redis"
             )
 
-        for _ in wait.rounds(self.data_signal, describe):
+        return wait.rounds(self.data_signal, describe)
+
+    def _gather(
+        self, pending: dict[int, Location], results: list[Any], how: Reading, wait: Wait
+    ) -> None:
+        for _ in self._rounds(pending, wait):
             moved = True
             while moved:
                 self._read(pending, results, how, wait.deadline)
@@ -142,7 +157,8 @@ class Reader:
         member = self._connection.seat(deadline).member
         payloads = Payloads.of(member)
         in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
-        fetched = chunks.read(member, [pending[index] for index in in_redis], deadline)
+        places = [pending[index] for index in in_redis]
+        fetched = chunks.read(member, places, deadline, how.allocate)
         found: dict[int, Bytes | None] = dict(zip(in_redis, fetched, strict=True))
         for index, place in list(pending.items()):
             gpu_data = None

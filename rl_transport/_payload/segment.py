@@ -46,6 +46,15 @@ def create_file(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW, 0o600)
 
 
+def reserve(descriptor: int, start: int, size: int) -> None:
+    """Raises OSError if memory is full, where writing unreserved pages would be a SIGBUS."""
+    space = os.fstatvfs(descriptor)
+    total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
+    if total and free - size < min(total // _HEADROOM_SHARE, _MOST_HEADROOM):
+        raise OSError(errno.ENOSPC, "the rest is left for other programs")
+    os.posix_fallocate(descriptor, start, size)
+
+
 def _data_start(slots: int) -> int:
     end = _STAMPS_AT + slots * _STAMP.size
     return end + -end % mmap.PAGESIZE
@@ -91,17 +100,15 @@ class Segment:
         """Room for what a carrier has to say about the whole segment."""
         return memoryview(self._map)[_NOTE_AT:_STAMPS_AT]
 
+    def start_of(self, slot: int) -> int:
+        return int(self._start + slot * self.slot_size)
+
     def reserve(self, slot: int, size: int) -> None:
-        """Raises OSError if memory is full, where writing unreserved pages would be a SIGBUS."""
-        space = os.fstatvfs(self._descriptor)
-        total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
-        if total and free - size < min(total // _HEADROOM_SHARE, _MOST_HEADROOM):
-            raise OSError(errno.ENOSPC, "the rest is left for other programs")
-        os.posix_fallocate(self._descriptor, self._start + slot * self.slot_size, size)
+        reserve(self._descriptor, self.start_of(slot), size)
 
     def release(self, slot: int) -> None:
         """Return a slot's memory to the system. Nobody may have it pinned."""
-        start, page = self._start + slot * self.slot_size, mmap.PAGESIZE
+        start, page = self.start_of(slot), mmap.PAGESIZE
         first, end = start + -start % page, (start + self.slot_size) // page * page
         with ignoring(OSError):  # some file systems cannot
             self._map.madvise(mmap.MADV_REMOVE, first, max(0, end - first))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from rl_transport._codec import Frame, buffers, gpu
@@ -21,6 +21,10 @@ from rl_transport._run.member import UNKNOWN, Member, member_of
 from rl_transport._run.scripts import PAGE, READERS, fields_of, pages
 from rl_transport._server import bulk, names
 from rl_transport._server.script import Reply
+
+BEFORE_MOVES: dict[str, Callable[[Member, str, Location, Frame, bool], None]] = {}
+"""What a kind of object does before one of its payloads is moved into Redis. It gets the scope, the
+payload, and whether a reader has asked for the move."""
 
 
 class Payloads:
@@ -132,9 +136,16 @@ class Payloads:
 
     @operation
     def _move(
-        self, old: Location, frame: Frame | None, scope: str, deadline: float = math.inf
+        self,
+        old: Location,
+        frame: Frame | None,
+        scope: str,
+        deadline: float = math.inf,
+        is_asked: bool = False,
     ) -> None:
         """If `old` is freed and its slot reused meanwhile, the ledger refuses the copy."""
+        if frame is not None and (prepare := BEFORE_MOVES.get(scope.partition(":")[0])):
+            prepare(self.member, scope, old, frame, is_asked)
         copies = [] if frame is None else [(self.chunk_location(old.size, old.id), frame)]
 
         is_sent = False
@@ -194,7 +205,7 @@ class Payloads:
             for move in moves:
                 place, scope = move.decode().split()
                 location = parse_location(place)
-                self._move(location, self._frame_at(location), scope)
+                self._move(location, self._frame_at(location), scope, is_asked=True)
             if sweep:
                 self._sweep_chunks()
             if not (reply.has_more or garbage or moves or sweep):
@@ -232,7 +243,8 @@ class Payloads:
 
     def _sweep_files(self, prefix: str = "") -> None:
         epoch = self.member.epoch
-        if files := [name for name in names.run_files(epoch) if name.startswith(prefix)]:
+        prefixes = prefix, names.host_prefix(self.member.id)
+        if files := [name for name in names.run_files(epoch) if name.startswith(prefixes)]:
             names.remove_files(epoch, [name.decode() for name in self._orphans(files)])
             self.mappings.trim()
 

@@ -173,7 +173,7 @@ class Writer(Part):
         """One round trip for the entries at the front. Returns the script's status."""
         carriers = self._carriers
         if carriers is None or carriers.seat is not seat:
-            warn = functools.partial(_warn_once, self._connection.title, self._warned)
+            warn = functools.partial(warn_once, self._connection.title, self._warned)
             carriers = self._carriers = Carriers(seat, self._connection.scope, self.via, warn)
         first, is_atomic = pending[0], self._destination.is_atomic
         unit = list(pending) if is_atomic else [first]
@@ -318,7 +318,7 @@ def _keep_alive(connection: Connection, writer: "weakref.ref[Writer]", is_needed
         connection.link.unreported.pop(connection, None)
 
 
-def _warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
+def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
     if topic not in warned:
         warned.add(topic)
         log.warning("%s: %s", title, message)

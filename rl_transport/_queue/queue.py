@@ -23,8 +23,9 @@ from rl_transport._payload.reader import Reader, reading
 from rl_transport._payload.writer import Writer
 from rl_transport._queue import scripts
 from rl_transport._queue.reading import QueueSource
-from rl_transport._queue.slots import Block, Slot
+from rl_transport._queue.slots import Slot
 from rl_transport._queue.writing import Producer, entry_of, labels_of, queue_destination
+from rl_transport._run.block import Block
 from rl_transport._run.connection import Connection
 from rl_transport._run.run import Run
 from rl_transport._run.waiting import Wait

@@ -1,65 +1,18 @@
-"""What a writer holds during a `with` block: a reservation, or its place among the producers."""
+"""A writer's reservation in a paced queue."""
 
-import os
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, TypeAlias
+from typing import Any
 
-from rl_transport._errors import TransportError
-from rl_transport._interrupts import WithTarget, forget_watch
 from rl_transport._operations import operation
+from rl_transport._run.block import Block, End
 from rl_transport._run.cleanup import Cleanup
-from rl_transport._text import log
-
-CUT_SHORT = RuntimeError("the start or the end of the block was interrupted")
-
-_End: TypeAlias = Callable[[BaseException | None], None]
-
-
-class Block(WithTarget):
-    """Ends once: with its `with` block, or by `close`."""
-
-    def __init__(self, end: _End, cleanup: Cleanup) -> None:
-        self._end: _End | None = end
-        self._pid = os.getpid()
-        was_entered = self.watch_entry()
-        # An interrupt can cut off the end of a `with` block before any of our code has run.
-        self._watch = cleanup.when_collected(
-            self, lambda: end(CUT_SHORT) if was_entered() else None
-        )
-
-    def close(self) -> None:
-        self.__exit__(None, None, None)
-
-    def _mark_ended(self) -> None:
-        self._end = None
-        forget_watch(self._watch)
-
-    @operation
-    def _end_once(self, error: BaseException | None) -> None:
-        if self._end is not None and self._pid == os.getpid():
-            self._end(error)
-            self._mark_ended()
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            self._end_once(error)
-        except TransportError as failure:
-            if error is None:
-                raise
-            log.warning("while leaving a block: %s", failure)  # its own error is the one to raise
 
 
 class Slot(Block):
     """The right to put one rollout of `version`. Leaving the block without it gives that up."""
 
     def __init__(
-        self, version: int | None, put: Callable[..., int], cancel: _End, cleanup: Cleanup
+        self, version: int | None, put: Callable[..., int], cancel: End, cleanup: Cleanup
     ) -> None:
         super().__init__(cancel, cleanup)
         self.version = version

@@ -18,7 +18,8 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS, Labels
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._queue import scripts
-from rl_transport._queue.slots import CUT_SHORT, Block, Slot
+from rl_transport._queue.slots import Slot
+from rl_transport._run.block import CUT_SHORT, Block
 from rl_transport._run.connection import Connection, Seat
 from rl_transport._run.link import closing_wait, ending
 from rl_transport._run.waiting import Mutex, Wait

@@ -92,7 +92,9 @@ class Kind(Scripts):
         )
         self.close = common.repeatable("close", "state message")
         self.configure = common.once("configure", "settings", refusals)
-        self.inspect = common.unguarded("inspect", "#with_waits", "ok: #now stats settings waits")
+        self.inspect = common.unguarded(
+            "inspect", "#with_waits", "ok: #now stats settings waits contents"
+        )
         self.review = common.unguarded("review")
         KINDS[name] = self
 

@@ -25,6 +25,8 @@ class Inspection:
     settings: dict[str, Any]
     handles: list[dict[str, Any]]
     waits: list[dict[str, Any]]
+    contents: list[Any]
+    """What the kind's own script lists, as it comes."""
 
 
 def inspect(
@@ -44,7 +46,7 @@ def inspect(
     waits = [_wait(now, scripts.fields_of(flat)) for flat in found.waits]
     waits += filter(None, (_noted_wait(now, seat, fields) for seat, fields, *_ in seats))
     stored = stored_settings(scripts.fields_of(found.settings))
-    return Inspection(_stats(found.stats), stored, handles, waits)
+    return Inspection(_stats(found.stats), stored, handles, waits, found.contents)
 
 
 def _stats(flat: list[bytes]) -> dict[str, Any]:
@@ -130,7 +132,10 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
         kind, word, _ = scope.split(":")
         if kind in scripts.KINDS:  # a later version may have added kinds
             found = inspect(member, scope, with_seats=True, deadline=deadline)
-            objects.append({"kind": kind, "name": unescape(word), **vars(found)})
+            objects.append(entry := {"kind": kind, "name": unescape(word), **vars(found)})
+            contents = entry.pop("contents")
+            if kind == "weights":
+                entry["versions"] = _versions(contents, found.handles, members)
     for entry in objects:
         for handle in entry["handles"]:
             if entry["kind"] == "weights" and "version" in handle and handle["member"] in members:
@@ -152,6 +157,33 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
     add_activities(workers, objects)
     status = {"run": name, "members": [*members.values()], "workers": workers, "objects": objects}
     return {**status, "diagnosis": diagnose(status)}
+
+
+def _versions(
+    contents: list[Any], handles: list[Any], members: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The stored versions of weights. A member's id starts with the tag of its host."""
+    listed, flat = contents
+    hosts = {key[:8]: each["host"] for key, each in members.items() if each["state"] == "alive"}
+    on_hosts = {tag: set(serials.split()) for tag, serials in scripts.fields_of(flat).items()}
+    versions = []
+    for serial, is_retained, entry in sorted(listed):
+        label, size, _, *of_pieces = entry.decode().split()
+        size, cost, writers_host = of_pieces or (size, size, "-")
+        if of_pieces:
+            tags = {tag for tag in on_hosts if serial.decode() in on_hosts[tag]} | {writers_host}
+        else:  # a single record is kept only by the processes that have read it
+            tags = {each["member"][:8] for each in handles if each.get("version") == int(label)}
+        versions.append(
+            {
+                "version": int(label),
+                "bytes": int(size),
+                "cost": int(cost),
+                "retained": bool(is_retained),
+                "hosts": sorted(hosts[tag] for tag in tags & hosts.keys()),
+            }
+        )
+    return versions
 
 
 def _order_of_members(fields: dict[str, str]) -> tuple[bool, int]:

@@ -58,6 +58,11 @@ def file_prefix(epoch: str) -> str:
     return f"rlt-{epoch}-"
 
 
+def host_prefix(member: str) -> str:
+    """Starts the names of files that all members on this one's host share. Also in orphans.lua."""
+    return f"{member[:8]}-host-"
+
+
 def run_files(epoch: str) -> list[str]:
     """The names of a run's files on this host, less their prefix."""
     prefix, names = file_prefix(epoch), []

@@ -2,56 +2,72 @@
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from rl_transport._arguments import STORED, version_label
-from rl_transport._errors import CodecError, Damaged
+from rl_transport._arguments import STORED, flag, integer, version_label
+from rl_transport._delivery.team import Ranks
+from rl_transport._errors import Gone
 from rl_transport._fork import PerProcess
 from rl_transport._items import Item
 from rl_transport._operations import on_interrupt, operation
 from rl_transport._payload.carriers import checked_via
-from rl_transport._payload.entry import Entry
-from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, reading
-from rl_transport._payload.record import Labels
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.reader import Lost, Reader, reading
+from rl_transport._payload.service import BEFORE_MOVES
+from rl_transport._payload.writer import warn_once
 from rl_transport._run.connection import Connection, ObjectType
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
-from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, positive
 from rl_transport._run.waiting import Turns, Wait, if_cancelled
-from rl_transport._server.script import Reply
-from rl_transport._text import log
+from rl_transport._text import listing, log
+from rl_transport._weights import scripts
+from rl_transport._weights.assembling import Use
+from rl_transport._weights.downloading import Downlink
 from rl_transport._weights.fill import device_for, fill
+from rl_transport._weights.moves import before_move
+from rl_transport._weights.opened import OpenVersion
+from rl_transport._weights.publishing import Publisher
+from rl_transport._weights.reading import UNREADABLE, Read, Wanted
 
-_kind = Kind("weights")
-_WEIGHTS = ObjectType(_kind, {"keep": Setting(2, positive)}, "Weights", "versions")
-_PUBLISH = _kind.write("publish", "", "any: #taken #label")
-_PIN = _kind.repeatable("pin", "read #after #min_version", "ok: #serial #label record")
-_UNPIN = _kind.once("unpin", "read serial has outcome")
+T = TypeVar("T")
 
-
-def _note_label(reply: Reply, taken: list[Entry]) -> None:
-    for entry in taken:
-        entry.key = reply.label
+_SETTINGS = {"keep": Setting(2, positive), "delta": Setting(False, flag)}
+_WEIGHTS = ObjectType(scripts.KIND, _SETTINGS, "Weights", "versions")
+BEFORE_MOVES[scripts.KIND.name] = before_move
 
 
 class Weights(Handle):
-    """Publishes weights, or reads the newest. A reader always gets one whole version.
+    """Publishes weights, or reads them. A reader always gets one whole version.
 
     Versions are ordered by publication; their number is only a label. The newest `keep` (2 unless
-    stored otherwise) stay stored, and so does any that is being read.
+    stored otherwise) stay stored, and so does any that is retained or being read. With `delta`, a
+    version travels as the elements that have changed. With `rank` and `world_size`, each rank of a
+    trainer publishes its own shards.
     """
 
     @operation
     def __init__(
-        self, run: Run, name: str = "policy", *, keep: int = STORED, via: str = "auto"
+        self,
+        run: Run,
+        name: str = "policy",
+        *,
+        keep: int = STORED,
+        delta: bool = STORED,
+        via: str = "auto",
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         checked_via(via)
-        self._connection = Connection(run, name, _WEIGHTS, {"keep": keep}, {"role": "weights"})
+        ranks = Ranks.checked(rank, world_size)
+        fields = {"role": "weights"} | ({} if rank is None else ranks._asdict())
+        settings = {"keep": keep, "delta": delta}
+        self._connection = Connection(run, name, _WEIGHTS, settings, fields, reads=rank is None)
         self._title = title = self._connection.title
-        self._writer = Writer(self._connection, Destination(_PUBLISH, on_reply=_note_label), via)
+        warn = functools.partial(warn_once, title, set(), "room")
+        self._publisher = Publisher(self._connection, via, None if rank is None else ranks, warn)
         self._reader = Reader(self._connection, lambda label: f"v{label} of {title}")
+        self._downlink = Downlink(self._connection, warn)
         self._reading = PerProcess(lambda: Turns("reading weights"))
         self._read_ids = itertools.count()
         self._serial = 0
@@ -66,13 +82,12 @@ class Weights(Handle):
     def publish(
         self, value: Any, *, version: int | None = None, timeout: float | None = None
     ) -> int:
-        """Store new weights. Returns their label: `version`, or else one above the last."""
-        label = version_label(version)
-        entry = Entry(
-            self._writer.encode(value), Labels(), (b"" if label is None else b"%d" % label,)
-        )
-        self._writer.write([entry], Wait(timeout))
-        return int(entry.key)
+        """Store new weights. Returns their label: `version`, or else one above the last.
+
+        `value` may be an iterator of names and tensors. With ranks, the nth calls of all form one
+        version, and return once it can be read.
+        """
+        return self._publisher.publish(value, version_label(version), Wait(timeout))
 
     @operation
     def latest(
@@ -91,22 +106,8 @@ class Weights(Handle):
         filled in place and becomes the item's value. If any part does not fit, nothing is changed.
         With `strict=False`, only the names that both sides have are filled.
         """
-        least = version_label(min_version, "min_version")
-        how, wait = reading(copy and into is None, device), Wait(timeout)
-
-        def describe(elapsed: str) -> str:
-            stats = self._connection.inspect(wait.deadline).stats
-            if not stats["produced"]:
-                return f"nobody has published {self._title} after {elapsed}"
-            if not stats["items"]:
-                return f"the last version of {self._title} was lost, and none has come in {elapsed}"
-            return f"{self._title} are at v{stats['version']} after {elapsed}, not yet at v{least}"
-
-        for _ in wait.rounds(self._reader.data_signal, describe):
-            if (item := self._newest(into, strict, how, wait, False, least)) is not None:
-                break
-        assert item is not None
-        return item
+        wanted, wait = Wanted(version_label(min_version, "min_version")), Wait(timeout)
+        return self._await(wanted, wait, self._loader(into, strict, copy, device, wait))
 
     @operation
     def poll(
@@ -119,69 +120,163 @@ class Weights(Handle):
         device: Any = None,
     ) -> Item | None:
         """Like `latest`, but None at once if nothing is newer than this handle's last read."""
-        how = reading(copy and into is None, device)
-        return self._newest(into, strict, how, Wait(timeout), True, None)
+        return self._loader(into, strict, copy, device, Wait(timeout))(Wanted(only_later=True))
 
-    def _newest(
-        self, into: Any, strict: bool, how: Reading, wait: Wait, only_later: bool, least: int | None
-    ) -> Item | None:
-        self._connection.as_reader(wait.deadline)
-        cleanup = self._connection.link.cleanup
-        # Two threads must not fill one target with two versions.
-        with self._reading.here.take(wait):
-            while True:
-                read, after = next(self._read_ids), self._serial if only_later else 0
-                result: dict[str, Any] = {"serial": None, "has": None, "outcome": None}
-                unpin = functools.partial(self._unpin, read, result)
-                cleanup.on_failure(unpin, unpin)
-                reply = self._connection.call(
-                    _PIN, deadline=wait.deadline, read=read, after=after, min_version=least
-                )
-                item = None
-                if reply.status == b"ok":
-                    item = self._apply(reply, into, strict, how, wait, result)
-                    # The target is filled by now, so a failure to unpin must not fail the read.
-                    self._connection.eventually(unpin)
-                cleanup.withdraw(unpin)
-                if item is not None or reply.status == b"none":
-                    return item
-
-    def _apply(
+    @operation
+    def get(
         self,
-        reply: Reply,
-        into: Any,
-        strict: bool,
-        how: Reading,
-        wait: Wait,
-        result: dict[str, Any],
-    ) -> Item | None:
-        """Read a pinned version, and note in `result` how that went. None means: try again."""
-        serial, label = reply.serial, reply.label
-        how = how._replace(device=device_for(into, how.device))
-        (item,) = self._reader.load([label], [reply.record], how, wait)
-        if isinstance(item, Item):
+        version: int,
+        *,
+        into: Any = None,
+        strict: bool = True,
+        timeout: float | None = None,
+        copy: bool = True,
+        device: Any = None,
+    ) -> Item:
+        """Like `latest`, for the last stored publication with this label. Raises `Gone` if none."""
+        wanted, wait = Wanted(label=_label(version)), Wait(timeout)
+        return self._await(wanted, wait, self._loader(into, strict, copy, device, wait))
+
+    @operation
+    def open(
+        self,
+        version: int | None = None,
+        *,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> OpenVersion:
+        """Hold a version, by default the newest, to stream its `tensors()`. Use it in `with`."""
+        if version is not None and min_version is not None:
+            raise ValueError("give version or min_version, not both")
+        wanted = Wanted(version_label(min_version, "min_version"), version_label(version))
+        wait, connection = Wait(timeout), self._connection
+
+        def hold(read: Read) -> OpenVersion:
+            end = functools.partial(connection.eventually, read.end)
+            on_read = functools.partial(self._count_as_read, read)
+            return OpenVersion(read, end, on_read, connection.link.cleanup)
+
+        return self._await(wanted, wait, lambda _: self._read(wanted, wait, hold, stays_open=True))
+
+    @operation
+    def prefetch(self, *, min_version: int | None = None, timeout: float | None = None) -> int:
+        """Bring the newest version to this host, for all its readers. Returns its label.
+
+        It waits as `latest` does, and is no read: `version` and `poll` are as before.
+        """
+        wanted, wait = Wanted(version_label(min_version, "min_version")), Wait(timeout)
+        return self._await(
+            wanted, wait, lambda _: self._read(wanted, wait, lambda read: read.prefetch(wait))
+        )
+
+    @operation
+    def versions(self, *, timeout: float | None = None) -> list[int]:
+        """The labels that `get` can read, in the order of publication."""
+        call = functools.partial(
+            self._connection.call, scripts.LABELS, deadline=Wait(timeout).deadline
+        )
+        serials: dict[int, int] = {}
+        entries = [b""]
+        while entries := call(after=entries[-1]).entries:
+            serials.update((int(label), int(at)) for label, at in map(bytes.split, entries))
+        return sorted(serials, key=serials.__getitem__)
+
+    @operation
+    def retain(self, version: int, *, timeout: float | None = None) -> None:
+        """Keep the publication that has this label now, outside `keep`, until it is released."""
+        label, wait = _label(version), Wait(timeout)
+        if (
+            self._connection.call(scripts.RETAIN, deadline=wait.deadline, label=label).status
+            != b"ok"
+        ):
+            raise self._gone(label)
+
+    @operation
+    def release(self, version: int, *, timeout: float | None = None) -> None:
+        """Undo `retain`, from any handle. It does nothing if the label is not retained."""
+        self._connection.call(
+            scripts.RELEASE, deadline=Wait(timeout).deadline, label=_label(version)
+        )
+
+    def _gone(self, label: int) -> Gone:
+        stored = listing(sorted(labels)) if (labels := self.versions()) else "none"
+        return Gone(f"v{label} of {self._title} is not stored; the stored versions are: {stored}")
+
+    def _await(self, wanted: Wanted, wait: Wait, attempt: Callable[[Wanted], T | None]) -> T:
+        def describe(elapsed: str) -> str:
+            stats, least = self._connection.inspect(wait.deadline).stats, wanted.min_version
+            if not stats["produced"]:
+                return f"nobody has published {self._title} after {elapsed}"
+            if not stats["items"]:
+                return f"the last version of {self._title} was lost, and none has come in {elapsed}"
+            return f"{self._title} are at v{stats['version']} after {elapsed}, not yet at v{least}"
+
+        for _ in wait.rounds(self._reader.data_signal, describe):
+            if (result := attempt(wanted)) is not None:
+                break
+            if wanted.label is not None:
+                raise self._gone(wanted.label)
+        assert result is not None
+        return result
+
+    def _loader(
+        self, into: Any, strict: bool, copy: bool, device: Any, wait: Wait
+    ) -> Callable[[Wanted], Item | None]:
+        how = reading(copy and into is None, device)
+        use = Use.FILL if into is not None else Use.KEEP if copy else Use.VIEW
+
+        def load(read: Read) -> Item:
+            item = read.item(how._replace(device=device_for(into, how.device)), use, wait)
             if into is not None:
                 item.value = fill(into, item.value, strict)
-            on_interrupt(self, self._read_again)
-            self._serial, self._version = serial, label
-            self._connection.fields["version"] = str(label)
-            item.version = result["has"] = label
-            if_cancelled(self._read_again)
+            item.version = read.label
+            self._count_as_read(read)
             return item
-        if reason := drop_reason(item):
-            result.update(serial=serial, outcome=reason)
-        if isinstance(item, Damaged):
-            raise CodecError(
-                f"cannot read {self._reader.name_of(label)}: {item}"
-            ) from item.__cause__
-        if isinstance(item, Lost):
-            log.warning("%s is lost: %s", self._reader.name_of(label), item)
-        return None
 
-    def _unpin(self, read: int, result: dict[str, Any]) -> None:
-        self._connection.call(
-            _UNPIN, deadline=self._connection.link.server.short_deadline(), read=read, **result
-        )
+        def attempt(wanted: Wanted) -> Item | None:
+            # Two threads must not fill one target with two versions.
+            with self._reading.here.take(wait):
+                return self._read(wanted, wait, load)
+
+        return attempt
+
+    def _read(
+        self, wanted: Wanted, wait: Wait, use: Callable[[Read], T], *, stays_open: bool = False
+    ) -> T | None:
+        """What `use` makes of the wanted version, or None if there is none that can be read."""
+        self._connection.as_reader(wait.deadline)
+        cleanup = self._connection.link.cleanup
+        while True:
+            read, result = Read(self._downlink, self._reader, next(self._read_ids)), None
+            cleanup.on_failure(read, read.end)
+            if not read.pin(wanted, self._serial if wanted.only_later else 0, wait):
+                cleanup.withdraw(read)
+                return None
+            try:
+                result = use(read)
+            except UNREADABLE as error:
+                read.note_failure(error)
+                if isinstance(error, Lost):
+                    log.warning("%s is lost: %s", read.title, error)
+            if stays_open:
+                return result
+            # The target is filled by now, so a failure to unpin must not fail the read.
+            self._connection.eventually(read.end)
+            cleanup.withdraw(read)
+            if result is not None:
+                return result
+
+    def _count_as_read(self, read: Read) -> None:
+        on_interrupt(self, self._read_again)
+        self._serial, self._version = read.serial, read.label
+        self._connection.fields["version"] = str(read.label)
+        read.note_success()
+        if_cancelled(self._read_again)
 
     def _read_again(self) -> None:
         self._serial = 0
+
+
+def _label(version: Any) -> int:
+    label = version_label(version)
+    return integer("version", version) if label is None else label

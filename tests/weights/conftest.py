@@ -1,6 +1,8 @@
 import pytest
 
 import rl_transport as rt
+from rl_transport._weights import assembling, cutting, publishing
+from rl_transport._weights.leaves import estimated_size
 
 
 @pytest.fixture
@@ -14,5 +16,26 @@ def worker(join):
 
 
 @pytest.fixture
-def pair(trainer, worker):
+def piece_bytes(monkeypatch):
+    """Makes small values travel as large ones do, in this process."""
+
+    def shrink(size):
+        monkeypatch.setattr(publishing, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(cutting, "_ALONE_BYTES", size // 4)
+        for module in (cutting, assembling):
+            monkeypatch.setattr(module, "PIECE_BYTES", size)
+
+    return shrink
+
+
+@pytest.fixture(params=["one record", "pieces"])
+def pair(request, trainer, worker, piece_bytes):
+    """Filling must work alike if the elements of most tensors lie in several pieces."""
+
+    def publish_in_pieces(value, publish=trainer.publish):
+        piece_bytes(max(16, estimated_size(value) // 8))
+        return publish(value)
+
+    if request.param == "pieces":
+        trainer.publish = publish_in_pieces
     return trainer, worker

@@ -1,5 +1,6 @@
 -- Picks out the file names and chunk locations that nothing will ever need: their writer has ended, so it can commit
--- nothing more, and the ledger does not name them. Reads only.
+-- nothing more, and the ledger does not name them. A file that a host's members share is needed while any of them
+-- lives. Reads only.
 
 local Jobs = require('run.jobs')
 local Ledger = require('payload.ledger')
@@ -12,6 +13,8 @@ for _, name in ipairs(rest()) do
   local needed
   if carrier then
     needed = Presence.is_alive(writer) or call('HGET', Ledger.LEDGER, id) == name
+  elseif string.find(name, '^%x+%-host%-') then
+    needed = same_run and call('EXISTS', Presence.host_key(name)) == 1
   else
     needed = same_run and (Presence.is_alive(member_of(name)) or call('HEXISTS', Ledger.AREAS, name) == 1)
   end

@@ -1,6 +1,7 @@
--- Reads an object's counters and settings and, if `with_waits` is set, what its handles are waiting for. A caller
--- without a seat in the object, such as `status`, does not wait for the object's jobs, so it may see counters from the
--- middle of one. An object of format 1 is not in the catalog, and nothing is written to it.
+-- Reads an object's counters and settings and, if `with_waits` is set, what its handles are waiting for and what its
+-- kind lists of its contents. A caller without a seat in the object, such as `status`, does not wait for the object's
+-- jobs, so it may see counters from the middle of one. An object of format 1 is not in the catalog, and nothing is
+-- written to it.
 
 local Entry = require('run.entry')
 local Hooks = require('kind.hooks')
@@ -24,4 +25,5 @@ if call('EXISTS', OBJECT .. 'settings', OBJECT .. 'state') > 0 then
   end
 end
 local waits = args.with_waits == 1 and Hooks.waits and Hooks.waits() or {}
-return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), waits}
+local contents = args.with_waits == 1 and Hooks.contents and Hooks.contents() or {}
+return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), waits, contents}

@@ -10,9 +10,8 @@ import numpy as np
 
 from rl_transport._containers import is_tensor
 from rl_transport._weights.fill.misfits import Misfit
-from rl_transport._weights.shards import Region
+from rl_transport._weights.shards import Region, slabs
 
-_SLAB_ELEMENTS = 2**21
 _BOOLEAN, _INTEGER, _REAL, _COMPLEX = range(4)
 
 
@@ -79,19 +78,6 @@ def _extremes(slab: Any, only_finite: bool) -> list[Any]:
         return extremes
     numbers = array[np.isfinite(array) if only_finite else ~np.isnan(array)]
     return [numbers.min().item(), numbers.max().item()] if numbers.size else []
-
-
-def slabs(region: Region) -> Iterator[Region]:
-    """A region in boxes so small that converting one takes little memory."""
-    corner, elements = region
-    if (count := math.prod(elements.shape)) <= _SLAB_ELEMENTS:
-        yield from [region] if count else []
-        return
-    axis = next(axis for axis, size in enumerate(elements.shape) if size > 1)
-    rows = max(1, _SLAB_ELEMENTS * elements.shape[axis] // count)
-    for start in range(0, elements.shape[axis], rows):
-        moved = (*corner[:axis], corner[axis] + start, *corner[axis + 1 :])
-        yield from slabs((moved, elements[(slice(None),) * axis + (slice(start, start + rows),)]))
 
 
 def _widened(array: Any) -> Any:

@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 
 from rl_transport._containers import is_jax_array, is_tensor
-from rl_transport._weights.fill.casts import as_array, as_tensor, check_cast, slabs
+from rl_transport._weights.fill.casts import as_array, as_tensor, check_cast
 from rl_transport._weights.fill.misfits import Misfit, wrong_kind
 from rl_transport._weights.fill.plan import Load, Plan, Step, Write
-from rl_transport._weights.shards import Region, common_part, is_dtensor, local_regions
+from rl_transport._weights.shards import (
+    Region,
+    Scattered,
+    common_part,
+    is_dtensor,
+    local_regions,
+    slabs,
+)
 
 
 def regions_of(source: Any) -> Iterator[Region]:
-    yield (0,) * len(source.shape), source
+    yield from source.regions if type(source) is Scattered else [((0,) * source.ndim, source)]
 
 
 def owned(source: Any) -> Any:
@@ -40,7 +47,7 @@ def as_elements(path: str, source: Any) -> Any:
         if source.is_meta or source.is_quantized or source.is_nested:
             raise Misfit(f"{path} is dense, but the weights there are meta, quantized or nested")
         return source if source.layout is sys.modules["torch"].strided else source.to_dense()
-    if isinstance(source, np.ndarray):
+    if isinstance(source, np.ndarray | Scattered):
         return source
     if is_jax_array(source) or isinstance(source, np.generic | int | float | complex):
         return np.asarray(source)

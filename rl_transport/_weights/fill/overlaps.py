@@ -10,7 +10,7 @@ from rl_transport._containers import is_tensor
 from rl_transport._weights.fill.leaves import copy_regions, is_dense, own_regions
 from rl_transport._weights.fill.misfits import Misfit, blame
 from rl_transport._weights.fill.plan import Write
-from rl_transport._weights.shards import Region, is_dtensor
+from rl_transport._weights.shards import Region, is_dtensor, slabs
 
 
 class _Extent(NamedTuple):
@@ -88,7 +88,7 @@ def _check_group(group: list[_Extent]) -> None:
     memory = np.empty(max(extent.high for extent in group) - low, np.uint8)
     rehearsed = []
     for extent in group:
-        wanted = _bytes_to_write(extent)
+        wanted = _bytes_to_write(extent.region, extent.write)
         view = np.ndarray(
             wanted.shape, np.uint8, memory, extent.address - low, (*extent.strides, 1)
         )
@@ -109,7 +109,12 @@ def _check_group(group: list[_Extent]) -> None:
 
 def _is_repeat(first: _Extent, other: _Extent) -> bool:
     """Whether the second writes the very same thing to the same place."""
-    return first.write.source is other.write.source and _view_of(first) == _view_of(other)
+    if _view_of(first) != _view_of(other):
+        return False
+    return first.write.source is other.write.source or all(
+        np.array_equal(*(_bytes_to_write(slab, each.write) for each in (first, other)))
+        for slab in slabs(first.region)
+    )
 
 
 def _view_of(extent: _Extent) -> tuple[Any, ...]:
@@ -117,16 +122,16 @@ def _view_of(extent: _Extent) -> tuple[Any, ...]:
     return extent.address, extent.strides, corner, tuple(elements.shape), str(elements.dtype)
 
 
-def _bytes_to_write(extent: _Extent) -> Any:
+def _bytes_to_write(region: Region, write: Write) -> Any:
     """The region's new content, with one more axis for the bytes of each element."""
-    corner, elements = extent.region
+    corner, elements = region
     if is_tensor(elements):
         torch = sys.modules["torch"]
         tensor = torch.empty(elements.shape, dtype=elements.dtype, device="cpu")
-        copy_regions([(corner, tensor)], extent.write.source)
+        copy_regions([(corner, tensor)], write.source)
         flat = tensor.reshape(-1).view(torch.uint8).numpy()
     else:
         array = np.zeros(elements.shape, elements.dtype)
-        copy_regions([(corner, array)], extent.write.source)
+        copy_regions([(corner, array)], write.source)
         flat = np.frombuffer(array.tobytes(), np.uint8)
     return flat.reshape(*elements.shape, elements.itemsize)

@@ -1,16 +1,20 @@
--- Reads the newest version and pins it, if its serial is later than `after` and its label is at least `min_version`. A
--- repeat moves the same pin.
+-- Reads a version and pins it: the last with this `label`, or else the newest, if its serial is later than `after` and
+-- its label is at least `min_version`. A repeat moves the same pin.
 
 local Pins = require('delivery.pins')
 local Seats = require('run.seats')
 local Versions = require('weights.versions')
 
-local serial = call('ZRANGE', Versions.ORDER, -1, -1)[1]
-local label = serial and Versions.parse_version(call('HGET', Versions.VERSIONS, serial))
+local serial
+if args.label == '' then serial = Versions.newest() else serial = Versions.labelled(args.label) end
+local label, _, _, of_pieces = Versions.parse_version(serial and call('HGET', Versions.VERSIONS, serial) or '')
 if not serial or tonumber(serial) <= args.after or tonumber(label) < (args.min_version or -math.huge) then
-  if args.after == 0 then Seats.note_wait(args.min_version and 'version ' .. int(args.min_version) or 'version') end
-  return {'none', label}
+  if args.after == 0 and args.label == '' then
+    Seats.note_wait(args.min_version and 'version ' .. int(args.min_version) or 'version')
+  end
+  return {'none'}
 end
 Pins.unpin(ME .. ' ' .. args.read)
 Pins.pin(ME .. ' ' .. args.read, {serial})
-return {'ok', serial, label, call('HGET', Versions.RECORDS, serial)}
+return {'ok', serial, label, call('HGET', Versions.RECORDS, serial), of_pieces ~= '' and 1 or 0,
+  of_pieces ~= '' and Versions.some_retained() or {}}

@@ -1,0 +1,138 @@
+"""One read: pinning a version, loading it, and telling the server how that went."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rl_transport._errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._items import Item
+from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, unreadable
+from rl_transport._run.waiting import Wait
+from rl_transport._weights import manifest as m
+from rl_transport._weights import scripts
+from rl_transport._weights.assembling import Assembler, Use, named_parts
+from rl_transport._weights.downloading import Downlink, Download
+
+UNREADABLE = (Gone, Lost, Damaged)
+"""What is raised if a version cannot be had by any reader."""
+
+
+class Wanted(NamedTuple):
+    """Which version a read is for. Without a label, it is the newest."""
+
+    min_version: int | None = None
+    label: int | None = None
+    only_later: bool = False
+    """Whether it must be newer than the handle's last read."""
+
+
+class Read:
+    """It refers to no handle, so that it can still be ended when that has been collected."""
+
+    def __init__(self, downlink: Downlink, reader: Reader, number: int) -> None:
+        self.serial = self.label = 0
+        self._downlink, self._reader, self._number = downlink, reader, number
+        self._connection = downlink.connection
+        self._report: dict[str, Any] = {"serial": None, "has": None, "outcome": None}
+        self._fields: list[m.Field] = []
+        self._downloads: list[Download] = []
+
+    def pin(self, wanted: Wanted, after: int, wait: Wait) -> bool:
+        """Returns whether there is such a version."""
+        self._pinned = reply = self._connection.call(
+            scripts.PIN,
+            deadline=wait.deadline,
+            read=self._number,
+            after=after,
+            min_version=wanted.min_version,
+            label=wanted.label,
+        )
+        if is_found := reply.status == b"ok":
+            self.serial, self.label = reply.serial, reply.label
+        return is_found
+
+    @property
+    def title(self) -> str:
+        return self._reader.name_of(self.label)
+
+    def item(self, how: Reading, use: Use, wait: Wait) -> Item:
+        if not self._pinned.in_pieces:
+            (item,) = self._reader.load([self.label], [self._pinned.record], how, wait)
+            if not isinstance(item, Item):
+                raise item
+            return item
+        download = self.download(wait, may_be_private=True)
+        assembler = Assembler(download, use, how.device, self._connection.link.allow_pickle)
+        value = self._decoded(functools.partial(assembler.value, self._fields))
+        item = Item(value, self.label, None, None, None, 1)
+        item.via = download.via
+        return item
+
+    def prefetch(self, wait: Wait) -> int:
+        if self._pinned.in_pieces:
+            self.download(wait, may_be_private=False)
+        return self.label
+
+    def download(self, wait: Wait, *, may_be_private: bool) -> Download:
+        data = self._downlink.load(self._pinned.record, wait, Reading())
+        manifest = m.manifest_from(m.unpack(data))
+        self._fields, retained = manifest.fields, set(map(int, self._pinned.retained))
+        self._downloads.append(
+            download := Download(self._downlink, self.serial, manifest, retained)
+        )
+        download.bring_all(wait, may_be_private=may_be_private)
+        return download
+
+    def tensors(self, how: Reading, timeout: float | None) -> Iterator[tuple[str, Any]]:
+        if not self._pinned.in_pieces:
+            yield from named_parts((), self.item(how, Use.KEEP, Wait(timeout)).value)
+            return
+        download = self.download(Wait(timeout), may_be_private=False)
+        needs = [
+            {box.piece for leaf in field.leaves for box in leaf.boxes} for field in self._fields
+        ]
+        last_use = {piece: at for at, pieces in enumerate(needs) for piece in pieces}
+        use = Use.STREAM if how.copy else Use.VIEW
+        assembler = Assembler(download, use, how.device, self._connection.link.allow_pickle)
+        for at, (field, pieces) in enumerate(zip(self._fields, needs, strict=True)):
+            for piece in pieces - download.pieces.keys():
+                download.bring_alone(piece, Wait(timeout))
+            if field.form != m.DICT:
+                keys = self._decoded(functools.partial(assembler.keys, field))
+                yield from named_parts(
+                    keys, self._decoded(functools.partial(assembler.field, field))
+                )
+            # A private piece that is all this field's is not kept for a tied tensor far ahead.
+            is_large = sum(leaf.size for leaf in field.leaves) > 16 * 2**20
+            for piece in pieces:
+                if last_use[piece] == at or (is_large and piece in download.private):
+                    download.pieces.pop(piece, None)
+
+    def _decoded(self, decode: Any) -> Any:
+        try:
+            return decode()
+        except Damaged:
+            raise
+        except CodecError as fault:
+            raise unreadable(self.title, fault) from fault.__cause__
+
+    def note_success(self) -> None:
+        self._report["has"] = self.label
+
+    def note_failure(self, error: TransportError) -> None:
+        """Has the version dropped if no reader can ever read it. Raises if it is damaged."""
+        if reason := drop_reason(error):
+            self._report.update(serial=self.serial, outcome=reason)
+        if isinstance(error, Damaged):
+            raise CodecError(f"cannot read {self.title}: {error}") from error.__cause__
+
+    def end(self) -> None:
+        """Safe to repeat."""
+        on_host = None
+        for download in self._downloads:
+            download.close()
+            on_host = " ".join(map(str, [0, *sorted(download.on_host)[-100:]]))
+        connection = self._connection
+        deadline = connection.link.server.short_deadline()
+        named = {"read": self._number, "on_host": on_host, **self._report}
+        connection.call(scripts.UNPIN, deadline=deadline, **named)

@@ -1,0 +1,29 @@
+"""The scripts of weights."""
+
+from rl_transport._run.scripts import Kind
+
+KIND = Kind("weights")
+
+PUBLISH = KIND.write("publish", "", "any: #taken #label #serial")
+BEGIN = KIND.repeatable("begin", "draft", "ok: #has_deltas #losses #newest retained")
+UPLOAD = KIND.write("upload", "draft", "any: #taken id location")
+REUSE = KIND.once("reuse", "draft id")
+ABANDON = KIND.repeatable("abandon", "draft")
+NOTE_MOVE = KIND.repeatable("note_move", "id checksum")
+
+MEET = KIND.repeatable(
+    "meet",
+    "#rank #world_size token #has_met #attempt #call #stage message",
+    "at: #stage #posted has_posted verdict | over: outcome | missing: ranks",
+)
+POSTS = KIND.repeatable("posts", "ticket #first", "ok: posts")
+RULE = KIND.repeatable("rule", "ticket verdict outcome")
+
+PIN = KIND.repeatable(
+    "pin", "read #after #min_version label", "ok: #serial #label record #in_pieces retained"
+)
+CHAIN = KIND.repeatable("chain", "upload shortcut #most", "ok: chain shortcut checksum")
+UNPIN = KIND.once("unpin", "read serial has outcome on_host")
+RETAIN = KIND.once("retain", "label")
+RELEASE = KIND.once("release", "label")
+LABELS = KIND.repeatable("labels", "after", "ok: entries")
