@@ -44,6 +44,7 @@ _MEMBER_COLUMNS = (
     Column("NOTE", 3, shortest=24),
 )
 _MOST_ENDED = 5
+_MOST_VERSIONS, _MOST_HOSTS = 8, 4
 
 
 def heading(status: Data) -> list[Text]:
@@ -60,6 +61,7 @@ def object_lines(
     rows = []
     for entry in status["objects"]:
         rows += [{**_object_row(status, entry), **more(entry)}, *_part_rows(entry)]
+        rows += map(_version_row, entry.get("versions", [])[-_MOST_VERSIONS:])
     return grid(_OBJECT_COLUMNS, rows, width)
 
 
@@ -101,6 +103,19 @@ def _part_rows(entry: Data) -> Iterator[Row]:
             "DEPTH": f"{stats[f'waiting:{part}']:,}",
             "NOTE": ", ".join(f"{count} {word}" for word, count in others if count),
         }
+
+
+def _version_row(version: Data) -> Row:
+    notes = [f"cost {amount(version['cost'])}", *["retained"] * version["retained"]]
+    if hosts := version["hosts"]:
+        names = ", ".join(map(shown, hosts)) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
+        notes.append(f"on {names}")
+    return {
+        "OBJECT": f"  v{version['version']}",
+        "KIND": "version",
+        "BYTES": amount(version["bytes"]),
+        "NOTE": ", ".join(notes),
+    }
 
 
 def _state(member: Data) -> str:

@@ -185,6 +185,8 @@ def torch_dtype(name: str) -> Any:
 
 def placed(tensor: Any, uuid: str | None, device: Any) -> Any:
     """A tensor that was written from the GPU `uuid`, on the device that the reader wants."""
+    if callable(device):
+        device = uuid and device()
     if device is gpu.UNMOVED or (device is None and uuid is None):
         return tensor
     return gpu.move(tensor, gpu.visible().get(str(uuid), "cpu") if device is None else device)

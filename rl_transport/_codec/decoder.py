@@ -25,7 +25,8 @@ def decode(
 
     If the frame lies on a GPU, `data` is its host section and `gpu_data` the rest, as a uint8
     tensor that starts at the first aligned offset after it. `device` is a torch device, None for
-    the device that each tensor was written from, or `gpu.UNMOVED`.
+    the device that each tensor was written from, or `gpu.UNMOVED`. It may also be a function that
+    gives one of the last two, and is called only for tensors that were written from a GPU.
 
     Raises `Damaged` only if the bytes are proved to be at fault.
     """

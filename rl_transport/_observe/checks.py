@@ -18,6 +18,7 @@ from rl_transport._server.server import Server
 from rl_transport._server.topology import server_info
 from rl_transport._server.wire import Wire
 from rl_transport._text import amount, shown
+from rl_transport._weights.room import advice_on_room, room_needed
 
 Result: TypeAlias = dict[str, str]
 
@@ -41,11 +42,25 @@ def unreachable(error: TransportError) -> Result:
 
 def budget(statuses: Iterable[dict[str, Any]]) -> int:
     """The bytes that the objects of these runs may come to hold."""
-    return sum(
-        entry["settings"].get("max_bytes") or entry["stats"]["bytes"]
-        for status in statuses
-        for entry in status["objects"]
-    )
+    return sum(_room_for(entry) for status in statuses for entry in status["objects"])
+
+
+def _room_for(entry: dict[str, Any]) -> int:
+    if entry["kind"] == "weights":
+        return room_needed(entry)
+    return int(entry["settings"].get("max_bytes") or entry["stats"]["bytes"])
+
+
+def _advice_on_weights(statuses: list[dict[str, Any]]) -> str:
+    """Empty unless weights take a good part of the budget."""
+    entries = [
+        each for status in statuses for each in status["objects"] if each["kind"] == "weights"
+    ]
+    largest = max(entries, key=room_needed, default=None)
+    if largest is None or 4 * room_needed(largest) <= budget(statuses):
+        return ""
+    advice = advice_on_room(largest["stats"], largest["settings"])
+    return f"The weights {shown(largest['name'])} may take {amount(room_needed(largest))}. {advice}"
 
 
 def _infos(server: Server) -> dict[Node, dict[str, str]]:
@@ -121,12 +136,13 @@ def _persistence(info: dict[str, str]) -> Result:
     return result("persistence", "warning", finding, fix)
 
 
-def memory(server: Server, budget: int) -> Result:
-    infos = _infos(server)
-    return _worst({node: _memory(info, budget // len(infos)) for node, info in infos.items()})
+def memory(server: Server, statuses: list[dict[str, Any]]) -> Result:
+    infos, advice = _infos(server), _advice_on_weights(statuses)
+    share = budget(statuses) // len(infos)
+    return _worst({node: _memory(info, share, advice) for node, info in infos.items()})
 
 
-def _memory(info: dict[str, str], budget: int) -> Result:
+def _memory(info: dict[str, str], budget: int, advice_on_weights: str) -> Result:
     if "maxmemory" not in info:
         return result("memory cap", "warning", "unknown", "see that maxmemory is set")
     used, cap = int(info["used_memory"]), int(info["maxmemory"])
@@ -138,7 +154,11 @@ def _memory(info: dict[str, str], budget: int) -> Result:
     finding = f"{amount(used)} of {amount(cap)} in use"
     if used > 0.9 * cap:
         fix = f"{raise_it}, or remove old runs with `rl-transport delete`"
+        fix += f". {advice_on_weights}" if advice_on_weights else ""
         return result("memory cap", "problem", f"{finding}; at the cap, writes raise Full", fix)
+    if budget > cap and advice_on_weights:
+        finding += f", and the objects may need {amount(budget)}"
+        return result("memory cap", "warning", finding, f"{raise_it}. {advice_on_weights}")
     if budget > cap:
         finding += f", and the objects' max_bytes allow {amount(budget)}"
         return result("memory cap", "warning", finding, f"lower max_bytes, or {raise_it}")

@@ -64,7 +64,7 @@ class Observer:
         budget = checks.budget(statuses.values())
         return [
             *results,
-            checks.memory(self._server, budget),
+            checks.memory(self._server, list(statuses.values())),
             checks.shared_memory(budget),
             *checks.leftovers(epochs, statuses),
             cuda.check(),

@@ -6,13 +6,14 @@ from typing import Any
 
 from rl_transport._errors import Gone
 from rl_transport._observe.onlooker import Onlooker
-from rl_transport._observe.structure import header_of, structure
+from rl_transport._observe.structure import header_of, structure, structure_of_fields
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.cuda.control import SLOT_HEAD, SLOT_OVERHEAD
 from rl_transport._payload.record import Location, parse_location, unpack_record
 from rl_transport._run.scripts import KINDS, Call, Scripts
 from rl_transport._server import names
 from rl_transport._text import shown
+from rl_transport._weights.manifest import Manifest, is_packed, manifest_from, size_of, unpack
 
 _WHERE = Scripts("observe").read_only("where", "id", "ok: location")
 
@@ -29,7 +30,7 @@ def peek(onlooker: Onlooker, name: str, key: int | None, kind: str | None) -> di
     found = onlooker.read(_script(kind), f"{kind}:{names.escape(name)}:", key=key)
     if not found.parts:
         raise Gone(f"nothing is stored in {title}" + ("" if key is None else f" under key {key}"))
-    parts = [_part(onlooker, *part) for part in sorted(found.parts)]
+    parts = [_part(onlooker, kind == "weights", *part) for part in sorted(found.parts)]
     return {"run": onlooker.run, "kind": kind, "name": name, "key": found.key, "parts": parts}
 
 
@@ -47,10 +48,15 @@ def _kind_of(onlooker: Onlooker, name: str, kind: str | None) -> str:
 
 
 def _part(
-    onlooker: Onlooker, name: bytes, record: bytes, length: bytes | None = None
+    onlooker: Onlooker, is_weights: bool, name: bytes, record: bytes, length: bytes | None = None
 ) -> dict[str, Any]:
     worker, version, steps, _, place = unpack_record(record)
     header: bytes | None
+    if (manifest := _manifest_at(onlooker, place) if is_weights else None) is not None:
+        slots = {piece.slot.partition(":")[0] or "redis" for piece in manifest.pieces}
+        facts = {"via": min(slots, default="redis"), "bytes": size_of(manifest)}
+        unlabelled = dict.fromkeys(("name", "worker", "version", "steps"))
+        return {**unlabelled, **facts, "structure": structure_of_fields(manifest.fields)}
     if isinstance(place, bytes):
         via, size, header = "inline", len(place), header_of(place)
     else:
@@ -69,6 +75,14 @@ def _part(
         "bytes": size,
         "structure": found,
     }
+
+
+def _manifest_at(onlooker: Onlooker, place: bytes | Location) -> Manifest | None:
+    """None for a version that is one record. A manifest is never left in a slot."""
+    data: Any = place
+    if isinstance(place, Location):
+        (data,) = chunks.read(onlooker, [place], math.inf) if place.carrier == "redis" else (None,)
+    return manifest_from(unpack(data)) if data is not None and is_packed(data) else None
 
 
 def _follow(onlooker: Onlooker, place: Location) -> tuple[Location, bytes | None]:

@@ -8,10 +8,13 @@ import numpy as np
 
 from rl_transport._codec import Bytes
 from rl_transport._codec.blame import blame_reader
+from rl_transport._codec.builder import dtype_of
 from rl_transport._codec.decoder import header_end, read
 from rl_transport._codec.frame import MAX_DEPTH
+from rl_transport._codec.outline import LEFT_OUT
 from rl_transport._codec.sketch import NOTHING, Sketch, StandIn, dtype_name
 from rl_transport._errors import CodecError
+from rl_transport._weights import manifest as m
 
 _MOST_ELEMENTS, _MOST_FIELDS, _MOST_CHARACTERS = 8, 1000, 60
 _LONG = 1024
@@ -36,6 +39,42 @@ def structure(header: bytes) -> dict[str, Any]:
         return _node(value, 0)
     except Exception as error:
         blame_reader(error, "describing the value in this process")
+
+
+def structure_of_fields(fields: list[m.Field]) -> dict[str, Any]:
+    """The same for a version of weights that is in pieces."""
+    dicts: dict[tuple[str, ...], dict[Any, Any]] = {}
+    for field in fields:
+        keys = read(field.path, Sketch(None))
+        path, value = tuple(map(repr, keys)), _sketch_of(field)
+        if field.form == m.DICT:
+            dicts[path] = value
+        if keys:
+            dicts[path[:-1]][keys[-1]] = value
+        else:
+            whole = value
+    return _node(whole, 0)
+
+
+def _sketch_of(field: m.Field) -> Any:
+    class Completed(Sketch):
+        def registered(self, name: Any, state: Any) -> Any:
+            is_leaf = name == LEFT_OUT
+            return _stand_in(field.leaves[state]) if is_leaf else super().registered(name, state)
+
+    if field.form == m.LEAF:
+        return _stand_in(field.leaves[0])
+    if field.form == m.LONG_OUTLINE:
+        return StandIn("value", {"bytes": sum(leaf.size for leaf in field.leaves)})
+    return read(field.outline, Completed(None))
+
+
+def _stand_in(leaf: m.Leaf) -> StandIn:
+    if leaf.type == m.ARRAY:
+        dtype = "structured" if isinstance(leaf.dtype, bytes) else dtype_name(dtype_of(leaf.dtype))
+        return StandIn("ndarray", {"dtype": dtype, "shape": list(leaf.shape)})
+    details = {"dtype": leaf.dtype, "shape": list(leaf.shape), "gpu": leaf.gpu is not None}
+    return StandIn("Tensor" if leaf.type == m.TENSOR else "Parameter", details)
 
 
 def _node(value: Any, depth: int) -> dict[str, Any]:

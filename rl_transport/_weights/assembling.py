@@ -86,7 +86,7 @@ class Assembler:
         return self._whole(leaf, self._device, copy=not may_view, maps=use is Use.VIEW)
 
     def _to_fill_from(self, leaf: m.Leaf) -> Any:
-        device = self._device
+        device = (leaf.gpu and self._device()) if callable(self._device) else self._device
         is_unmoved = leaf.type == m.ARRAY or device is gpu.UNMOVED
         is_unmoved |= not leaf.gpu and (device is None or str(device) == "cpu")
         if len(leaf.boxes) < 2 or not is_unmoved:

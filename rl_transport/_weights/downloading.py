@@ -88,6 +88,8 @@ class Download:
         """The pieces that only this reader has, and that nothing else refers to."""
         self.on_host: set[int] = set()
         """Once it is closed, the serials of the versions that lie whole in shared memory."""
+        self.trusts_slots = False
+        """Whether pieces in the writer's own shared memory go unchecked, as a record's bytes do."""
         self._downlink, self._listed = downlink, manifest.pieces
         self._serial, self._retained = serial, retained
         self._payloads = Payloads.of(downlink.connection.seat().member)
@@ -108,8 +110,12 @@ class Download:
         self._marker.set_patching(any(piece.is_patched for piece in self._listed))
         for number, piece in enumerate(self._listed):
             self._marker.name_piece(number, piece.checksum)
-        self._needed = self._host.evict(self._serial, self._retained)
-        self._bring(range(len(self._listed)), wait, may_be_private)
+        self._needed = self._host.evict(self._serial, self._retained).files
+        for number, piece in enumerate(self._listed):
+            if (self.trusts_slots or not piece.checksum) and (found := self._in_slot(piece)):
+                self._note(number, found, piece.slot.partition(":")[0])
+        missing = [number for number in range(len(self._listed)) if number not in self.pieces]
+        self._bring(missing, wait, may_be_private)
         self._marker.set_patching(False)
         if may_be_private:
             wanted = {piece.checksum for piece in self._listed}
@@ -173,12 +179,16 @@ class Download:
             found = found or self._download(number, piece, wait, may_be_private)
         if found is None:
             return
+        if not found.path and carrier != "cuda":
+            if piece.is_patched and keeps_base:
+                self._downlink.bases[piece.checksum] = found.data
+            else:
+                self.private.add(number)
+        self._note(number, found, carrier)
+
+    def _note(self, number: int, found: Mapped, carrier: str) -> None:
         if found.path or carrier == "cuda":
             self._shared.add(number)
-        elif piece.is_patched and keeps_base:
-            self._downlink.bases[piece.checksum] = found.data
-        else:
-            self.private.add(number)
         self._carriers.add(carrier)
         self.pieces[number] = found
 
@@ -280,7 +290,7 @@ class Download:
             return self._host.create(size)
         if self._retained:
             self._retained = ()
-            self._needed = self._host.evict(self._serial, (), is_urgent=True)
+            self._needed = self._host.evict(self._serial, (), is_urgent=True).files
         try:
             return self._host.create(size)
         except OSError as error:
@@ -304,6 +314,6 @@ class Download:
     def close(self) -> None:
         self.pieces.clear()
         self._marker.close()
-        self._host.evict(None, self._retained)
+        kept = self._host.evict(None, self._retained)
         is_whole = len(self._shared) == len(self._listed)
-        self.on_host = self._host.whole_versions() | ({self._serial} if is_whole else set())
+        self.on_host = kept.whole_versions | ({self._serial} if is_whole else set())

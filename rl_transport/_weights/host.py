@@ -139,6 +139,12 @@ class _Listed(NamedTuple):
     files: set[str]
 
 
+class Kept(NamedTuple):
+    files: set[str]
+    """Those that the versions on this host need."""
+    whole_versions: set[int]
+
+
 class NewFile:
     """A piece in the making, under a name of its maker's. It is swept up if that dies."""
 
@@ -230,8 +236,8 @@ class HostStore:
         found = names.run_files(self._member.epoch)
         return [name.removeprefix(self._prefix) for name in found if name.startswith(self._prefix)]
 
-    def _markers(self) -> Iterator[_Listed]:
-        for name in self._names():
+    def _markers(self, found: list[str]) -> Iterator[_Listed]:
+        for name in found:
             if name.startswith("v"):
                 with ignoring(OSError), io.FileIO(self._path(name), opener=_open) as file:
                     held = _is_locked(file, _IN_USE), _is_locked(file, _PATCHING)
@@ -241,28 +247,26 @@ class HostStore:
 
     def evict(
         self, serial: int | None, retained: Collection[int], *, is_urgent: bool = False
-    ) -> set[str]:
+    ) -> Kept:
         """Remove the versions before `serial`, or before the newest here, and their pieces.
 
-        Those that are retained or in use stay. Returns the files of all the versions that stay.
+        Those that are retained or in use stay.
         """
         # A piece is listed in a marker before its file is made, so this order spares new ones.
-        files = {name for name in self._names() if not name.startswith("v")}
-        markers = list(self._markers())
+        found = self._names()
+        files = {name for name in found if not name.startswith("v")}
+        markers = list(self._markers(found))
         if serial is None:
             serial = max((marker.serial for marker in markers), default=0)
-        needed: set[str] = set()
+        kept = Kept(set(), set())
         unneeded = []
         for marker in markers:
             if marker.serial >= serial or marker.is_in_use or marker.serial in retained:
-                needed |= marker.files
+                kept.files.update(marker.files)
+                kept.whole_versions.update([marker.serial] if marker.files <= files else [])
             else:
                 unneeded.append(marker.name)
         if is_urgent or not any(marker.is_patching for marker in markers):
-            unneeded += files - needed
+            unneeded += files - kept.files
         names.remove_files(self._member.epoch, [self._prefix + name for name in unneeded])
-        return needed
-
-    def whole_versions(self) -> set[int]:
-        files = set(self._names())
-        return {marker.serial for marker in self._markers() if marker.files <= files}
+        return kept

@@ -87,6 +87,10 @@ def pack(message: Any) -> bytes:
     return zstandard.ZstdCompressor(write_checksum=True).compress(msgpack.packb(message))
 
 
+def is_packed(data: Any) -> bool:
+    return bytes(data[:4]) == zstandard.FRAME_HEADER
+
+
 def unpack(data: Any) -> Any:
     """Lists come back as tuples."""
     try:

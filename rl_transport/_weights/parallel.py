@@ -6,15 +6,16 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rl_transport._codec import gpu
-from rl_transport._interrupts import is_interrupt, start_thread
+from rl_transport._interrupts import ignoring, is_interrupt, start_thread, when_collected
 
 T = TypeVar("T")
 
 _THREADS = max(2, min(4, os.cpu_count() or 2))
 _IDLE_SECONDS = 0.2
+_STOP = object()
 
 
 def in_parallel(
@@ -26,43 +27,75 @@ def in_parallel(
     tasks have ended. An interrupt does not wait for them, so each must clean up after itself.
     The pools of the standard library are not used, since an interrupt can leave them locked.
     """
-    ended: SimpleQueue[BaseException | None] = SimpleQueue()
+    crew = _Crew(work)
     errors: list[BaseException] = []
-    running = 0
-
-    def run(task: T, like_the_caller: AbstractContextManager[None]) -> None:
-        try:
-            with like_the_caller:
-                work(task)
-        except BaseException as error:
-            ended.put(error)
-        else:
-            ended.put(None)
-
-    def wait_until(most_running: int) -> None:
-        nonlocal running
-        while running > most_running:
-            meanwhile()
-            try:
-                error = ended.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                continue
-            running -= 1
-            errors.extend([error] if error else [])
-
     try:
-        for task in tasks:
-            wait_until(_THREADS - 1)
-            if errors:
-                break
-            job = functools.partial(run, task, gpu.like_this_thread())
-            start_thread("pieces", functools.partial(contextvars.copy_context().run, job))
-            running += 1
-    except Exception as error:
-        if is_interrupt(error):
-            raise
-        errors.insert(0, error)
-    wait_until(0)
+        try:
+            for task in tasks:
+                if errors := crew.wait_until(_THREADS, meanwhile):
+                    break
+                crew.hand_out(task)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            errors = [error]
+        errors += crew.wait_until(0, meanwhile)
+    finally:
+        crew.dismiss()
     if errors:
         del errors[1:]
         raise errors.pop()  # A list that kept the error would be part of a cycle with its frames.
+
+
+class _Crew:
+    """Its threads last for all its tasks, since a short-lived one stays on its starter's core."""
+
+    def __init__(self, work: Callable[[Any], object]) -> None:
+        self._tasks: SimpleQueue[Any] = SimpleQueue()
+        self._ended: SimpleQueue[BaseException | None] = SimpleQueue()
+        self._serve = functools.partial(_serve, work, self._tasks, self._ended)
+        self._threads = self._unfinished = 0
+        # An interrupt may come just before `dismiss`.
+        when_collected(self, functools.partial(self._tasks.put, _STOP))
+
+    def hand_out(self, task: Any) -> None:
+        self._tasks.put(task)
+        self._unfinished += 1
+        if self._threads < min(_THREADS, self._unfinished):
+            self._threads += 1
+            context = contextvars.copy_context()
+            start_thread(
+                "pieces", functools.partial(context.run, self._serve, gpu.like_this_thread())
+            )
+
+    def wait_until(self, most: int, meanwhile: Callable[[], object]) -> list[BaseException]:
+        """Returns the errors of the tasks that have ended, once at most so many have not."""
+        errors = []
+        while self._unfinished > most:
+            meanwhile()
+            with ignoring(Empty):
+                error = self._ended.get(timeout=_IDLE_SECONDS)
+                self._unfinished -= 1
+                errors += [error] if error else []
+        return errors
+
+    def dismiss(self) -> None:
+        self._tasks.put(_STOP)
+
+
+def _serve(
+    work: Callable[[Any], object],
+    tasks: SimpleQueue[Any],
+    ended: SimpleQueue[BaseException | None],
+    like_the_caller: AbstractContextManager[None],
+) -> None:
+    with like_the_caller:
+        while (task := tasks.get()) is not _STOP:
+            try:
+                work(task)
+            except BaseException as error:
+                ended.put(error)
+            else:
+                ended.put(None)
+            del task
+    tasks.put(_STOP)  # for the next thread

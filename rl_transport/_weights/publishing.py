@@ -31,6 +31,7 @@ from rl_transport._weights.meeting import (
     is_plain_timeout,
 )
 from rl_transport._weights.parallel import in_parallel
+from rl_transport._weights.room import advice_on_room
 from rl_transport._weights.uploading import Draft, DraftLost, Uplink
 
 _LARGE_BYTES = 16 * 2**20
@@ -213,19 +214,8 @@ class Publisher:
         found = self._connection.inspect(wait.deadline)
         return Full(
             f"{str(error).partition(', so ')[0]}, so no new version of {title} was published. "
-            f"{advice_on_room(found.stats, found.settings)}"
+            f"Raise maxmemory. {advice_on_room(found.stats, found.settings)}"
         )
-
-
-def advice_on_room(stats: dict[str, Any], settings: dict[str, Any]) -> str:
-    keep, retained = settings["keep"], stats.get("retained", 0)
-    ways = [f"lower keep from {keep}"] if keep > 1 else []
-    ways += [f"release some of the {retained} retained versions"] if retained else []
-    ways += [] if settings.get("delta") else ["set delta=True"]
-    return (
-        f"Weights need room for keep + 1 whole versions, and one more for each that is retained or "
-        f"open. Raise maxmemory{''.join(f', or {way}' for way in ways)}"
-    )
 
 
 def _word(label: int | None) -> bytes:

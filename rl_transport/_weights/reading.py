@@ -33,7 +33,8 @@ class Read:
         self.serial = self.label = 0
         self._downlink, self._reader, self._number = downlink, reader, number
         self._connection = downlink.connection
-        self._report: dict[str, Any] = {"serial": None, "has": None, "outcome": None}
+        self._has: int | None = None
+        self._drop_reason: str | None = None
         self._fields: list[m.Field] = []
         self._downloads: list[Download] = []
 
@@ -61,7 +62,7 @@ class Read:
             if not isinstance(item, Item):
                 raise item
             return item
-        download = self.download(wait, may_be_private=True)
+        download = self.download(wait, may_be_private=True, trusts_slots=use is Use.VIEW)
         assembler = Assembler(download, use, how.device, self._connection.link.allow_pickle)
         value = self._decoded(functools.partial(assembler.value, self._fields))
         item = Item(value, self.label, None, None, None, 1)
@@ -73,13 +74,14 @@ class Read:
             self.download(wait, may_be_private=False)
         return self.label
 
-    def download(self, wait: Wait, *, may_be_private: bool) -> Download:
+    def download(self, wait: Wait, *, may_be_private: bool, trusts_slots: bool = False) -> Download:
         data = self._downlink.load(self._pinned.record, wait, Reading())
         manifest = m.manifest_from(m.unpack(data))
         self._fields, retained = manifest.fields, set(map(int, self._pinned.retained))
         self._downloads.append(
             download := Download(self._downlink, self.serial, manifest, retained)
         )
+        download.trusts_slots = trusts_slots
         download.bring_all(wait, may_be_private=may_be_private)
         return download
 
@@ -117,12 +119,11 @@ class Read:
             raise unreadable(self.title, fault) from fault.__cause__
 
     def note_success(self) -> None:
-        self._report["has"] = self.label
+        self._has = self.label
 
     def note_failure(self, error: TransportError) -> None:
         """Has the version dropped if no reader can ever read it. Raises if it is damaged."""
-        if reason := drop_reason(error):
-            self._report.update(serial=self.serial, outcome=reason)
+        self._drop_reason = drop_reason(error)
         if isinstance(error, Damaged):
             raise CodecError(f"cannot read {self.title}: {error}") from error.__cause__
 
@@ -132,7 +133,8 @@ class Read:
         for download in self._downloads:
             download.close()
             on_host = " ".join(map(str, [0, *sorted(download.on_host)[-100:]]))
-        connection = self._connection
-        deadline = connection.link.server.short_deadline()
-        named = {"read": self._number, "on_host": on_host, **self._report}
-        connection.call(scripts.UNPIN, deadline=deadline, **named)
+        deadline = self._connection.link.server.short_deadline()
+        call = functools.partial(self._connection.call, deadline=deadline)
+        if self._drop_reason:
+            call(scripts.DROP, serial=self.serial, outcome=self._drop_reason)
+        call(scripts.UNPIN, read=self._number, has=self._has, on_host=on_host)

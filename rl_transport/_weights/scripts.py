@@ -23,7 +23,8 @@ PIN = KIND.repeatable(
     "pin", "read #after #min_version label", "ok: #serial #label record #in_pieces retained"
 )
 CHAIN = KIND.repeatable("chain", "upload shortcut #most", "ok: chain shortcut checksum")
-UNPIN = KIND.once("unpin", "read serial has outcome on_host")
+UNPIN = KIND.repeatable("unpin", "read has on_host")
+DROP = KIND.once("drop", "serial outcome")
 RETAIN = KIND.once("retain", "label")
 RELEASE = KIND.once("release", "label")
 LABELS = KIND.repeatable("labels", "after", "ok: entries")

@@ -31,7 +31,7 @@ from rl_transport._weights.patches import make_patch
 # all of these, so that they do not all fall due in the same version.
 _CHAIN_SHARE, _CHAIN_LENGTH = 0.5, 64
 _SHORTCUT_SHARE = 1 / 8
-_CACHED_BYTES = 2**18
+_CACHED_BYTES = 2**20
 
 _random = random.SystemRandom()
 

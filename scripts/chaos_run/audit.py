@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import rl_transport as rt
+from scripts.chaos_run import deltas
 from scripts.chaos_run.client import Client
 from scripts.chaos_run.crew import RUN, Clock
 from scripts.chaos_run.history import History
@@ -17,6 +18,7 @@ T = TypeVar("T")
 _SWEEP_SECONDS = 20.0
 _HOLDS_SOMETHING = re.compile(
     r":chunk:|:holds:|:(payloads|areas|garbage|doomed|leases|marks|facts|index|pins|limbo|reads)$"
+    r"|:draft:|:(uploads|upload_uses|open_drafts)$"
 )
 
 
@@ -43,8 +45,10 @@ def audit(server: Server, shm: Path, client: Client, clock: Clock, history: Hist
             history.hangs.append("a member whose process has ended still counts as alive")
         handles = open_objects(run)
         read_weights(client, handles["weights"])
-        for _ in range(2):  # small versions take the place of those that have payloads
-            publish(client, handles["weights"], 1)
+        deltas.read(client, handles[deltas.NAME], deltas.new_model())
+        # Small versions take the place of those that have payloads.
+        for stream in ("weights", deltas.NAME) * 2:
+            publish(client, handles[stream], 1, stream)
         history.stats = {stream: handle.stats() for stream, handle in handles.items()}
     with rt.connect(server.url, RUN) as run:  # a member that holds nothing itself
         left = _once_gone(clock, lambda: [*filter(_HOLDS_SOMETHING.search, keys()), *files()])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from scripts.chaos_run.history import INTERRUPTED, OK, REFUSED, UNKNOWN, Call, History
 
 REJOINED = "rejoined as a new member"
+WEIGHTS = ("weights", "deltas")
 ROLLED_BACK = "has lost recent writes"
 
 
@@ -54,7 +55,7 @@ def check(history: History) -> list[Finding]:
     for stream in streams_of(history):
         findings += _integrity(stream)
         unseen = 0
-        if stream.name == "weights":
+        if stream.name in WEIGHTS:
             findings += _weights(stream)
         elif stream.name == "replay":
             unseen = _most_drawn_unseen(stream, history)
@@ -185,7 +186,7 @@ def _counters(stream: Stream, stats: dict[str, Any] | None, unseen: int) -> Iter
         == stats["consumed"] + stats["dropped"] + stats["items"],
         "nothing is dropped": stats["dropped"] == duplicates,
     }
-    if stream.name != "weights":
+    if stream.name not in WEIGHTS:
         seen = len(stream.seen)
         rules[f"consumed is the {seen} that were read"] = 0 <= stats["consumed"] - seen <= unseen
         rules["nothing is held"] = not (stats["items"] or stats["bytes"] or stats.get("in_flight"))

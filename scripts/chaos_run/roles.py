@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rl_transport as rt
+from scripts.chaos_run import deltas
 from scripts.chaos_run.client import (
     DRAINING,
     EXPECTED,
@@ -43,6 +44,7 @@ def open_objects(run: rt.Run) -> dict[str, Any]:
         "scores": table,
         "replay": rt.ReplayBuffer(run, "replay", max_uses=1, samples_per_insert=1, slack=500),
         "weights": rt.Weights(run, keep=2),
+        deltas.NAME: rt.Weights(run, deltas.NAME, keep=2, delta=True),
         **{name: rt.TrainerFetcher(run, name=name) for name in WORKERS},
     }
 
@@ -190,9 +192,9 @@ def new_weights(client: Client, width: int) -> Piece:
     return Piece(identity, checksum(*enumerate(value)), value)
 
 
-def publish(client: Client, weights: rt.Weights, width: int) -> bool:
+def publish(client: Client, weights: rt.Weights, width: int, stream: str = "weights") -> bool:
     pieces = [new_weights(client, width)]
-    return client.write("weights", pieces, lambda values: [weights.publish(values[0], timeout=5)])
+    return client.write(stream, pieces, lambda values: [weights.publish(values[0], timeout=5)])
 
 
 def weights_publisher(client: Client, run: rt.Run, index: int) -> None:
@@ -245,4 +247,6 @@ ROLES = (
     Role("requested-trainer", partial(episode_trainer, "requested", 8), 1, drains=True),
     Role("weights-publisher", weights_publisher, 2),
     Role("weights-reader", weights_reader, 2),
+    Role("delta-trainer", deltas.trainer, 1),
+    Role("delta-reader", deltas.reader, 2),
 )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import rl_transport as rt
@@ -105,3 +106,15 @@ def test_scans_follow_a_shard_to_its_new_master(tmp_path):
             assert replica.client.keys("rlt:*")
             run.delete()
         assert counts(cluster, "rlt:*") == [0, 0, 0]
+
+
+def test_the_pieces_of_weights_spread_over_all_shards(server, join, run_name):
+    trainer, reader = rt.Weights(join(), via="redis", keep=1, delta=True), rt.Weights(join())
+    weights = {"w": np.arange(5 * MB)}
+    for _ in range(2):
+        weights["w"][::1000] += 1
+        trainer.publish(weights)
+        assert np.array_equal(reader.poll().value["w"], weights["w"])
+        assert all(counts(server, f"rlt:{run_name}:chunk:*"))
+    trainer.publish(None)
+    eventually(lambda: not any(counts(server, f"rlt:{run_name}:chunk:*")))

@@ -22,6 +22,7 @@ WORKLOADS = (
     episodes.EpisodesLarge,
     weights.WeightsLatest,
     weights.WeightsInto,
+    weights.WeightsInPieces,
     queues.QueuePut,
     queues.QueuePutMany,
     queues.QueueUnconfirmed,
@@ -49,6 +50,7 @@ WORKLOADS = (
 ONE_OF_EACH_OBJECT = (
     episodes.EpisodesBatches,
     weights.WeightsInto,
+    weights.WeightsInPieces,
     queues.QueueUnconfirmed,
     tables.TableCompletes,
     replay.ReplayAdd,

@@ -155,12 +155,16 @@ READS = {
     "Table.batches": ("table", lambda h, t: next(h.batches("train", 1, timeout=t))),
     "Table.read": ("table", lambda h, t: h.read([0], ["cell"], timeout=t)),
     "Weights.latest": ("weights", lambda h, t: h.latest(timeout=t)),
+    "Weights.open": ("weights", lambda h, t: h.open(timeout=t)),
+    "Weights.prefetch": ("weights", lambda h, t: h.prefetch(timeout=t)),
     "ReplayBuffer.sample": ("replay", lambda h, t: h.sample(1, timeout=t)),
     "ReplayBuffer.batches": ("replay", lambda h, t: next(h.batches(1, timeout=t))),
     "RolloutDataset": ("queue", _from_dataset),
 }
 READS_THAT_NEVER_WAIT = {
     "Weights.poll": ("weights", lambda h, t: h.poll(timeout=t)),
+    "Weights.get": ("weights", lambda h, t: h.get(1, timeout=t)),
+    "Weights.versions": ("weights", lambda h, t: h.versions(timeout=t)),
     "Queue.dead_letters": ("queue", lambda h, t: h.dead_letters(timeout=t)),
     "ReplayBuffer.scan": ("replay", lambda h, t: next(h.scan(timeout=t))),
 }
@@ -183,6 +187,8 @@ WRITES |= {
 }
 OTHERS = {
     "RolloutPublisher.requests": ("publisher", lambda h, t: next(h.requests(t))),
+    "Weights.retain": ("weights", lambda h, t: h.retain(1, timeout=t)),
+    "Weights.release": ("weights", lambda h, t: h.release(1, timeout=t)),
     "Queue.reserve": ("queue", lambda h, t: h.reserve(timeout=t)),
     "Table.watch": ("table", lambda h, t: next(h.watch(timeout=t))),
     "EnvPool.reset": ("pool", lambda h, t: h.reset(timeout=t)),

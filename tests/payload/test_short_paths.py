@@ -11,6 +11,7 @@ import rl_transport as rt
 from rl_transport._episodes.scripts import STORE
 from rl_transport._queue.scripts import PUT
 from rl_transport._server.script import Script
+from rl_transport._weights.scripts import PIN, PUBLISH, UNPIN
 from tests.proxy import AFTER, BEFORE, Proxy, calls
 
 _VARYING = re.compile(rb"[0-9a-f]{16,20}|\d{16}")  # members, tokens and times
@@ -28,8 +29,9 @@ def contents(client):
     }
     # A cursor is only where the search for the next number starts.
     keys = [
-        key for key in client.keys("rlt:{*}:[qepa]*") if not key.endswith((b"cursors", b"alive"))
+        key for key in client.keys("rlt:{*}:[qepaw]*") if not key.endswith((b"cursors", b"alive"))
     ]
+    keys = [key for key in keys if b":watch:" not in key]
     found = {key: list(readers[client.type(key)](key)) for key in keys}
     return {
         _VARYING.sub(b"", key): sorted(_VARYING.sub(b"", repr(each).encode()) for each in entries)
@@ -65,10 +67,24 @@ def play_episodes(run, via, choose):
             fetcher.restart(at=50)
 
 
+def play_weights(run, via, choose):
+    trainer, reader = rt.Weights(run, via=via), rt.Weights(run)
+    for step in range(200):
+        yield trainer.publish(value(choose), version=choose.choice([None, step]))
+        for read in choose.choices([reader.poll, reader.latest, reader.open], [8, 1, 1], k=2):
+            yield (found := read()) and found.version
+            if step % 7 == 0:
+                yield trainer.publish(None), trainer.publish(None), trainer.versions()
+            getattr(found, "close", bool)()
+
+
 @pytest.mark.parametrize("via", ["redis", "shm"])
-@pytest.mark.parametrize(("play", "script"), [(play_queue, PUT), (play_episodes, STORE)])
+@pytest.mark.parametrize(
+    ("play", "scripts"),
+    [(play_queue, [PUT]), (play_episodes, [STORE]), (play_weights, [PUBLISH, PIN, UNPIN])],
+)
 def test_a_short_path_does_what_the_general_script_does(
-    start_redis, monkeypatch, play, script, via
+    start_redis, monkeypatch, play, scripts, via
 ):
     def outcome():
         server = start_redis()
@@ -82,8 +98,9 @@ def test_a_short_path_does_what_the_general_script_does(
 
     results, found, reads = outcome()
     monkeypatch.setattr(Script, "_short_path", lambda self: ())
-    monkeypatch.setattr(script, "_source", b"")
-    monkeypatch.setattr(script, "_sha", b"")
+    for script in scripts:
+        monkeypatch.setattr(script, "_source", b"")
+        monkeypatch.setattr(script, "_sha", b"")
     general_results, general_found, general_reads = outcome()
     assert reads < general_reads - 60
     assert results == general_results

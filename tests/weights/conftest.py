@@ -3,6 +3,7 @@ import pytest
 import rl_transport as rt
 from rl_transport._weights import assembling, cutting, publishing
 from rl_transport._weights.leaves import estimated_size
+from tests.weights.models import PIECE
 
 
 @pytest.fixture
@@ -39,3 +40,8 @@ def pair(request, trainer, worker, piece_bytes):
     if request.param == "pieces":
         trainer.publish = publish_in_pieces
     return trainer, worker
+
+
+@pytest.fixture
+def small_pieces(piece_bytes):
+    piece_bytes(PIECE)

@@ -153,3 +153,58 @@ def test_bad_input_is_refused_by_name_and_changes_nothing(join, error, cause, ca
         call(run, weights)
     assert weights.poll().value == "good"
     assert weights.publish("next") == 2
+
+
+@pytest.mark.core
+def test_get_reads_the_last_publication_with_a_label(join, worker):
+    trainer = rt.Weights(join(), keep=4)
+    for value, label in enumerate([10, 1, -1, 1, 100]):
+        trainer.publish(value, version=label)
+    assert worker.versions() == [-1, 1, 100]
+    assert (worker.get(1).value, worker.version, worker.poll().value) == (3, 1, 4)
+    with pytest.raises(rt.Gone, match=r"v10 .* stored versions are: -1, 1, 100"):
+        worker.get(10)
+
+
+@pytest.mark.core
+def test_retained_versions_lie_outside_keep_and_outlive_their_handle(join, trainer, worker):
+    trainer.publish("opponent")
+    with join() as run:
+        rt.Weights(run).retain(1)
+    assert worker.latest().value == "opponent"
+    for value in range(4):
+        trainer.publish(value)
+    assert (trainer.versions(), worker.get(1).value) == ([1, 4, 5], "opponent")
+    with pytest.raises(rt.Gone):
+        trainer.retain(2)
+    for label in (1, 1, 5, 99):
+        worker.release(label)
+    assert trainer.versions() == [4, 5]
+
+
+def test_retain_pins_the_publication_that_has_the_label_now(trainer, worker):
+    def push_out():
+        for label in (8, 9):
+            trainer.publish(None, version=label)
+
+    trainer.retain(trainer.publish("first", version=1))
+    trainer.publish("after a resume", version=1)
+    assert worker.get(1).value == "after a resume"
+    push_out()
+    assert worker.get(1).value == "first"
+    trainer.retain(trainer.publish("third", version=1))
+    push_out()
+    assert (worker.get(1).value, trainer.stats()["items"]) == ("third", 3)
+
+
+def test_versions_lists_more_than_a_page(join):
+    weights = rt.Weights(join(), keep=2000)
+    labels = [weights.publish(None, version=-n) for n in range(1100)]
+    assert weights.versions() == labels
+
+
+@pytest.mark.parametrize("method", ["get", "retain", "release"])
+@pytest.mark.parametrize("label", [None, "1", 1.5])
+def test_a_label_must_be_an_integer(trainer, method, label):
+    with pytest.raises(TypeError, match="version"):
+        getattr(trainer, method)(label)

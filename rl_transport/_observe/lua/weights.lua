@@ -1,14 +1,16 @@
--- The newest weights, or the newest with the key as their label.
+-- The newest weights, or the last with the key as their label. A run of format 1 has no index of labels, so they are
+-- also looked for one by one.
 
 local Versions = require('weights.versions')
 
-for first = 0, call('ZCARD', Versions.ORDER) - 1, PAGE do
-  local serials = call('ZREVRANGE', Versions.ORDER, first, args.key == '' and first or first + PAGE - 1)
-  for i, version in ipairs(call('HMGET', Versions.VERSIONS, unpack(serials))) do
-    local label = Versions.parse_version(version)
-    if args.key == '' or args.key == label then
-      return {'ok', label, {{'', call('HGET', Versions.RECORDS, serials[i])}}}
-    end
-  end
+local function found(serial)
+  local label = Versions.parse_version(call('HGET', Versions.VERSIONS, serial))
+  return (args.key == '' or args.key == label) and {'ok', label, {{'', call('HGET', Versions.RECORDS, serial)}}}
+end
+
+local serial = args.key == '' and Versions.newest() or Versions.labelled(args.key)
+if serial then return found(serial) end
+for _, each in ipairs(call('EXISTS', Versions.LABELS) == 0 and call('ZREVRANGE', Versions.ORDER, 0, -1) or {}) do
+  if found(each) then return found(each) end
 end
 return {'ok'}

@@ -143,7 +143,12 @@ def own_regions(target: Any) -> list[Region]:
 
 def copy_into(target: Any, source: Any) -> None:
     if isinstance(target, np.ndarray):
-        copy_regions(own_regions(target), source)
+        if type(source) is np.ndarray:
+            np.copyto(target, source, "unsafe")
+        else:
+            copy_regions(own_regions(target), source)
+    elif is_tensor(source) and is_dense(target) and not target.is_inference():
+        target.detach().copy_(source.detach())
     else:
         with writing_to([target]):
             copy_regions(own_regions(target.detach()), source)

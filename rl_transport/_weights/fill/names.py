@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from rl_transport._containers import is_uneven, tensor_dict_in
+from rl_transport._containers import is_tensor, is_uneven, tensor_dict_in
 from rl_transport._weights.fill.misfits import Misfit, wrong_kind
 
 # What torch.compile, activation checkpointing and FSDP put into a name.
@@ -84,6 +84,8 @@ def dotted(path: str, tree: Any, whole: Collection[Any] = ()) -> dict[Any, Any]:
     """
     if not isinstance(tree, Mapping) and tensor_dict_in(tree) is None:
         raise wrong_kind(path, "has names", tree)
+    if isinstance(tree, dict) and all(map(is_tensor, tree.values())):
+        return tree
     flat: dict[Any, Any] = {}
     bare_names: set[Any] = set()
 

@@ -1,5 +1,6 @@
 """Parts of a target that share memory, as tied weights do, must be given the same values."""
 
+import itertools
 import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -24,7 +25,21 @@ class _Extent(NamedTuple):
     write: Write
 
 
+def _own_their_memory(writes: list[Write]) -> bool:
+    """A quick proof, for most targets, that no part overlaps itself or another."""
+    targets = [write.target for write in writes]
+    if all(type(each) is np.ndarray for each in targets):
+        are_plain = all(each.flags.owndata and each.flags.forc for each in targets)
+        return are_plain and len(set(map(id, targets))) == len(targets)
+    if not all(is_tensor(each) and is_dense(each) and each.is_contiguous() for each in targets):
+        return False
+    spans = sorted((each.data_ptr(), each.nbytes) for each in targets)
+    return all(start + size <= end for (start, size), (end, _) in itertools.pairwise(spans))
+
+
 def check_overlaps(writes: list[Write]) -> None:
+    if _own_their_memory(writes):
+        return
     by_device: dict[Any, list[_Extent]] = defaultdict(list)
     for write in writes:
         target = write.target

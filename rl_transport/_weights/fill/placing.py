@@ -17,7 +17,15 @@ def device_for(target: Any, asked: Any) -> Any:
     Filling copies each tensor to wherever its own part of the target is. Moving it first, to the
     writer's GPU or to the CPU, would only add a detour.
     """
-    return gpu.UNMOVED if asked is None and _takes_only_copies(target, set()) else asked
+    if asked is not None or target is None:
+        return asked
+    answers: list[Any] = []
+
+    def device() -> Any:  # Looking through the target takes time, and most weights need no answer.
+        answers[:] = answers or [gpu.UNMOVED if _takes_only_copies(target, set()) else None]
+        return answers[0]
+
+    return device
 
 
 def _takes_only_copies(target: Any, seen: set[int]) -> bool:

@@ -11,7 +11,7 @@ if args.attempt < holder.attempt then return {'over', 'again 0'} end
 
 local function reason_not_to_arrive()
   if args.call <= recall('failed_call') then return state.failure end
-  for _, other in ipairs(call('HRANDFIELD', Ranks.ABSENT, 8)) do
+  for _, other in ipairs(call('EXISTS', Ranks.ABSENT) == 1 and call('HRANDFIELD', Ranks.ABSENT, 8) or {}) do
     if Ranks.was_with(holder, Ranks.load(other)) then return call('HGET', Ranks.ABSENT, other) end
   end
 end

@@ -25,6 +25,7 @@ PATIENCE = 10.0
 
 _HOLDS_SOMETHING = re.compile(
     r":chunk:|:holds:|:(payloads|areas|garbage|doomed|leases|marks|pins|limbo|reads|reserved)$"
+    r"|:draft:|:(uploads|upload_uses|open_drafts)$"
 )
 
 

@@ -75,3 +75,32 @@ class WeightsInto(WeightsLatest):
             self.check(item)
             self.returned = item.version
         assert version_in(self.target) == self.returned
+
+
+class WeightsInPieces(WeightsInto):
+    """Deltas, which are also streamed and prefetched."""
+
+    vias = ("redis", "shm")
+    share = 0.5
+
+    def open(self):
+        super().open()
+        self.writer.configure(delta=True)
+        self.other = rt.Weights(self.run, self.via)
+        self.publish()
+
+    def steps(self):
+        return self.publish, self.read, self.stream, lambda: self.call(self.reader.prefetch)
+
+    def publish(self, writer=None):
+        if writer is not None:
+            writer.configure(delta=False)
+        super().publish(writer)
+
+    def stream(self):
+        def tensors():
+            with self.other.open(timeout=PATIENCE) as version:
+                return version.version, dict(version.tensors())
+
+        label, value = self.call(tensors)
+        assert version_in(value) == label
