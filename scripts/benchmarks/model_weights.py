@@ -228,7 +228,8 @@ def job(system: str, url: str, **options: Any) -> Iterator[Callable[..., Result]
             os.mkdir(f"{folder}/{name}")
         if system == "release":
             archive = subprocess.check_output(["git", "archive", RELEASE, "rl_transport"], cwd=ROOT)
-            tarfile.open(fileobj=io.BytesIO(archive)).extractall(f"{folder}/release")
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(f"{folder}/release")
         client = stack.enter_context(redis.from_url(url))
         stack.callback(client.flushall)
         setup, barrier = Setup(system, url, folder, **options), PROCESSES.Barrier(READERS)

@@ -231,7 +231,7 @@ def test_open_waits_or_refuses_like_the_other_reads(trainer, worker):
     with pytest.raises(rt.Timeout, match="nobody has published"):
         worker.open(timeout=0.05)
     trainer.publish(np.ones(3))
-    with pytest.raises(rt.Gone, match="v7 .* stored versions are: 1"):
+    with pytest.raises(rt.Gone, match=r"v7 .* stored versions are: 1"):
         worker.open(7)
     with pytest.raises(ValueError, match="not both"):
         worker.open(1, min_version=1)
@@ -264,7 +264,7 @@ def test_damage_is_caught_before_the_target_changes(server, run_name, join, work
         ((serial, record),) = server.client.hgetall(key).items()
         server.client.hset(key, serial, record[:-30] + b"wrong" + record[-25:])
     target = like(model())
-    with pytest.raises(rt.CodecError, match="checksum|manifest is damaged"):
+    with pytest.raises(rt.CodecError, match=r"checksum|manifest is damaged"):
         worker.latest(into=target)
     assert not any(layer.any() for layer in target.values())
     assert worker.stats()["dropped_corrupt"] == 1
