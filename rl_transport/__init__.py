@@ -25,6 +25,7 @@ from rl_transport._replay import ReplayBuffer
 from rl_transport._run.run import Run
 from rl_transport._server.local import LocalServer, local_server
 from rl_transport._table import Table
+from rl_transport._trajectories import TrajectoryBuffer
 from rl_transport._weights import Weights
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "Table",
     "Timeout",
     "TrainerFetcher",
+    "TrajectoryBuffer",
     "TransportError",
     "Unavailable",
     "Weights",

@@ -36,6 +36,7 @@ from rl_transport._errors import Closed
 from rl_transport._queue.slots import Slot
 from rl_transport._run.block import Block
 from rl_transport._run.waiting import Cancellation, cancellation
+from rl_transport._trajectories.writer import TrajectoryWriter
 from rl_transport._weights.opened import OpenVersion
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "Table",
     "Timeout",
     "TrainerFetcher",
+    "TrajectoryBuffer",
     "TransportError",
     "Unavailable",
     "Weights",
@@ -225,7 +227,7 @@ def _awaited(name: str, method: Any) -> Any:
 
     if typing.get_origin(returns) is Iterator:
         return functools.wraps(method)(iterate)
-    is_block = isinstance(returns, type) and issubclass(returns, Block)
+    is_block = isinstance(returns, type) and issubclass(returns, Block | TrajectoryWriter)
     return functools.wraps(method)(enter if is_block else call)
 
 
@@ -301,6 +303,14 @@ class Table(_Wrapper, wraps=rt.Table):
 
 
 class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer):
+    pass
+
+
+class TrajectoryBuffer(_Wrapper, wraps=rt.TrajectoryBuffer):
+    pass
+
+
+class _TrajectoryWriter(_Wrapper, wraps=TrajectoryWriter):
     pass
 
 

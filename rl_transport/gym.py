@@ -44,6 +44,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         processes: int | None = None,
         threads: int | None = None,
         via: str = "auto",
+        compress: bool = False,
         timeout: float | None = None,
         start_method: str | None = None,
         autoreset_mode: str | AutoresetMode = "NextStep",
@@ -61,6 +62,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             processes=processes,
             threads=threads,
             via=via,
+            compress=compress,
             start_method=start_method,
         )
         with lockstep.closing_on_error():

@@ -35,6 +35,7 @@ class RemoteVecEnv(VecEnv):
         processes: int | None = None,
         threads: int | None = None,
         via: str = "auto",
+        compress: bool = False,
         start_method: str | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -47,6 +48,7 @@ class RemoteVecEnv(VecEnv):
             processes=processes,
             threads=threads,
             via=via,
+            compress=compress,
             start_method=start_method,
         )
         with lockstep.closing_on_error():

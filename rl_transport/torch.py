@@ -1,4 +1,4 @@
-"""A PyTorch dataset over episodes, a queue, a table's stage or a replay buffer."""
+"""A PyTorch dataset over episodes, a queue, a table's stage or either kind of buffer."""
 
 import asyncio
 import contextlib
@@ -31,8 +31,9 @@ _NO_WORKERS = (
     "with num_workers=0"
 )
 
-_Source = rt.TrainerFetcher | rt.Queue | rt.Table | rt.ReplayBuffer
-_Prepared = tuple[rt.Batch, Any]
+_Source = rt.TrainerFetcher | rt.Queue | rt.Table | rt.ReplayBuffer | rt.TrajectoryBuffer
+_Prepared = tuple[Any, Any]
+"""A batch or a sample of trajectories, and what the trainer gets of it."""
 
 
 def _as_tensors(value: Any, device: torch.device | None) -> Any:
@@ -147,8 +148,9 @@ class _Read:
         return self.task.done() and not self.task.cancelled()
 
     def undo(self) -> None:
-        if self.wait(0) and self.task.exception() is None:
-            self.task.result()[0].put_back()
+        has_batch = self.wait(0) and self.task.exception() is None
+        if has_batch and isinstance(batch := self.task.result()[0], rt.Batch):
+            batch.put_back()
 
 
 class RolloutDataset(IterableDataset[Any]):
@@ -163,7 +165,7 @@ class RolloutDataset(IterableDataset[Any]):
     `group` or `ahead`, go to the source's read.
     """
 
-    batch: rt.Batch | None = None
+    batch: Any = None
     """Where the trainer's current value came from: keys, versions, probabilities and so on."""
     remainder = 0
     """After the end of a queue or table: how many items the ranks could not share out evenly."""
@@ -183,8 +185,8 @@ class RolloutDataset(IterableDataset[Any]):
     ) -> None:
         if not isinstance(source, _Source):
             raise TypeError(
-                "source must be a TrainerFetcher, Queue, Table or ReplayBuffer of rl_transport, "
-                f"not {source!r}"
+                "source must be a TrainerFetcher, Queue, Table, ReplayBuffer or TrajectoryBuffer "
+                f"of rl_transport, not {source!r}"
             )
         if isinstance(source, rt.Table) != (stage is not None):
             raise ValueError("give stage= for a table, and for no other source")
@@ -222,7 +224,7 @@ class RolloutDataset(IterableDataset[Any]):
 
     def ack(self) -> None:
         """Say that the current batch has been trained on, as before a `break`."""
-        if self.batch is not None:
+        if isinstance(self.batch, rt.Batch):
             self.batch.ack()
 
     def state_dict(self) -> dict[str, Any]:
@@ -246,7 +248,7 @@ class RolloutDataset(IterableDataset[Any]):
                 read.undo()
             if read is not None or batch is not None:
                 self._episodes = None
-            if batch is not None:
+            if isinstance(batch, rt.Batch):
                 try:
                     batch.release()
                 except rt.TransportError as error:  # the trainer's own error matters more
@@ -268,7 +270,7 @@ class RolloutDataset(IterableDataset[Any]):
 
     def _warn_without_ranks(self) -> None:
         source, distributed = self._source, torch.distributed
-        if isinstance(source, rt.ReplayBuffer) or not (
+        if isinstance(source, rt.ReplayBuffer | rt.TrajectoryBuffer) or not (
             distributed.is_available() and distributed.is_initialized()
         ):
             return
@@ -347,6 +349,9 @@ class RolloutDataset(IterableDataset[Any]):
 
     async def _prepare(self, timeout: float | None) -> _Prepared:
         batch = aio.unwrap(await self._take(timeout))
+        if not isinstance(batch, rt.Batch):  # Trajectories come stacked, and need no giving back.
+            data = batch.data if self._collate is None else self._collate(batch.data)
+            return batch, _as_tensors(data, self._device)
         try:
             collate = stack if self._collate is None else self._collate
             values = _brought_together(batch.values, self._device)
@@ -366,6 +371,9 @@ class RolloutDataset(IterableDataset[Any]):
             return await source.take(self._stage, self._size, **options)
         if isinstance(self._source, rt.ReplayBuffer):
             return await source.sample(self._size, **options)
+        if isinstance(self._source, rt.TrajectoryBuffer):
+            draw = source.sample if "length" in options else source.transitions
+            return await draw(self._size, **options)
         if self._episodes is None:
             self._episodes = source.batches(self._size, timeout=self._timeout, **self._options)
         if (batch := await anext(self._episodes, None)) is None:

@@ -15,6 +15,7 @@ _KEYS = {
     "queue": "item",
     "table": "row",
     "replay": "item",
+    "trajectories": "step",
     "envs": "message",
 }
 _OUT_OF_REACH = {

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from rl_transport._arguments import MAX_BATCH, integer
 from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch, with_lease
@@ -49,6 +49,8 @@ Rejects = list[tuple[int, str]]
 
 # Answers to a take that are not the outcome of a team's step.
 _UNDECIDED = (b"waiting", b"again", b"displaced", b"regrouped", UNKNOWN.status)
+
+T = TypeVar("T")
 
 
 class Source(Protocol):
@@ -275,13 +277,13 @@ def seat_fields(role: str, reader: str | None, ranks: Ranks) -> dict[str, Any]:
     return {"role": role, "reader": name, "rank": ranks.rank if ranks.places > 1 else None}
 
 
-def until_finished(read: Callable[[], Batch]) -> Iterator[Batch]:
+def until_finished(read: Callable[[], T]) -> Iterator[T]:
     # `iter` is written in C, so no interrupt can fall between a batch and its delivery.
     yield from iter(functools.partial(_next_batch, read), None)
 
 
 @operation
-def _next_batch(read: Callable[[], Batch]) -> Batch | None:
+def _next_batch(read: Callable[[], T]) -> T | None:
     include_next()
     try:
         return read()

@@ -53,9 +53,10 @@ class Limits:
     def usage(self, wait: Wait) -> str:
         found = self._connection.inspect(wait.deadline)
         stats, most = found.stats, found.settings[self._item_limit]
+        most_bytes = found.settings["max_bytes"]
         usage = (
             f"It holds {stats['items']}{f' of at most {most}' if most else ''} {self._noun} and "
-            f"{amount(stats['bytes'])} of {amount(found.settings['max_bytes'])}"
+            f"{amount(stats['bytes'])}{f' of {amount(most_bytes)}' if most_bytes else ''}"
         )
         if stats.get("in_flight"):
             usage += f"; {stats['in_flight']} are with readers and not acknowledged"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rl_transport._arguments import flag
 from rl_transport._codec import Frame
 from rl_transport._envs.doorbell import Doorbell
 from rl_transport._errors import Closed, Fenced, Gone, TransportError
@@ -136,14 +137,15 @@ class Inbox(Part):
 
 
 def open_mail(
-    run: Run, name: str, fields: Mapping[str, str], via: str
+    run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool = False
 ) -> tuple[Connection, Inbox, Writer]:
     checked_via(via)
+    flag("compress", compress)
     handle_name = "EnvPool" if fields["role"] == POOL else "server"
     connection = Connection(run, name, ObjectType(_kind, {}, handle_name, "messages"), {}, fields)
     inbox = Inbox(connection)
     destination = Destination(POST, arguments=lambda seat, first: inbox.mark(seat))
-    return connection, inbox, Writer(connection, destination, via)
+    return connection, inbox, Writer(connection, destination, via, compress)
 
 
 def message_for(owner: str, ticket: bytes, frame: Frame) -> Entry:

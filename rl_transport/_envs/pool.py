@@ -66,6 +66,7 @@ class EnvPool(Handle):
         processes: int | None = None,
         threads: int | None = None,
         via: str = "auto",
+        compress: bool = False,
         start_method: str | None = None,
     ) -> None:
         self._size = integer("size", size, 1, MAX_ENVS)
@@ -81,10 +82,19 @@ class EnvPool(Handle):
             count = integer("processes or threads", given[0] if given else os.cpu_count() or 1, 1)
             shares = [range(first, self._size, count) for first in range(min(count, self._size))]
             local = LocalServers(
-                run, make_env, shares, threads is not None, start_method, name=name, via=via
+                run,
+                make_env,
+                shares,
+                threads is not None,
+                start_method,
+                name=name,
+                via=via,
+                compress=compress,
             )
         register_spaces()
-        self._connection, self._inbox, self._writer = open_mail(run, name, {"role": POOL}, via)
+        self._connection, self._inbox, self._writer = open_mail(
+            run, name, {"role": POOL}, via, compress
+        )
         self._title = self._connection.title
         self._start_process(local)
         reset_in_children(self)

@@ -31,6 +31,7 @@ def serve_env(
     *,
     name: str = "envs",
     via: str = "auto",
+    compress: bool = False,
 ) -> None:
     """Make one environment for each id, and serve them until their `EnvPool` closes.
 
@@ -38,7 +39,7 @@ def serve_env(
     and serving goes on. A later call for one of the same ids takes over; this one then raises
     `LeaseLost`.
     """
-    serve(run, make_env, ids, OUTSIDE, name=name, via=via)
+    serve(run, make_env, ids, OUTSIDE, name=name, via=via, compress=compress)
 
 
 def serve(
@@ -49,6 +50,7 @@ def serve(
     *,
     name: str,
     via: str,
+    compress: bool,
     shielded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> None:
     """`shielded` keeps a request to stop from cutting a block short."""
@@ -63,7 +65,7 @@ def serve(
     wants_id = takes_id(make_env)
     fields = {"role": "server", "ids": " ".join(map(str, numbers)), "tag": tag}
     with (
-        _Server(run, name, fields, via) as server,
+        _Server(run, name, fields, via, compress) as server,
         contextlib.ExitStack() as made,
     ):
         envs = {}
@@ -90,8 +92,10 @@ def takes_id(make_env: Callable[..., Any]) -> bool:
 
 
 class _Server(Handle):
-    def __init__(self, run: Run, name: str, fields: Mapping[str, str], via: str) -> None:
-        self._connection, self._inbox, self._writer = open_mail(run, name, fields, via)
+    def __init__(
+        self, run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool
+    ) -> None:
+        self._connection, self._inbox, self._writer = open_mail(run, name, fields, via, compress)
         self._latest = (b"", 0)
 
     def serve(self, envs: Mapping[int, Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rl_transport._arguments import integer, version_label
+from rl_transport._arguments import flag, integer, version_label
 from rl_transport._episodes import scripts
 from rl_transport._episodes.numbering import Numbering
 from rl_transport._episodes.scripts import padded
@@ -51,6 +51,7 @@ class RolloutPublisher(Handle):
         name: str = "episodes",
         agent: str = "agent",
         via: str = "auto",
+        compress: bool = False,
     ) -> None:
         num_workers = integer("num_workers", num_workers, 1, scripts.MAX_WORKERS)
         self._worker = integer(f"worker (of {num_workers})", worker, 0, num_workers - 1)
@@ -58,9 +59,10 @@ class RolloutPublisher(Handle):
         fields = {"role": "publisher", "worker": self._worker, "agent": self._agent}
         settings = {"num_workers": num_workers}
         checked_via(via)
+        flag("compress", compress)
         self._connection = Connection(run, name, scripts.PUBLISHER, settings, fields, reads=False)
         self._numbering = Numbering(self._connection, self._worker, self._agent)
-        self._writer = Writer(self._connection, self._numbering.destination, via)
+        self._writer = Writer(self._connection, self._numbering.destination, via, compress)
         self._claims: PerProcess[dict[int, _Claim]] = PerProcess(dict)
         self._plain_labels = Labels(self._worker)
 

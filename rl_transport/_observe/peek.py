@@ -6,15 +6,22 @@ from typing import Any
 
 from rl_transport._errors import Gone
 from rl_transport._observe.onlooker import Onlooker
-from rl_transport._observe.structure import header_of, structure, structure_of_fields
+from rl_transport._observe.structure import (
+    header_of,
+    structure,
+    structure_of_fields,
+    structure_of_steps,
+)
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.cuda.control import SLOT_HEAD, SLOT_OVERHEAD
 from rl_transport._payload.record import Location, parse_location, unpack_record
 from rl_transport._run.scripts import KINDS, Call, Scripts
 from rl_transport._server import names
 from rl_transport._text import shown
+from rl_transport._trajectories.layout import Layout
 from rl_transport._weights.manifest import Manifest, is_packed, manifest_from, size_of, unpack
 
+_UNLABELLED = dict.fromkeys(("name", "worker", "version", "steps"))
 _WHERE = Scripts("observe").read_only("where", "id", "ok: location")
 
 
@@ -30,7 +37,10 @@ def peek(onlooker: Onlooker, name: str, key: int | None, kind: str | None) -> di
     found = onlooker.read(_script(kind), f"{kind}:{names.escape(name)}:", key=key)
     if not found.parts:
         raise Gone(f"nothing is stored in {title}" + ("" if key is None else f" under key {key}"))
-    parts = [_part(onlooker, kind == "weights", *part) for part in sorted(found.parts)]
+    if kind == "trajectories":
+        parts = [_step(Layout(found.parts[0][1]))]
+    else:
+        parts = [_part(onlooker, kind == "weights", *part) for part in sorted(found.parts)]
     return {"run": onlooker.run, "kind": kind, "name": name, "key": found.key, "parts": parts}
 
 
@@ -47,6 +57,11 @@ def _kind_of(onlooker: Onlooker, name: str, kind: str | None) -> str:
     return str(kinds[0])
 
 
+def _step(layout: Layout) -> dict[str, Any]:
+    facts = {"via": "redis", "bytes": layout.step_bytes}
+    return {**_UNLABELLED, **facts, "structure": structure_of_steps(layout)}
+
+
 def _part(
     onlooker: Onlooker, is_weights: bool, name: bytes, record: bytes, length: bytes | None = None
 ) -> dict[str, Any]:
@@ -55,8 +70,7 @@ def _part(
     if (manifest := _manifest_at(onlooker, place) if is_weights else None) is not None:
         slots = {piece.slot.partition(":")[0] or "redis" for piece in manifest.pieces}
         facts = {"via": min(slots, default="redis"), "bytes": size_of(manifest)}
-        unlabelled = dict.fromkeys(("name", "worker", "version", "steps"))
-        return {**unlabelled, **facts, "structure": structure_of_fields(manifest.fields)}
+        return {**_UNLABELLED, **facts, "structure": structure_of_fields(manifest.fields)}
     if isinstance(place, bytes):
         via, size, header = "inline", len(place), header_of(place)
     else:

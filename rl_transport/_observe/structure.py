@@ -9,11 +9,13 @@ import numpy as np
 from rl_transport._codec import Bytes
 from rl_transport._codec.blame import blame_reader
 from rl_transport._codec.builder import dtype_of
+from rl_transport._codec.compression import is_packed, unpacked
 from rl_transport._codec.decoder import header_end, read
 from rl_transport._codec.frame import MAX_DEPTH
 from rl_transport._codec.outline import LEFT_OUT
 from rl_transport._codec.sketch import NOTHING, Sketch, StandIn, dtype_name
 from rl_transport._errors import CodecError
+from rl_transport._trajectories.layout import Layout
 from rl_transport._weights import manifest as m
 
 _MOST_ELEMENTS, _MOST_FIELDS, _MOST_CHARACTERS = 8, 1000, 60
@@ -24,6 +26,8 @@ def header_of(frame: bytes | Bytes) -> bytes:
     """A copy of the frame up to the end of its header, so that the rest need not be touched."""
     start = bytes(frame[:8])
     try:
+        if is_packed(frame):
+            return header_of(unpacked(frame))
         return bytes(frame[: header_end(start)])
     except CodecError:  # `structure` will say what is wrong
         return start
@@ -54,6 +58,16 @@ def structure_of_fields(fields: list[m.Field]) -> dict[str, Any]:
         else:
             whole = value
     return _node(whole, 0)
+
+
+def structure_of_steps(layout: Layout) -> dict[str, Any]:
+    leaves = [
+        StandIn(
+            "Tensor" if each.is_tensor else "ndarray", {"dtype": each.dtype, "shape": [*each.shape]}
+        )
+        for each in layout.fields
+    ]
+    return _node(layout.nested(dict(enumerate(leaves))), 0)
 
 
 def _sketch_of(field: m.Field) -> Any:

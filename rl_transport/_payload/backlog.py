@@ -136,13 +136,13 @@ class Backlog:
                 return
         cancellation.set(self._stop)
         while batch := self._next_batch():
+            size = sum([entry.frame.size for entry in batch])  # before any is compressed
             try:
                 send(batch, Wait(None))
             except (Exception, Cancelled) as error:
                 with self._lock:
                     self._give_up(error)
             else:
-                size = sum([entry.frame.size for entry in batch])
                 with self._lock:
                     if self._sending:  # unless `stop` has given it up
                         self._finished, self._bytes = (

@@ -70,6 +70,12 @@ class Carriers:
     def stays_local(self) -> bool:
         return self._via == "shm" or (self._shares_memory and self._had_room)
 
+    def uses_redis(self, frame: Frame, deadline: float) -> bool:
+        """As far as can be told before it is staged."""
+        if self.follows_readers and not self.readers_version:
+            self.learn_readers(deadline)
+        return not (self.stays_local or (self._via == "cuda" and frame.gpu_parts))
+
     def not_inline(self, entries: list[Entry]) -> list[Entry]:
         if self._via == "cuda":
             return [e for e in entries if e.frame.gpu_parts or e.frame.size > INLINE_BYTES]

@@ -11,7 +11,7 @@ from rl_transport._payload.record import Labels, Location
 LARGE_BYTES = 2**20
 _COMMIT_ENTRIES = 1000
 _COMMIT_BYTES = 4 * 2**20
-_PIPELINED_BYTES = 32 * 2**20
+PIPELINED_BYTES = 32 * 2**20
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +24,8 @@ class Entry:
     result: int = 0
     """What the write script has said about it."""
     staged: Location | None = None
+    is_packed: bool = False
+    """Whether compressing its frame has been tried."""
     admitted: bool = False
     """Whether the server has said that there is room for it."""
     confirmed: bool = False
@@ -40,7 +42,7 @@ def front(pending: Iterable[Entry], *, joins_large: bool) -> list[Entry]:
             small += size
         else:
             large += size
-        if group and (small > _COMMIT_BYTES or large > (_PIPELINED_BYTES if joins_large else 0)):
+        if group and (small > _COMMIT_BYTES or large > (PIPELINED_BYTES if joins_large else 0)):
             break
         group.append(entry)
     return group

@@ -44,7 +44,10 @@ class Losses:
         self._lock = threading.RLock()
 
     def note(self, cause: BaseException, entries: list[Entry]) -> None:
-        loss = _Loss(cause, [entry.key for entry in entries], {entry.author for entry in entries})
+        self.note_keys(cause, [each.key for each in entries], {each.author for each in entries})
+
+    def note_keys(self, cause: BaseException, keys: list[int], authors: set[Any]) -> None:
+        loss = _Loss(cause, keys, authors)
         with self._lock:
             self._keep_alive(True)
             self.untold = [*self.untold, loss]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from rl_transport._codec import Bytes, buffers, decode
+from rl_transport._codec.compression import is_packed, unpacked
 from rl_transport._errors import CodecError, Damaged, Gone, TransportError
 from rl_transport._items import Item
 from rl_transport._payload import chunks, scripts
@@ -76,7 +77,11 @@ class Reader:
         connection: Connection,
         name_of: Callable[[Any], str] | None = None,
         decode: Callable[..., Any] = decode,
+        *,
+        unpacks: bool = True,
     ) -> None:
+        """Without `unpacks`, payloads are raw bytes, which may look like anything."""
+        self._unpacks = unpacks
         self._connection = connection
         self._title = connection.title
         self._decode = decode
@@ -110,7 +115,8 @@ class Reader:
                 worker, version, steps, attempt, place = unpack_record(record)
                 value = None
                 if isinstance(place, bytes):
-                    value = self._decode(bytearray(place), allow_pickle=allow_pickle, device=device)
+                    data = unpacked(place) if self._is_packed(place) else bytearray(place)
+                    value = self._decode(data, allow_pickle=allow_pickle, device=device)
                 else:
                     elsewhere[len(results)] = place
                 results.append(Item(value, key, worker, version, steps, attempt))
@@ -119,6 +125,9 @@ class Reader:
         if elsewhere:
             self._gather(elsewhere, results, how, wait)
         return results
+
+    def _is_packed(self, data: Any) -> bool:
+        return self._unpacks and is_packed(data)
 
     def await_move(self, record: bytes, wait: Wait) -> None:
         """Have a payload that is out of reach moved into Redis. Raises `Gone` or `Lost`."""
@@ -173,9 +182,10 @@ class Reader:
             del pending[index]
             try:
                 results[index].via = place.carrier
+                was_packed = self._is_packed(data)
                 results[index].value = self._decode(
-                    data,
-                    shared=place.carrier == "shm" and not how.copy,
+                    unpacked(data) if was_packed else data,
+                    shared=place.carrier == "shm" and not (how.copy or was_packed),
                     allow_pickle=self._connection.link.allow_pickle,
                     device=how.device,
                     gpu_data=gpu_data,

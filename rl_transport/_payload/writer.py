@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rl_transport._codec import Frame, encode
+from rl_transport._codec.compression import packed
 from rl_transport._errors import (
     CodecError,
     Fenced,
@@ -26,7 +27,7 @@ from rl_transport._operations import operation
 from rl_transport._payload import chunks
 from rl_transport._payload.backlog import Backlog
 from rl_transport._payload.carriers import MAX_INLINE_BYTES, Carriers, checked_via
-from rl_transport._payload.entry import LARGE_BYTES, Entry, front
+from rl_transport._payload.entry import LARGE_BYTES, PIPELINED_BYTES, Entry, front
 from rl_transport._payload.losses import Losses
 from rl_transport._payload.record import pack_record
 from rl_transport._run.connection import Connection, Part, Seat
@@ -55,7 +56,10 @@ class Destination(NamedTuple):
 
 
 class Writer(Part):
-    def __init__(self, connection: Connection, destination: Destination, via: str) -> None:
+    def __init__(
+        self, connection: Connection, destination: Destination, via: str, compress: bool = False
+    ) -> None:
+        self._compress = compress
         self.via = checked_via(via)
         self._connection = connection
         self._destination = destination
@@ -75,6 +79,10 @@ class Writer(Part):
         connection, noun = self._connection, self._connection.type.noun
         keep_alive = functools.partial(_keep_alive, connection, weakref.ref(self))
         return Backlog(noun, Losses(noun, connection.title, keep_alive))
+
+    @property
+    def losses(self) -> Losses:
+        return self._backlog.losses
 
     def encode(self, value: Any, where: str = "") -> Frame:
         try:
@@ -175,6 +183,8 @@ class Writer(Part):
         if carriers is None or carriers.seat is not seat:
             warn = functools.partial(warn_once, self._connection.title, self._warned)
             carriers = self._carriers = Carriers(seat, self._connection.scope, self.via, warn)
+        if self._compress:
+            _pack(carriers, pending, self._destination.is_atomic, deadline)
         first, is_atomic = pending[0], self._destination.is_atomic
         unit = list(pending) if is_atomic else [first]
         # Large payloads should wait in their writer until there is room, and not fill Redis. So a
@@ -309,6 +319,16 @@ class Writer(Part):
 
     def report_losses(self) -> None:
         self._backlog.losses.report(of_all=True)
+
+
+def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool, deadline: float) -> None:
+    """Compress what the next commit may send through Redis. Budgets then count the smaller size."""
+    size = 0
+    for entry in pending:
+        if not (entry.is_packed or entry.staged) and carriers.uses_redis(entry.frame, deadline):
+            entry.frame, entry.is_packed = packed(entry.frame), True
+        if (size := size + entry.frame.size) > PIPELINED_BYTES and not is_atomic:
+            return
 
 
 def _keep_alive(connection: Connection, writer: "weakref.ref[Writer]", is_needed: bool) -> None:

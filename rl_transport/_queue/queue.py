@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rl_transport._arguments import STORED, integer, integers, several, texts, version_label
+from rl_transport._arguments import STORED, flag, integer, integers, several, texts, version_label
 from rl_transport._codec import decode
 from rl_transport._delivery.consumer import (
     Consumer,
@@ -68,6 +68,7 @@ class Queue(LeasingHandle):
         rank: int | None = None,
         world_size: int | None = None,
         via: str = "redis",
+        compress: bool = False,
     ) -> None:
         settings = {
             "max_items": max_items,
@@ -81,10 +82,11 @@ class Queue(LeasingHandle):
         }
         words = " ".join(map(_group_word, () if groups is STORED else texts("groups", groups)))
         ranks = Ranks.checked(rank, world_size)
+        flag("compress", compress)
         fields = {**seat_fields("queue", reader, ranks), "groups": words, "via": checked_via(via)}
         self._connection = connection = Connection(run, name, scripts.QUEUE, settings, fields)
         limits = Limits(connection)
-        self._writer = Writer(connection, queue_destination(limits), via)
+        self._writer = Writer(connection, queue_destination(limits), via, compress)
         self._producer = Producer(connection, self._writer)
         self._reader = Reader(connection, decode=self._decode)
         self._source = QueueSource(connection, self._reader, limits)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rl_transport._arguments import (
     MAX_BATCH,
     STORED,
+    flag,
     integer,
     integers,
     real,
@@ -19,6 +20,7 @@ from rl_transport._arguments import (
 from rl_transport._codec import Frame, decode
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
+from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
 from rl_transport._fork import PerProcess
 from rl_transport._items import Batch
 from rl_transport._operations import operation
@@ -26,7 +28,7 @@ from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, reading
 from rl_transport._payload.record import NO_LABELS, Labels
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Destination, Writer, warn_once
 from rl_transport._replay import scripts
 from rl_transport._replay.sampling import Sample, Sampler
 from rl_transport._run.connection import Connection
@@ -36,22 +38,12 @@ from rl_transport._run.scripts import pages
 from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 
-MAX_PRIORITY = 1e30
+__all__ = ["MAX_PRIORITY", "ReplayBuffer", "entry_of", "replay_destination"]
 
 
 class Page(Batch):
     priorities: NDArray[np.float64]
     uses: NDArray[np.int64]
-
-
-def _priorities(values: Any, count: int) -> list[float]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    checked = [
-        real("a priority", value, high=MAX_PRIORITY) for value in several("priorities", values)
-    ]
-    if len(checked) != count:
-        raise ValueError(f"there are {len(checked)} priorities for {count} items")
-    return checked
 
 
 def entry_of(frame: Frame, priority: float | None, version: Any, position: int) -> Entry:
@@ -61,7 +53,16 @@ def entry_of(frame: Frame, priority: float | None, version: Any, position: int) 
 
 
 def replay_destination(connection: Connection, limits: Limits) -> Destination:
+    warned: set[str] = set()
+
     def note_keys(reply: Reply, taken: list[Entry]) -> None:
+        if taken and reply.is_short_of_bytes:
+            advice = (
+                "it evicts before it has max_items, since it has reached the default max_bytes of "
+                "2 GiB. Give a larger max_bytes or None, or compress=True. A TrajectoryBuffer "
+                "stores frames in far less"
+            )
+            warn_once(connection.title, warned, "max_bytes", advice)
         for offset, entry in enumerate(taken):
             entry.result = reply.first_key + offset
 
@@ -92,7 +93,7 @@ class ReplayBuffer(Handle):
         name: str,
         *,
         max_items: int | None = STORED,
-        max_bytes: int | str = STORED,
+        max_bytes: int | str | None = STORED,
         sampler: str = STORED,
         evict: str = STORED,
         min_items: int = STORED,
@@ -104,14 +105,16 @@ class ReplayBuffer(Handle):
         slack: float | None = STORED,
         seed: int | None = None,
         via: str = "redis",
+        compress: bool = False,
     ) -> None:
         given = locals()
         settings = {setting: given[setting] for setting in scripts.REPLAY.settings}
         seed = None if seed is None else integer("seed", seed, high=2**64)
         fields = {"role": "replay", "via": checked_via(via)}
+        flag("compress", compress)
         connection = Connection(run, name, scripts.REPLAY, settings, fields)
         self._connection, limits = connection, Limits(connection)
-        self._writer = Writer(connection, replay_destination(connection, limits), via)
+        self._writer = Writer(connection, replay_destination(connection, limits), via, compress)
         self._sampler = Sampler(connection, Reader(connection, decode=self._decode), limits, seed)
         self._serials = PerProcess(itertools.count)
         """The numbers by which errors list unconfirmed adds."""
@@ -152,7 +155,9 @@ class ReplayBuffer(Handle):
         """`add` each value, with one `version` or one each. Returns their keys."""
         listed = several("values", values)
         count = len(listed)
-        weights = [None] * count if priorities is None else _priorities(priorities, count)
+        weights = (
+            [None] * count if priorities is None else priorities_of(priorities, count).tolist()
+        )
         versions = (
             several("version", version) if isinstance(version, Iterable) else [version] * count
         )
@@ -195,7 +200,7 @@ class ReplayBuffer(Handle):
     def set_priorities(self, keys: Iterable[int], priorities: Iterable[float]) -> int:
         """Returns how many of the keys were still stored. The others are ignored."""
         checked = integers("keys", keys)
-        pairs = zip(checked, _priorities(priorities, len(checked)), strict=True)
+        pairs = zip(checked, priorities_of(priorities, len(checked)).tolist(), strict=True)
         texts = map(" ".join, pages([f"{key} {priority!r}" for key, priority in pairs]))
         return sum(
             int(self._connection.call(scripts.PRIORITIZE, pairs_text=text).found) for text in texts

@@ -3,6 +3,7 @@
 import functools
 
 from rl_transport._arguments import byte_size, choice, real
+from rl_transport._delivery import replay
 from rl_transport._delivery import scripts as shared
 from rl_transport._run.connection import ObjectType
 from rl_transport._run.scripts import Kind
@@ -12,23 +13,23 @@ _SAMPLERS = ("uniform", "prioritized", "newest", "least_used", "highest")
 
 _SETTINGS = {
     "max_items": Setting(None, optional(positive)),
-    "max_bytes": Setting(2 * 2**30, byte_size),
+    "max_bytes": Setting(2 * 2**30, optional(byte_size)),
     "sampler": Setting("uniform", functools.partial(choice, options=_SAMPLERS), shapes_data=True),
     "evict": Setting(
         "oldest", functools.partial(choice, options=("oldest", "lowest")), shapes_data=True
     ),
     "min_items": Setting(1, positive),
-    "exponent": Setting(1.0, functools.partial(real, high=8), shapes_data=True),
     "max_uses": Setting(None, optional(positive)),
     "decay": Setting(1.0, functools.partial(real, high=1)),
     "cooldown": Setting(None, optional(functools.partial(real, high=1e8))),
-    "samples_per_insert": Setting(None, optional(functools.partial(real, low=1e-6, high=1e6))),
-    "slack": Setting(None, optional(functools.partial(real, high=1e12))),
+    **replay.SETTINGS,
 }
 
 _kind = Kind("replay")
 REPLAY = ObjectType(_kind, _SETTINGS, "ReplayBuffer")
-ADD = _kind.write("add", "token", "too_large: #taken #size | any: #taken #first_key")
+ADD = _kind.write(
+    "add", "token", "too_large: #taken #size | any: #taken #first_key #is_short_of_bytes"
+)
 SAMPLE = _kind.once(
     "sample",
     "#size min_version #seed read opened",

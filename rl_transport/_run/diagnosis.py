@@ -11,7 +11,11 @@ _Data: TypeAlias = dict[str, Any]
 _MOST_WAITS = 2
 _MOST_ERROR = 160
 _TROUBLES = ACTIVITIES[: ACTIVITIES.index("slow") + 1]
-_NOUNS = {"replay": "replay buffer", "envs": "environment pool"}
+_NOUNS = {
+    "replay": "replay buffer",
+    "trajectories": "trajectory buffer",
+    "envs": "environment pool",
+}
 
 
 def diagnose(status: _Data) -> str:
@@ -93,7 +97,7 @@ def _blocked(entry: _Data) -> Iterator[str]:
     if entry["kind"] == "episodes":
         budget = f"{amount(stats['bytes'])} of {amount(settings['max_bytes'])}"
         yield f"workers are blocked on a full episode budget ({budget})"
-    elif entry["kind"] == "replay":
+    elif entry["kind"] in ("replay", "trajectories"):
         yield f"workers are blocked until more is sampled from {_title(entry)}"
     else:
         backlog = {key[8:]: count for key, count in stats.items() if key.startswith("waiting:")}

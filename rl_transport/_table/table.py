@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rl_transport._arguments import STORED, integer, integers, version_label
+from rl_transport._arguments import STORED, flag, integer, integers, version_label
 from rl_transport._delivery.consumer import Consumer, Order, amounts, seat_fields, until_finished
 from rl_transport._delivery.handle import LeasingHandle
 from rl_transport._delivery.lease import Lease
@@ -62,6 +62,7 @@ class Table(LeasingHandle):
         replica_rank: int = 0,
         replica_size: int = 1,
         via: str = "redis",
+        compress: bool = False,
     ) -> None:
         settings = {
             "stages": stages,
@@ -72,12 +73,13 @@ class Table(LeasingHandle):
         ranks = Ranks.checked(rank, world_size, replica_rank, replica_size)
         fields = seat_fields("table", reader, ranks)
         checked_via(via)
+        flag("compress", compress)
         self._connection = connection = Connection(run, name, scripts.TABLE, settings, fields)
         limits = Limits(connection, "max_rows")
         self._source = TableSource(connection, limits)
         self._consumer = Consumer(connection, limits, scripts.LEASES, self._source, ranks)
         self._checkpoints = Checkpoints(connection, self._consumer)
-        self._writer = Writer(connection, table_destination(connection, limits), via)
+        self._writer = Writer(connection, table_destination(connection, limits), via, compress)
         self._cells = CellWriter(connection, self._writer, self._consumer)
         self._survey = PerProcess(functools.partial(Survey, connection))
 

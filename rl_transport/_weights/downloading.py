@@ -64,7 +64,7 @@ class Downlink:
         self.connection, self.warn = connection, warn
         self.bases: dict[bytes, Bytes] = {}
         """Pieces that shared memory had no room for, and that patches may follow."""
-        self._reader = Reader(connection, decode=_undecoded)
+        self._reader = Reader(connection, decode=_undecoded, unpacks=False)
 
     def load(self, record: bytes, wait: Wait, how: Reading) -> Any:
         """The bytes behind a record. Raises `Gone`, `Lost` or `Damaged`."""

@@ -70,10 +70,15 @@ _DESTINATION = Destination(scripts.PUBLISH, on_reply=_note_reply)
 
 class Publisher:
     def __init__(
-        self, connection: Connection, via: str, ranks: Ranks | None, warn: Callable[[str], None]
+        self,
+        connection: Connection,
+        via: str,
+        compress: bool,
+        ranks: Ranks | None,
+        warn: Callable[[str], None],
     ) -> None:
         self._connection, self._warn = connection, warn
-        self._writer = Writer(connection, _DESTINATION, via)
+        self._writer = Writer(connection, _DESTINATION, via, compress)
         self._manifests = Writer(connection, _DESTINATION, "redis")
         self._uplink = Uplink(connection, via)
         self._rank = None if ranks is None else PerProcess(lambda: Rank(ranks))

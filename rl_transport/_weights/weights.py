@@ -55,17 +55,21 @@ class Weights(Handle):
         keep: int = STORED,
         delta: bool = STORED,
         via: str = "auto",
+        compress: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         checked_via(via)
+        flag("compress", compress)
         ranks = Ranks.checked(rank, world_size)
         fields = {"role": "weights"} | ({} if rank is None else ranks._asdict())
         settings = {"keep": keep, "delta": delta}
         self._connection = Connection(run, name, _WEIGHTS, settings, fields, reads=rank is None)
         self._title = title = self._connection.title
         warn = functools.partial(warn_once, title, set(), "room")
-        self._publisher = Publisher(self._connection, via, None if rank is None else ranks, warn)
+        self._publisher = Publisher(
+            self._connection, via, compress, None if rank is None else ranks, warn
+        )
         self._reader = Reader(self._connection, lambda label: f"v{label} of {title}")
         self._downlink = Downlink(self._connection, warn)
         self._reading = PerProcess(lambda: Turns("reading weights"))

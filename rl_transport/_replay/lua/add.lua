@@ -6,7 +6,7 @@ local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
 local Items = require('replay.items')
 local Jobs = require('run.jobs')
-local Limiter = require('replay.limiter')
+local Limiter = require('delivery.limiter')
 local Payloads = require('payload.payloads')
 local Writers = require('delivery.writers')
 
@@ -20,7 +20,7 @@ local result = int(first)
 
 for i = REST, #ARGV, 5 do
   local size, key = tonumber(ARGV[i]), int(first + taken)
-  if size > limit('max_bytes') then
+  if size > (limit('max_bytes') or math.huge) then
     status, result = taken > 0 and 'ok' or 'too_large', taken > 0 and result or ARGV[i]
     break
   end
@@ -42,7 +42,7 @@ count('items', taken)
 count('produced', taken)
 remember('last', first + taken - 1)
 remember('inserts', recall('inserts') + taken)
-remember('is_full', bytes < 0 and 1 or nil)
+if bytes < 0 then remember('is_full', 1) end
 Items.note_priority(highest)
 Writers.note_writer()
 if items < 0 or bytes < 0 then Jobs.start_job('evict', Items.evict_step, {left = 5000}) end
@@ -56,4 +56,7 @@ if state.wanted then
     wake('data')
   end
 end
-return {status, taken, result}
+-- The user has given max_items and left max_bytes alone, and may not expect that to evict first.
+local is_surprise = bytes < 0 and items >= 0 and settings_json['named:max_items'] and limit('max_items')
+  and not settings_json['named:max_bytes']
+return {status, taken, result, is_surprise and 1 or 0}

@@ -10,7 +10,7 @@ M.BLOCKED = OBJECT .. 'blocked'
 function M.room()
   local items = (limit('max_items') or limit('max_rows') or math.huge) - counter('items')
   if limit('max_waiting') then items = math.min(items, limit('max_waiting') - Items.depth()) end
-  return items, limit('max_bytes') - counter('bytes')
+  return items, (limit('max_bytes') or math.huge) - counter('bytes')
 end
 
 -- `state.is_full` says that the latest write did not fit, and that nothing has been freed since. A

@@ -1,6 +1,7 @@
 -- What the scripts that all objects share need to know of a replay buffer.
 
 local Items = require('replay.items')
+local Limiter = require('delivery.limiter')
 local Pins = require('delivery.pins')
 local Sampling = require('replay.sampling')
 local Writers = require('delivery.writers')
@@ -22,9 +23,8 @@ function M.conflict(value)
     return 'min_items is above max_items, so nothing could ever be sampled'
   elseif rate and rate > (value('max_uses') or math.huge) then
     return 'samples_per_insert is above max_uses, so the samples could never keep up'
-  elseif rate and value('slack') and value('slack') < math.max(rate, 1) then
-    return 'slack is below 1 or samples_per_insert, so both sides could be held up at once'
   end
+  return Limiter.conflict(value)
 end
 
 function M.stats()

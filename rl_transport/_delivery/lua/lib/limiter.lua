@@ -1,20 +1,22 @@
 -- Keeping samples and inserts in step, for `samples_per_insert`.
 
-local Buckets = require('replay.buckets')
 local Budget = require('delivery.budget')
 local M = ...
+
+local function least() return limit('min_items') or limit('min_steps') end
 
 -- Returns how many samples the inserts beyond `min_items` still call for, the rate, and the slack by which that balance
 -- may differ from 0. All three are nil without a limiter.
 function M.owed()
   local rate = limit('samples_per_insert')
-  if state.rate ~= (rate and Buckets.exact(rate)) then -- a new rate starts with a balance of 0
-    remember('rate', rate and Buckets.exact(rate))
+  local exact = rate and string.format('%.17g', rate)
+  if state.rate ~= exact then -- a new rate starts with a balance of 0
+    remember('rate', exact)
     remember('samples', nil)
-    remember('inserts', math.min(recall('inserts'), limit('min_items')))
+    remember('inserts', math.min(recall('inserts'), least()))
   end
-  return rate and (recall('inserts') - limit('min_items')) * rate - recall('samples'), rate,
-    rate and (limit('slack') or math.max(rate, 1, rate * limit('min_items') / 10))
+  return rate and (recall('inserts') - least()) * rate - recall('samples'), rate,
+    rate and (limit('slack') or math.max(rate, 1, rate * least() / 10))
 end
 
 -- How many more items may be added now. If a sample is waiting, for `wanted` items of which `distinct` must differ, as
@@ -24,7 +26,15 @@ function M.inserts_allowed(items)
   if not balance then return math.huge end
   local for_sample = state.wanted and math.ceil((recall('wanted') - slack - balance) / rate) or 0
   return math.max(math.floor((slack - balance) / rate), for_sample,
-    math.max(limit('min_items'), recall('distinct')) - items)
+    math.max(least(), recall('distinct')) - items)
+end
+
+-- For the `conflict` hook.
+function M.conflict(value)
+  local rate, slack = value('samples_per_insert'), value('slack')
+  if rate and slack and slack < math.max(rate, 1) then
+    return 'slack is below 1 or samples_per_insert, so both sides could be held up at once'
+  end
 end
 
 function M.wake_writers()

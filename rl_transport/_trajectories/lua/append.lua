@@ -1,0 +1,44 @@
+-- Adds chunks in order, for as long as the limiter lets steps in, and evicts to stay within the limits. An entry's
+-- extras are its number of steps, its source, the highest priority that it gives, and whether its first step has none.
+
+local Budget = require('delivery.budget')
+local Ending = require('delivery.ending')
+local Limiter = require('delivery.limiter')
+local Log = require('trajectories.log')
+local Payloads = require('payload.payloads')
+local Writers = require('delivery.writers')
+
+if Ending.is_finished() then return {'finished', 0} end
+local fault = Payloads.staging_fault()
+if fault then return {fault, 0} end
+local status, taken = 'ok', 0
+for i = REST, #ARGV, 7 do
+  local size, location, record, steps, source, top, has_default = unpack(ARGV, i, i + 6)
+  steps = tonumber(steps)
+  if tonumber(size) > (limit('max_bytes') or math.huge) then
+    if taken == 0 then return {'too_large', 0, size} end
+    break
+  end
+  if steps > 0 and not state.is_starved and Limiter.inserts_allowed(counter('items')) < 1 then
+    status = Budget.block(args.token, size)
+    break
+  end
+  if location == Payloads.ASKING then return {'room', 0} end
+  Log.add(steps, size, Payloads.adopt(location, size), source, record)
+  if has_default ~= '' and not state.top then Log.note_priority('1') end
+  Log.note_priority(top)
+  call('HSET', Log.SOURCES, ME, source)
+  count('items', steps)
+  count('produced', steps)
+  count('bytes', tonumber(size))
+  remember('inserts', recall('inserts') + steps)
+  remember('is_starved', nil)
+  taken = taken + 1
+end
+if taken == 0 then return {status, 0} end
+
+Writers.note_writer()
+if status == 'ok' then Budget.unblock(args.token) end
+Log.evict()
+wake('data')
+return {status, taken, Log.window(select(2, Limiter.owed()))}
