@@ -143,7 +143,8 @@ class Reader:
         def describe(elapsed: str) -> str:
             return (
                 f"{len(pending)} items of {self._title} lie in memory that this process cannot "
-                f"reach, and after {elapsed} no member has moved them into Redis"
+                f"reach, and after {elapsed} no member has moved them into Redis. Their writer is "
+                "busy, or has just died"
             )
 
         return wait.rounds(self.data_signal, describe)

@@ -127,6 +127,12 @@ class Payloads:
                     deadline = self.member.server.short_deadline()
                     self._move(held.location, arena.frame(held), held.scope, deadline)
 
+    def move_if_reached(self, location: Location, scope: str, deadline: float) -> bool:
+        """Move a payload into Redis. False if its bytes are out of this member's reach."""
+        if (frame := self._frame_at(location)) is not None:
+            self._move(location, frame, scope, deadline, is_asked=True)
+        return frame is not None
+
     def _frame_at(self, location: Location) -> Frame | None:
         for arena in self._arenas:
             if held := arena.held.get(location.id):

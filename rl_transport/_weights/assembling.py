@@ -1,5 +1,6 @@
 """Putting a value together from the pieces of a version."""
 
+import copy
 import enum
 import functools
 import math
@@ -13,7 +14,7 @@ from rl_transport._codec import Bytes, buffers, gpu, loads
 from rl_transport._codec.builder import dtype_of, placed, torch_dtype
 from rl_transport._codec.frame import SECTION_ALIGNMENT
 from rl_transport._codec.outline import value_of
-from rl_transport._containers import tensor_dict_in
+from rl_transport._containers import is_tensor, tensor_dict_in
 from rl_transport._weights import manifest as m
 from rl_transport._weights.cutting import PIECE_BYTES, start_of
 from rl_transport._weights.downloading import Download
@@ -177,6 +178,12 @@ def _typed(leaf: m.Leaf, flat: Any, shape: tuple[int, ...]) -> Any:
         return torch.empty(shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(flat) if isinstance(flat, np.ndarray) else flat
     return tensor.view(dtype).reshape(shape)
+
+
+def own_copy(name: str, part: Any) -> tuple[str, Any]:
+    """A tensor that is larger than a piece is copied on write already."""
+    is_large = (isinstance(part, np.ndarray) or is_tensor(part)) and part.nbytes > PIECE_BYTES
+    return name, part if is_large else copy.deepcopy(part)
 
 
 def named_parts(keys: tuple[Any, ...], value: Any) -> Iterator[tuple[str, Any]]:

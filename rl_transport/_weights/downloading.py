@@ -90,6 +90,7 @@ class Download:
         """Once it is closed, the serials of the versions that lie whole in shared memory."""
         self.trusts_slots = False
         """Whether pieces in the writer's own shared memory go unchecked, as a record's bytes do."""
+        self.is_by_label = self._has_made_room = False
         self._downlink, self._listed = downlink, manifest.pieces
         self._serial, self._retained = serial, retained
         self._payloads = Payloads.of(downlink.connection.seat().member)
@@ -110,6 +111,8 @@ class Download:
         self._marker.set_patching(any(piece.is_patched for piece in self._listed))
         for number, piece in enumerate(self._listed):
             self._marker.name_piece(number, piece.checksum)
+        if self.is_by_label:
+            self._host.forget_by_label()
         self._needed = self._host.evict(self._serial, self._retained).files
         for number, piece in enumerate(self._listed):
             if (self.trusts_slots or not piece.checksum) and (found := self._in_slot(piece)):
@@ -288,8 +291,8 @@ class Download:
         """None if shared memory has no room, even without the versions that nobody is reading."""
         with contextlib.suppress(OSError):
             return self._host.create(size)
-        if self._retained:
-            self._retained = ()
+        if not self._has_made_room:
+            self._retained, self._has_made_room = (), True
             self._needed = self._host.evict(self._serial, (), is_urgent=True).files
         try:
             return self._host.create(size)
@@ -313,6 +316,8 @@ class Download:
 
     def close(self) -> None:
         self.pieces.clear()
+        if self.is_by_label:
+            self._host.note_by_label(self._serial)
         self._marker.close()
         kept = self._host.evict(None, self._retained)
         is_whole = len(self._shared) == len(self._listed)

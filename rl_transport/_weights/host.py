@@ -30,6 +30,7 @@ _TIME = struct.Struct("<d")
 _VERIFIED, _ALIVE = 16, 24
 # Lock offsets. Each piece has that of its number. A reader that patches may need older pieces.
 _IN_USE, _PATCHING = 2**40, 2**40 + 1
+_BY_LABEL, _BY_LABEL_SECONDS = ".labelled", 600
 
 
 def _open(path: str, flags: int) -> int:
@@ -137,6 +138,7 @@ class _Listed(NamedTuple):
     is_in_use: bool
     is_patching: bool
     files: set[str]
+    is_wanted_again: bool
 
 
 class Kept(NamedTuple):
@@ -232,6 +234,16 @@ class HostStore:
             finally:
                 self.discard(new)
 
+    def note_by_label(self, serial: int) -> None:
+        """The version last read by its label stays for a while, though the host has later ones."""
+        self.forget_by_label()
+        with ignoring(OSError):
+            os.link(self._path(f"v{serial}"), self._path(f"v{serial}{_BY_LABEL}"))
+
+    def forget_by_label(self) -> None:
+        found = [self._prefix + name for name in self._names() if name.endswith(_BY_LABEL)]
+        names.remove_files(self._member.epoch, found)
+
     def _names(self) -> list[str]:
         found = names.run_files(self._member.epoch)
         return [name.removeprefix(self._prefix) for name in found if name.startswith(self._prefix)]
@@ -243,7 +255,9 @@ class HostStore:
                     held = _is_locked(file, _IN_USE), _is_locked(file, _PATCHING)
                     raw = file.readall()
                     files = {raw[at : at + 16].hex() for at in range(0, len(raw), _ENTRY.size)}
-                    yield _Listed(name, int(name[1:].partition(".")[0]), *held, files)
+                    age = time.time() - os.fstat(file.fileno()).st_mtime
+                    again = name.endswith(_BY_LABEL) and age < _BY_LABEL_SECONDS
+                    yield _Listed(name, int(name[1:].partition(".")[0]), *held, files, again)
 
     def evict(
         self, serial: int | None, retained: Collection[int], *, is_urgent: bool = False
@@ -261,12 +275,16 @@ class HostStore:
         kept = Kept(set(), set())
         unneeded = []
         for marker in markers:
-            if marker.serial >= serial or marker.is_in_use or marker.serial in retained:
+            is_wanted = marker.serial in retained or (marker.is_wanted_again and not is_urgent)
+            if marker.serial >= serial or marker.is_in_use or is_wanted:
                 kept.files.update(marker.files)
                 kept.whole_versions.update([marker.serial] if marker.files <= files else [])
             else:
                 unneeded.append(marker.name)
-        if is_urgent or not any(marker.is_patching for marker in markers):
+        if not any(marker.is_patching for marker in markers):
             unneeded += files - kept.files
+        else:
+            given_up = [marker.files for marker in markers if is_urgent and marker.name in unneeded]
+            unneeded += files & set().union(*given_up) - kept.files
         names.remove_files(self._member.epoch, [self._prefix + name for name in unneeded])
         return kept

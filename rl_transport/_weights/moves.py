@@ -1,13 +1,30 @@
-"""What happens to a piece when it is moved from its writer's slot into Redis."""
+"""Moving weights from their writer's slots into Redis."""
 
 import contextlib
 
 from rl_transport._codec import Frame
-from rl_transport._payload.record import Location
+from rl_transport._payload.reader import Reader
+from rl_transport._payload.record import NO_LABELS, Location, pack_record, parse_location
+from rl_transport._payload.service import Payloads
+from rl_transport._run.connection import Connection, Seat
 from rl_transport._run.member import Member
+from rl_transport._run.waiting import Wait
 from rl_transport._weights import scripts
 from rl_transport._weights.host import HostStore
 from rl_transport._weights.manifest import checksum_of
+
+
+def move_retained(connection: Connection, reader: Reader, label: int, wait: Wait) -> None:
+    """A retained version must outlast the processes of its writer's host."""
+
+    def move_all(seat: Seat) -> None:
+        payloads, deadline = Payloads.of(seat.member), wait.deadline
+        listed = connection.call_from(seat, scripts.IN_SLOTS, deadline=deadline, label=label)
+        for text in map(bytes.decode, listed.locations):
+            if not payloads.move_if_reached(parse_location(text), connection.scope, deadline):
+                reader.await_move(pack_record(NO_LABELS, text), wait)
+
+    connection.with_seat(move_all, wait.deadline)
 
 
 def before_move(member: Member, scope: str, old: Location, frame: Frame, is_asked: bool) -> None:

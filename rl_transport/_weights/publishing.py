@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, ItemsView, Iterator
 from typing import Any, NamedTuple
 
 from rl_transport._codec import Frame
@@ -86,6 +86,7 @@ class Publisher:
         self._most_in_a_record = _LARGE_BYTES
 
     def publish(self, value: Any, label: int | None, wait: Wait) -> int:
+        value = dict(value) if isinstance(value, ItemsView) else value
         try:
             if self._rank is None and not isinstance(value, Iterator):
                 with contextlib.suppress(TooLarge, _WantsDeltas):
@@ -128,6 +129,8 @@ class Publisher:
             draft, cutter = self._begin(wait), Cutter(self._connection.link.allow_pickle, None)
             try:
                 in_parallel(draft.send, cutter.cuts(value))
+                if isinstance(value, Iterator) and len(cutter.fields) == 1:
+                    raise ValueError("the iterator of weights is empty; has it been used before?")
                 reply = self._commit([_share(draft, cutter)], label, "", wait)
                 break
             except DraftLost:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from rl_transport._errors import CodecError, Damaged, Gone, TransportError
@@ -10,7 +11,7 @@ from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, unr
 from rl_transport._run.waiting import Wait
 from rl_transport._weights import manifest as m
 from rl_transport._weights import scripts
-from rl_transport._weights.assembling import Assembler, Use, named_parts
+from rl_transport._weights.assembling import Assembler, Use, named_parts, own_copy
 from rl_transport._weights.downloading import Downlink, Download
 
 UNREADABLE = (Gone, Lost, Damaged)
@@ -48,6 +49,7 @@ class Read:
             min_version=wanted.min_version,
             label=wanted.label,
         )
+        self._is_by_label = wanted.label is not None
         if is_found := reply.status == b"ok":
             self.serial, self.label = reply.serial, reply.label
         return is_found
@@ -81,7 +83,7 @@ class Read:
         self._downloads.append(
             download := Download(self._downlink, self.serial, manifest, retained)
         )
-        download.trusts_slots = trusts_slots
+        download.trusts_slots, download.is_by_label = trusts_slots, self._is_by_label
         download.bring_all(wait, may_be_private=may_be_private)
         return download
 
@@ -94,16 +96,19 @@ class Read:
             {box.piece for leaf in field.leaves for box in leaf.boxes} for field in self._fields
         ]
         last_use = {piece: at for at, pieces in enumerate(needs) for piece in pieces}
-        use = Use.STREAM if how.copy else Use.VIEW
-        assembler = Assembler(download, use, how.device, self._connection.link.allow_pickle)
+        copying, viewing = (
+            Assembler(download, use, how.device, self._connection.link.allow_pickle)
+            for use in (Use.STREAM, Use.VIEW)
+        )
         for at, (field, pieces) in enumerate(zip(self._fields, needs, strict=True)):
             for piece in pieces - download.pieces.keys():
                 download.bring_alone(piece, Wait(timeout))
             if field.form != m.DICT:
+                # A field with many tensors, such as a TensorDict, is copied one tensor at a time.
+                assembler = copying if how.copy and field.form == m.LEAF else viewing
                 keys = self._decoded(functools.partial(assembler.keys, field))
-                yield from named_parts(
-                    keys, self._decoded(functools.partial(assembler.field, field))
-                )
+                parts = named_parts(keys, self._decoded(functools.partial(assembler.field, field)))
+                yield from starmap(own_copy, parts) if how.copy and field.form != m.LEAF else parts
             # A private piece that is all this field's is not kept for a tied tensor far ahead.
             is_large = sum(leaf.size for leaf in field.leaves) > 16 * 2**20
             for piece in pieces:

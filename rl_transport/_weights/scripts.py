@@ -26,5 +26,6 @@ CHAIN = KIND.repeatable("chain", "upload shortcut #most", "ok: chain shortcut ch
 UNPIN = KIND.repeatable("unpin", "read has on_host")
 DROP = KIND.once("drop", "serial outcome")
 RETAIN = KIND.once("retain", "label")
+IN_SLOTS = KIND.repeatable("in_slots", "label", "ok: locations")
 RELEASE = KIND.once("release", "label")
 LABELS = KIND.repeatable("labels", "after", "ok: entries")

@@ -25,7 +25,7 @@ from rl_transport._weights import scripts
 from rl_transport._weights.assembling import Use
 from rl_transport._weights.downloading import Downlink
 from rl_transport._weights.fill import device_for, fill
-from rl_transport._weights.moves import before_move
+from rl_transport._weights.moves import before_move, move_retained
 from rl_transport._weights.opened import OpenVersion
 from rl_transport._weights.publishing import Publisher
 from rl_transport._weights.reading import UNREADABLE, Read, Wanted
@@ -194,6 +194,11 @@ class Weights(Handle):
             != b"ok"
         ):
             raise self._gone(label)
+        try:
+            move_retained(self._connection, self._reader, label, wait)
+        except Lost as error:
+            self.release(label)
+            raise Gone(f"v{label} of {self._title} is lost: {error}") from None
 
     @operation
     def release(self, version: int, *, timeout: float | None = None) -> None:

@@ -17,6 +17,7 @@ from rl_transport._weights.cutting import PIECE_BYTES as REAL_PIECE
 from tests.support import eventually
 from tests.weights.models import (
     PATIENCE,
+    PIECE,
     bits_of,
     bytes_out,
     host_files,
@@ -224,3 +225,27 @@ def test_a_tensor_of_real_pieces_needs_no_private_copy(server, run_name, join, s
     total, largest, streaming, last, filling = reader.receive()
     assert (total, largest, last) == (780_000, 39_999, 39_999)
     assert max(streaming, filling) < 20 < embedding.nbytes / 2**20
+
+
+@pytest.mark.parametrize("size", [20_000, PIECE], ids=["one record", "pieces"])
+def test_a_retained_version_outlasts_its_host(join, far_readers, monkeypatch, size):
+    monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", PIECE)
+    with join() as run:
+        near, trainer = rt.Weights(run), rt.Weights(run)
+        trainer.publish(weights := model(size=size))
+        assert near.poll().via == "shm"
+        trainer.retain(1)
+    assert read_all(far_readers(1)) == [("redis", bits_of(weights))]
+
+
+def test_an_older_version_is_downloaded_once_too(server, join, shm):
+    trainer, weights = rt.Weights(join(), via="redis", delta=True), model(layers=24)
+    readers = [rt.Weights(join()) for _ in range(3)]
+    for version in range(1, 7):
+        before, earlier = bytes_out(server), bits_of(weights)
+        trainer.publish(step(weights))
+        for reader in readers if version > 1 else ():
+            assert bits_of(reader.poll().value) == bits_of(weights)
+            assert bits_of(reader.get(version - 1).value) == earlier
+        assert version < 3 or bytes_out(server) - before < size_of(weights) / 20
+        assert shared_bytes(shm) < 2.1 * size_of(weights)

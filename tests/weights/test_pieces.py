@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import gc
 import resource
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -120,10 +121,11 @@ def tied_model():
     "sent",
     [
         lambda state: state,
+        lambda state: state.items(),
         lambda state: iter(state.items()),
         lambda state: {name: tensor.clone() for name, tensor in state.items()},
     ],
-    ids=["tied", "iterator", "equal copies"],
+    ids=["tied", "items", "iterator", "equal copies"],
 )
 @pytest.mark.parametrize("copy", [True, False])
 def test_tied_tensors_travel_once_and_arrive_apart(server, run_name, join, worker, sent, copy):
@@ -150,6 +152,7 @@ def test_an_iterator_may_reuse_its_buffer(trainer, worker):
 @pytest.mark.parametrize(
     ("pairs", "error", "cause"),
     [
+        ([], ValueError, "used before"),
         ([np.ones(2)], TypeError, "pairs of a name and a tensor"),
         ([("a", np.ones(PIECE)), ("a", 2)], ValueError, "'a' twice"),
         (((str(n), np.ones(PIECE) * (1 / n)) for n in (2, 1, 0)), ZeroDivisionError, "zero"),
@@ -200,6 +203,18 @@ def test_tensors_come_in_order_with_dotted_names(trainer, worker, size, monkeypa
         assert (version.version, next(stream)[0], worker.version) == (9, "z", None)
         assert [name for name, _ in stream] == ["block.0.w", "step", "td.b"]
     assert (worker.version, worker.poll()) == (9, None)
+
+
+def test_a_list_is_streamed_in_bounded_memory_too(trainer, worker):
+    trainer.publish(layers := list(model(layers=40).values()))
+    tracemalloc.start()
+    try:
+        with worker.open() as version:
+            for name, layer in version.tensors():
+                assert layer.flags.writeable and np.array_equal(layer, layers[int(name)])
+        assert tracemalloc.get_traced_memory()[1] < 10 * PIECE
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_stream_that_is_left_early_is_no_read(trainer, worker):

@@ -203,3 +203,47 @@ def test_a_version_never_has_shards_of_two_launches(
     if is_noticed:
         eventually(lambda: worker.stats()["bytes"] < 17 * PIECE)
         assert stored_bytes(server, run_name) < 17 * PIECE
+
+
+@pytest.mark.parametrize("before", ["a launch", "a resume"])
+def test_a_rank_that_dies_before_its_first_call_ends_its_launch(
+    server, run_name, launch, together, background, worker, before
+):
+    together(earlier := launch(), [{0: "first"}, {1: "first"}])
+    for rank in earlier if before == "a launch" else ():
+        crash(rank)
+    old = launch()
+    if before == "a resume":
+        old[1].latest()
+    waiting = background(old[0].publish, {0: "old"}, timeout=PATIENCE)
+    eventually(lambda: arrived(server, run_name))
+    crash(old[1])
+    new = launch()
+    last = background(new[1].publish, {1: "new"}, timeout=PATIENCE)
+    with pytest.raises((rt.LeaseLost, rt.WorkerFailed)):
+        waiting.result(PATIENCE)
+    assert new[0].publish({0: "new"}, timeout=PATIENCE) == last.result()
+    assert worker.poll().value == {0: "new", 1: "new"}
+
+
+@pytest.mark.parametrize("end", [crash, rt.Weights.close])
+def test_the_end_of_other_handles_does_not_fail_a_launch(
+    server, run_name, launch, together, background, end
+):
+    together(old := launch(), [{}, {}])
+    new, (spare,) = launch(), launch(only=[1])
+    waiting = background(new[0].publish, {0: "new"}, timeout=PATIENCE)
+    eventually(lambda: arrived(server, run_name))
+    end(old[1])
+    spare.close()
+    assert new[1].publish({1: "new"}, timeout=PATIENCE) == waiting.result() == 2
+
+
+def test_each_step_may_have_handles_of_its_own(join, background):
+    def train(run, rank):
+        for step in range(1, 31):
+            with rt.Weights(run, rank=rank, world_size=3) as weights:
+                assert weights.publish({rank: step}, timeout=PATIENCE) == step
+
+    for training in [background(train, join(), rank) for rank in range(3)]:
+        training.result(2 * PATIENCE)

@@ -6,7 +6,9 @@ local Ranks = require('weights.ranks')
 
 local rank = args.rank
 local holder = Ranks.take_place(rank, args.world_size, args.token, args.has_met == 1)
-if not holder then return {'over', state.dismissal or 'displaced 0'} end
+if not holder then
+  return {'over', call('HGET', Ranks.LAST_WORDS, args.token .. ' ' .. args.attempt) or state.dismissal or 'displaced 0'}
+end
 if args.attempt < holder.attempt then return {'over', 'again 0'} end
 
 local function reason_not_to_arrive()
@@ -17,8 +19,10 @@ local function reason_not_to_arrive()
 end
 
 local is_new = args.attempt > holder.attempt
-holder.attempt, holder.active = args.attempt, int(now())
-Ranks.save(rank, holder)
+if is_new or call('HEXISTS', Ranks.INSIDE, rank) == 1 then
+  holder.attempt, holder.active = args.attempt, int(now())
+  Ranks.save(rank, holder)
+end
 if is_new then
   if call('HEXISTS', Ranks.INSIDE, rank) == 1 then Ranks.end_meeting(function() return 'again 0' end) end
   local reason = reason_not_to_arrive()

@@ -10,6 +10,8 @@ local M = ...
 M.ARRIVING, M.PROPOSING, M.SENDING = 0, 1, 2
 M.RANKS = OBJECT .. 'ranks' -- rank -> who has that place, as JSON
 M.ABSENT = OBJECT .. 'absent_ranks' -- rank -> the outcome that tells how its seat has ended
+M.DEATHS = OBJECT .. 'rank_deaths' -- rank -> the last handle for it that died or failed without having the place
+M.LAST_WORDS = OBJECT .. 'last_words' -- "token attempt" -> that it has succeeded, for ranks dismissed since
 M.INSIDE = OBJECT .. 'meeting' -- rank -> the number of its call, for those in the meeting
 M.POSTS = OBJECT .. 'posts' -- rank -> its message of this stage
 M.OUTCOMES = OBJECT .. 'outcomes' -- rank -> how its latest attempt has ended
@@ -57,8 +59,14 @@ end
 -- Takes their places from the ranks for which `goes` is true. They learn of it as `outcome`, or at their next call.
 local function dismiss(goes, outcome)
   M.end_meeting(function() return 'again 0' end)
+  call('UNLINK', M.LAST_WORDS)
   for rank, stored in pairs(hash(M.RANKS)) do
-    if goes(rank, cjson.decode(stored)) then
+    local holder = cjson.decode(stored)
+    if goes(rank, holder) then
+      local last, seat = call('HGET', M.OUTCOMES, rank) or '', PREFIX .. 'seat:' .. holder.seat
+      local ticket = holder.token .. ' ' .. holder.attempt
+      if string.find(last, '^published') then call('HSET', M.LAST_WORDS, ticket, last) end
+      if call('EXISTS', seat) == 1 then call('HSET', seat, 'is_dismissed', 1) end
       for _, key in ipairs({M.RANKS, M.ABSENT, M.OUTCOMES}) do call('HDEL', key, rank) end
     end
   end
@@ -74,6 +82,11 @@ function M.take_place(rank, world_size, token, has_met)
   local opened = tonumber(holder.opened)
   local has_successor = earlier and call('HEXISTS', M.ABSENT, rank) == 0 and opened < tonumber(earlier.opened)
   if has_met or has_successor or opened <= recall('last_launch_until') then return end
+  -- A handle that died before its first call has ended a launch too, if this one came after it.
+  local death = cjson.decode(call('HGET', M.DEATHS, rank) or 'false')
+  call('HDEL', M.DEATHS, rank)
+  if death and death.world_size == int(world_size) and not M.was_with(holder, death)
+    and tonumber(death.active) > tonumber(earlier and earlier.active or 0) then earlier = death end
   if earlier and tonumber(earlier.active) < opened then remember('last_launch_until', earlier.active) end
   if world_size ~= recall('world_size') then
     dismiss(function() return true end, earlier and 'displaced 0' or 'resized ' .. world_size)
@@ -84,20 +97,34 @@ function M.take_place(rank, world_size, token, has_met)
   return holder
 end
 
+local function has_twin(id, seat)
+  for _, other in ipairs(call('SRANDMEMBER', OBJECT .. 'seats', PAGE / 4)) do
+    local its = call('HMGET', PREFIX .. 'seat:' .. other, 'rank', 'state')
+    if other ~= id and its[1] == seat.rank and its[2] == 'open' then return true end
+  end
+end
+
+-- Whether the others will miss a handle that has not published yet. It may also have been only a reader.
+local function is_missed(id, seat)
+  if seat.version or seat.wait or (state.world_size or seat.world_size) ~= seat.world_size then return false end
+  if seat.state == 'closed' and call('EXISTS', M.INSIDE) == 0 then return false end
+  spend(PAGE / 4)
+  return not has_twin(id, seat)
+end
+
 -- A rank's seat has ended. Its peers cannot publish any more, unless it comes back.
 function M.on_left(id, seat)
   local rank, holder = seat.rank, M.load(seat.rank)
-  if not holder then
-    -- One that has not published yet is missed too, unless it may have been only a reader, or nobody needed it.
-    local is_awaited = call('EXISTS', M.INSIDE) == 1
-    if seat.version or seat.wait or not is_awaited and seat.state == 'closed' then return end
-    if call('EXISTS', M.RANKS) == 0 then remember('world_size', seat.world_size) end
-    if seat.world_size ~= state.world_size then return end
-    holder = M.new_holder(id, seat)
-    holder.active = seat.state ~= 'dead' and seat.ended or holder.active
+  if not holder or holder.seat ~= id then
+    if seat.is_dismissed or tonumber(seat.opened) <= recall('last_launch_until') then return end
+    local gone = M.new_holder(id, seat)
+    gone.active, gone.world_size = seat.state ~= 'dead' and seat.ended or gone.active, seat.world_size
+    if seat.state ~= 'closed' then call('HSET', M.DEATHS, rank, cjson.encode(gone)) end
+    if holder or not is_missed(id, seat) then return end
+    remember('world_size', seat.world_size)
+    holder = gone
     M.save(rank, holder)
   end
-  if holder.seat ~= id then return end
   local outcome = seat.state .. ' ' .. rank .. ' ' .. (string.match(seat.error or '', '([^\n]*)%s*$') or '')
   call('HSET', M.ABSENT, rank, outcome)
   spend(call('HLEN', M.INSIDE))
