@@ -1,4 +1,4 @@
-"""Queues and replay buffers to files and databases, and back. docs/archives.md has the format."""
+"""Queues and buffers to files and databases, and back. docs/archives.md has the format."""
 
 from rl_transport._archive.loading import load
 from rl_transport._archive.saving import archive

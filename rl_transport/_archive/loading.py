@@ -1,13 +1,17 @@
-"""From an archive, or any JSON Lines file, to a queue or a replay buffer."""
+"""From an archive, or anyone's JSON or Parquet, to a queue or a buffer."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from rl_transport._archive import trajectories
 from rl_transport._archive.places import Place, open_source
 from rl_transport._archive.rows import BATCH_ITEMS, Loadable, Source, in_batches
+from rl_transport._archive.settings import SavedSettings
 from rl_transport._archive.verbatim import FrameWriter, check
 from rl_transport._arguments import integer, seconds
 from rl_transport._errors import CodecError, TransportError, Unavailable
@@ -15,11 +19,12 @@ from rl_transport._queue import Queue
 from rl_transport._replay import ReplayBuffer
 from rl_transport._run.handle import connection_of
 from rl_transport._text import log, printable
+from rl_transport._trajectories.buffer import TrajectoryBuffer
 
 
 def load(
     source: Place,
-    into: Queue | ReplayBuffer,
+    into: Queue | ReplayBuffer | TrajectoryBuffer,
     *,
     start: int = 1,
     skip_bad: bool = False,
@@ -29,26 +34,35 @@ def load(
     timeout: float | None = None,
     stop: threading.Event | None = None,
 ) -> int:
-    """Add an archive's items, or each line of a JSON Lines file, in order. Returns how many.
+    """Add an archive's items, or the values in a JSON or Parquet file, in order. Returns how many.
 
     All of `source` is checked first, so a bad line raises `CodecError` before anything is loaded,
     or with `skip_bad` is logged and left out. `from_run` and `from_name` choose among the objects
     of an archive. `timeout` limits each wait for room. Every `TransportError`, also the one raised
     when `stop` is set, says what was loaded and from which `start` to go on.
+
+    An empty buffer also takes a snapshot's settings, except those that were named for it. A
+    `TrajectoryBuffer` loads only its own kind of snapshot, as a whole, and counts steps.
     """
-    if not isinstance(into, Queue | ReplayBuffer):
-        raise TypeError(f"into must be a Queue or a ReplayBuffer, not {type(into).__name__}")
+    if not isinstance(into, Queue | ReplayBuffer | TrajectoryBuffer):
+        raise TypeError(
+            f"into must be a Queue, a ReplayBuffer or a TrajectoryBuffer, not {type(into).__name__}"
+        )
     start = integer("start", start, 1)
     timeout = None if timeout is None else seconds("timeout", timeout)
     wanted = {"run": from_run, "name": from_name}
     into.flush(timeout)
+    if isinstance(into, TrajectoryBuffer):
+        if start != 1 or skip_bad:
+            raise ValueError("a TrajectoryBuffer is loaded whole, without start or skip_bad")
+        return trajectories.restore(source, into, wanted, timeout, stop)
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(contextlib.closing(open_source(source, encoding)))
         target = FrameWriter(into, timeout, stop)
         stack.callback(target.close, timeout)
         allow_pickle = connection_of(into).link.allow_pickle
         reading = _Reading(opened, start, wanted, skip_bad, allow_pickle, stop)
-        return _transfer(reading, target, timeout)
+        return _transfer(reading, into, target, timeout)
 
 
 @dataclass
@@ -59,6 +73,8 @@ class _Reading:
     skip_bad: bool
     allow_pickle: bool
     stop: threading.Event | None
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    """Those of the snapshots that have been read so far, without repeats."""
 
     def items(
         self, *, last: float = math.inf, quiet: bool = False
@@ -84,17 +100,39 @@ class _Reading:
                 if not quiet:
                     log.warning("skipped %s", problem)
             else:
-                yield number, item
+                if item.labels.get("settings") not in (None, *self.settings):
+                    self.settings.append(item.labels["settings"])
+                if item.is_item:
+                    yield number, item
 
 
-def _transfer(reading: _Reading, target: FrameWriter, timeout: float | None) -> int:
+def _settings_for(into: Queue | ReplayBuffer, reading: _Reading) -> SavedSettings | None:
+    if isinstance(into, Queue) or not reading.settings:
+        return None
+    if len(reading.settings) > 1:
+        log.warning(
+            "%s has snapshots with different settings, so none were restored. To get them, choose "
+            "one snapshot by its run or name",
+            reading.source.title,
+        )
+        return None
+    return SavedSettings(into, reading.settings[0], is_resumed=reading.start > 1)
+
+
+def _transfer(
+    reading: _Reading, into: Queue | ReplayBuffer, target: FrameWriter, timeout: float | None
+) -> int:
     checked, reached, in_doubt = reading.source.is_repeatable, 0, False
     try:
         last = math.inf
         if checked:  # this also fixes the end, should an archive be adding what gets loaded
             last = max((number for number, _ in reading.items()), default=0)
         items = reading.items(last=last, quiet=checked)
-        for batch in map(dict, in_batches(items, lambda pair: pair[1].frame.size)):
+        first = list(itertools.islice(items, 1))  # a pipe shows its settings only when it is read
+        if settings := _settings_for(into, reading):
+            settings.restore_before_data()
+        batches = in_batches(itertools.chain(first, items), lambda pair: pair[1].frame.size)
+        for batch in map(dict, batches):
             before = target.confirmed
             try:
                 target.write(list(batch.values()), timeout)
@@ -103,6 +141,8 @@ def _transfer(reading: _Reading, target: FrameWriter, timeout: float | None) -> 
                 raise
             finally:
                 reached = max(list(batch)[: target.confirmed - before], default=reached)
+        if settings:
+            settings.restore_after_data()
     except TransportError as error:
         outcome = "Nothing was loaded"
         if reached:

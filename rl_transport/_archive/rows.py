@@ -59,10 +59,23 @@ class Loadable(NamedTuple):
     frame: Frame
     labels: Mapping[str, Any]
     has_pickle: bool = False
+    is_item: bool = True
+    """False if it only brings a snapshot's settings."""
 
     @classmethod
     def of(cls, frame: bytes, labels: Mapping[str, Any]) -> "Loadable":
         return cls(Frame.of(frame), labels, outline(frame).has_pickle)
+
+    @classmethod
+    def of_settings(cls, labels: Mapping[str, Any]) -> "Loadable":
+        return cls(Frame.of(b""), checked_labels(FORMAT, labels), is_item=False)
+
+
+Entry = tuple[int, Callable[[], Loadable]]
+"""A number in a source, and a function that reads what is there or raises to say what is wrong.
+
+Settings that are stored apart from the items have the number 0.
+"""
 
 
 def _whole(number: Any) -> Any:
@@ -76,7 +89,10 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
     priority = labels.get("priority")
     if priority is not None:
         priority = real("priority", priority, high=MAX_PRIORITY)
+    if not isinstance(labels.get("settings"), dict | None):
+        raise ValueError("its settings are not a JSON object")
     return {
+        "settings": labels.get("settings"),
         "run": labels.get("run"),
         "name": labels.get("name"),
         "worker": version_label(_whole(labels.get("worker")), "worker"),
@@ -97,12 +113,16 @@ def in_batches(things: Iterable[T], size_of: Callable[[T], int]) -> Iterator[lis
         yield batch
 
 
-class Sink(Protocol):
+class QueueSink(Protocol):
     def append(self, rows: list[Row]) -> int:
         """Write those that are not there yet, durably. Returns how many."""
 
-    def replace(self, origin: Origin, rows: Iterable[Row]) -> int:
-        """Put these in the place of an object's earlier rows, all at once or not at all."""
+    def close(self) -> None: ...
+
+
+class SnapshotSink(Protocol):
+    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
+        """Put these in the place of a buffer's earlier snapshot, all at once or not at all."""
 
     def close(self) -> None: ...
 
@@ -110,10 +130,9 @@ class Sink(Protocol):
 class Source(Protocol):
     title: str
     unit: str
-    """What its numbers count: "line" or "row"."""
+    """What its numbers count: "line", "row" or "element"."""
     is_repeatable: bool
 
-    def entries(self, start: int) -> Iterator[tuple[int, Callable[[], Loadable]]]:
-        """Each entry's number, and a function that reads it or raises to say what is wrong."""
+    def entries(self, start: int) -> Iterator[Entry]: ...
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""From a queue or a replay buffer to an archive."""
+"""From a queue or a buffer to an archive."""
 
 import contextlib
 import math
@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_transport._archive.places import Place, open_sink
-from rl_transport._archive.rows import BATCH_BYTES, BATCH_ITEMS, Row, Sink
+from rl_transport._archive import trajectories
+from rl_transport._archive.places import Place, open_queue_sink, open_snapshot_sink
+from rl_transport._archive.rows import BATCH_BYTES, BATCH_ITEMS, QueueSink, Row
 from rl_transport._archive.verbatim import VerbatimBuffer, VerbatimQueue, check, origin_of
 from rl_transport._errors import Finished, LeaseLost, WorkerFailed
 from rl_transport._queue import Queue
@@ -16,13 +17,14 @@ from rl_transport._replay import ReplayBuffer
 from rl_transport._run.handle import connection_of
 from rl_transport._server.names import checked_name
 from rl_transport._text import log
+from rl_transport._trajectories.buffer import TrajectoryBuffer
 
 _PREFIX = "archive"
 _IDLE_SECONDS = 0.1
 
 
 def archive(
-    source: Queue | ReplayBuffer,
+    source: Queue | ReplayBuffer | TrajectoryBuffer,
     target: Place,
     *,
     group: str = "archive",
@@ -30,24 +32,31 @@ def archive(
     consume: bool = False,
     stop: threading.Event | None = None,
 ) -> int:
-    """Write items to `target`: a .jsonl file, a .sqlite file or an SQL URL. Returns how many.
+    """Write items to `target`: a .jsonl, .parquet or .sqlite path, or an SQL URL. Returns how many.
 
     A queue is read as one more `group`, whose name starts with "archive", until it finishes, `stop`
     is set or, with `drain`, all that waited at the start is written. No item is written twice.
     While only archives read the queue, its items stay stored for a trainer that is yet to come,
     unless `consume` says that none will.
 
-    A replay buffer is saved as a snapshot, which replaces its earlier one in `target`.
+    A buffer is saved with its settings as a snapshot, which replaces its earlier one in `target`.
+    That of a `TrajectoryBuffer` must be Parquet, and counts steps.
     """
+    if isinstance(source, TrajectoryBuffer):
+        return trajectories.save(source, target, stop)
     if isinstance(source, ReplayBuffer):
         source.flush()
         with (
             contextlib.closing(VerbatimBuffer(connection_of(source).run, source.name)) as buffer,
-            contextlib.closing(open_sink(target, origin_of(buffer))) as sink,
+            contextlib.closing(open_snapshot_sink(target, origin_of(buffer))) as sink,
         ):
-            return sink.replace(origin_of(buffer), _snapshot(buffer, stop))
+            settings = connection_of(buffer).inspect().settings
+            return sink.replace(origin_of(buffer), settings, _snapshot(buffer, stop))
     if not isinstance(source, Queue):
-        raise TypeError(f"source must be a Queue or a ReplayBuffer, not {type(source).__name__}")
+        raise TypeError(
+            "source must be a Queue, a ReplayBuffer or a TrajectoryBuffer, "
+            f"not {type(source).__name__}"
+        )
     if not checked_name("group", group).startswith(_PREFIX):
         raise ValueError(
             f"group must start with {_PREFIX!r}, which tells it from a trainer's, not be {group!r}"
@@ -55,7 +64,7 @@ def archive(
     # A named reader gets a killed one's items at once, and without using up their attempts.
     with (
         VerbatimQueue(connection_of(source).run, source.name, reader=group) as queue,
-        contextlib.closing(open_sink(target, origin_of(queue))) as sink,
+        contextlib.closing(open_queue_sink(target, origin_of(queue))) as sink,
     ):
         return _Follower(queue, group, sink, consume).run(drain, stop or threading.Event())
 
@@ -76,7 +85,7 @@ def _snapshot(buffer: VerbatimBuffer, stop: threading.Event | None) -> Iterator[
 class _Follower:
     """Acknowledges an item when it is written, and frees it when a trainer cannot miss it."""
 
-    def __init__(self, queue: VerbatimQueue, group: str, sink: Sink, consume: bool) -> None:
+    def __init__(self, queue: VerbatimQueue, group: str, sink: QueueSink, consume: bool) -> None:
         self._queue = queue
         self._title = connection_of(queue).title
         self._group = group

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rl_transport._archive.rows import (
     BATCH_BYTES,
     BATCH_ITEMS,
     FORMAT,
+    Entry,
     Loadable,
     Origin,
     Row,
@@ -37,6 +38,12 @@ TABLE = sa.Table(
     sa.Column("priority", sa.Double),
     sa.Column("value", sa.JSON().with_variant(JSONB, "postgresql")),
     sa.Column("frame", sa.LargeBinary, nullable=False),
+)
+SETTINGS = sa.Table(
+    "rl_transport_settings",
+    sa.MetaData(),
+    *(sa.Column(name, sa.Text, nullable=False) for name in ("run", "kind", "name")),
+    sa.Column("settings", sa.JSON, nullable=False),
 )
 _SQLITE_PATIENCE = 60.0
 
@@ -131,23 +138,28 @@ class SqlSink(_Database):
             return self._append(rows)
         return self._append(rows)
 
-    def replace(self, origin: Origin, rows: Iterable[Row]) -> int:
-        labels = ("run", "kind", "name")
-        same = [TABLE.c[label] == _storable(getattr(origin, label)) for label in labels]
+    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
+        same = {label: _storable(getattr(origin, label)) for label in ("run", "kind", "name")}
         count = 0
+        self._create(SETTINGS)
         with self._transaction() as connection:
-            connection.execute(TABLE.delete().where(*same))
+            for table in (TABLE, SETTINGS):
+                connection.execute(table.delete().filter_by(**same))
+            connection.execute(SETTINGS.insert(), {**same, "settings": settings})
             for page in in_batches(rows, lambda row: len(row.value.frame)):
                 connection.execute(TABLE.insert(), list(map(_columns, page)))
                 count += len(page)
         return count
 
-    def _prepare(self) -> None:
+    def _create(self, table: sa.Table) -> None:
         with self._transaction() as connection:
-            exists = sa.inspect(connection).has_table(TABLE.name)
+            exists = sa.inspect(connection).has_table(table.name)
         if not exists:
             with contextlib.suppress(_Conflict), self._transaction() as connection:
-                connection.execute(sa.schema.CreateTable(TABLE, if_not_exists=True))
+                connection.execute(sa.schema.CreateTable(table, if_not_exists=True))
+
+    def _prepare(self) -> None:
+        self._create(TABLE)
         with self._transaction() as connection:
             newest = sa.select(TABLE.c.format).order_by(TABLE.c.position.desc()).limit(1)
             if (found := connection.scalar(newest)) not in (None, FORMAT):
@@ -174,11 +186,15 @@ class SqlSource(_Database):
         if self._is_sqlite and "uri" not in self._url.query:
             os.stat(self._url.database or "")  # SQLite would create it
 
-    def entries(self, start: int) -> Iterator[tuple[int, Callable[[], Loadable]]]:
+    def entries(self, start: int) -> Iterator[Entry]:
         """Reads in short transactions, so that a load that waits for room blocks no archive."""
         with self._transaction() as connection:
             if not sa.inspect(connection).has_table(TABLE.name):
                 raise CodecError(f"{self.title} is no archive: it has no table {TABLE.name}")
+            has_settings = sa.inspect(connection).has_table(SETTINGS.name)
+            saved = connection.execute(SETTINGS.select()).mappings().all() if has_settings else []
+        for labels in saved:
+            yield 0, functools.partial(Loadable.of_settings, dict(labels))
         wanted = sa.select(*(column for column in TABLE.c if column.name != "value"))
         size = 1
         while True:

@@ -10,10 +10,18 @@ from typing import Any
 import click
 
 import rl_transport as rt
+from rl_transport._archive.trajectories import holds_steps
 from rl_transport._cli.common import Mistake, connect, run_option, url_option
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_replay_option = click.option("--replay", is_flag=True, help="NAME is a replay buffer.")
+_HANDLES: dict[str, Any] = {
+    "queue": rt.Queue,
+    "replay": rt.ReplayBuffer,
+    "trajectories": rt.TrajectoryBuffer,
+}
+_replay_option = click.option(
+    "--replay", is_flag=True, help="NAME is a replay buffer or a trajectory buffer."
+)
 
 
 @contextlib.contextmanager
@@ -55,18 +63,50 @@ def _not_a_url(context: click.Context, parameter: click.Parameter, name: str) ->
     return name
 
 
-def _open(run: rt.Run, name: str, replay: bool, must_exist: bool = False) -> Any:
-    kind, noun = ("replay", "replay buffer") if replay else ("queue", "queue")
-    kinds = {entry["kind"] for entry in run.status()["objects"] if entry["name"] == name}
-    if kind not in kinds and kinds & {"queue", "replay"}:
+def _kinds_named(name: str, status: dict[str, Any]) -> set[str]:
+    return {entry["kind"] for entry in status["objects"] if entry["name"] == name}
+
+
+def _kind_to_archive(url: str | None, run_name: str, name: str, replay: bool) -> str:
+    """Looks from outside, since joining would create a run whose name is mistyped."""
+    noun = "replay buffer" if replay else "queue"
+    try:
+        with rt.Observer(url) as observer:
+            status = observer.status(run_name)
+    except (rt.Gone, ValueError) as error:
+        raise Mistake(str(error)) from None
+    kinds = _kinds_named(name, status)
+    fitting = kinds & ({"replay", "trajectories"} if replay else {"queue"})
+    if len(fitting) > 1:
+        raise Mistake(f"two kinds of buffer are named {name!r}; save one with rt.archive in Python")
+    if fitting:
+        return fitting.pop()
+    if kinds & _HANDLES.keys():
         raise Mistake(f"{name!r} is not a {noun}; {'leave out' if replay else 'add'} --replay")
-    if kind not in kinds and must_exist:
-        raise Mistake(f"run {run.name!r} has no {noun} {name!r}")
-    return rt.ReplayBuffer(run, name) if replay else rt.Queue(run, name)
+    if kinds:
+        raise Mistake(f"{name!r} is no queue or buffer; its kind is {min(kinds)}")
+    others = sorted({entry["name"] for entry in status["objects"] if entry["kind"] in _HANDLES})
+    known = ", ".join(map(repr, others[:10])) + ", ..." * (len(others) > 10)
+    raise Mistake(
+        f"run {run_name!r} has no {noun} {name!r}. Its queues and buffers are: {known or 'none'}"
+    )
 
 
-def _items(count: int) -> str:
-    return f"{count} item{'s' * (count != 1)}"
+def _kind_to_load(run: rt.Run, name: str, source: str, replay: bool) -> str:
+    kind = "trajectories" if holds_steps(source) else "replay" if replay else "queue"
+    kinds = _kinds_named(name, run.status()) & _HANDLES.keys()
+    if kind in kinds or not kinds:
+        return kind
+    if kind == "trajectories":
+        raise Mistake(f"the snapshot is of a trajectory buffer, which {name!r} is not")
+    if kinds == {"trajectories"}:
+        raise Mistake(f"{name!r} is a trajectory buffer, which loads only a snapshot of one")
+    noun, advice = ("replay buffer", "leave out") if replay else ("queue", "add")
+    raise Mistake(f"{name!r} is not a {noun}; {advice} --replay")
+
+
+def _counted(count: int, kind: str) -> str:
+    return f"{count} {'step' if kind == 'trajectories' else 'item'}{'s' * (count != 1)}"
 
 
 @click.command("archive")
@@ -98,13 +138,14 @@ def run_archive(
 ) -> None:
     """Write the items of queue NAME to TARGET, until the queue finishes.
 
-    TARGET is a .jsonl file, a .sqlite file or an SQLAlchemy URL. Started again after any kind of
-    end, it goes on without writing an item twice. A replay buffer is saved as a snapshot.
+    TARGET is a .jsonl, .parquet or .sqlite path, or an SQLAlchemy URL. Started again after any kind
+    of end, it goes on without writing an item twice. A buffer is saved as a snapshot.
     """
+    kind = _kind_to_archive(url, run_name, name, replay)
     with connect(url, run_name) as run, _stoppable() as stop:
-        source = _open(run, name, replay, must_exist=replay or drain)
+        source = _HANDLES[kind](run, name)
         count = rt.archive(source, target, group=group, drain=drain, consume=consume, stop=stop)
-        click.echo(f"Archived {_items(count)}.")
+        click.echo(f"Archived {_counted(count, kind)}.")
         if leave and not replay:
             source.remove_group(group)
         elif not replay and not source.stats()["finished"]:
@@ -143,10 +184,12 @@ def run_load(
 ) -> None:
     """Add the items of SOURCE to queue NAME.
 
-    SOURCE is an archive or any JSON Lines file. If it has a bad line, nothing is loaded.
+    SOURCE is an archive, or any JSON Lines, .json or .parquet file. If it has a bad line, nothing
+    is loaded. An empty buffer also takes a snapshot's settings.
     """
     with connect(url, run_name, allow_pickle=allow_pickle) as run, _stoppable() as stop:
-        into = _open(run, name, replay)
-        click.echo(f"Loaded {_items(rt.load(source, into, stop=stop, **options))}.")
+        kind = _kind_to_load(run, name, source, replay)
+        into = _HANDLES[kind](run, name)
+        click.echo(f"Loaded {_counted(rt.load(source, into, stop=stop, **options), kind)}.")
         if finish:
             into.finish()

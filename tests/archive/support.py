@@ -29,3 +29,7 @@ def values(target):
 def take_all(queue):
     with queue.get(100_000, at_least=0) as batch:
         return batch
+
+
+def settings_of(run, name):
+    return next(entry["settings"] for entry in run.status()["objects"] if entry["name"] == name)

@@ -123,3 +123,34 @@ def test_an_interrupted_command_says_where_to_go_on(run, path, command):
     loader.ends(130)
     assert "Loaded 3 items, through line 3; to go on, start at 4" in loader.errors
     assert not small.stats()["finished"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('\ufeff\r\n[\r\n  {"a": 1},\r\n  "é"\r\n]\r\n', [{"a": 1}, "é"]),
+        ("[1, [2]]", [1, [2]]),
+        ("[]", []),
+        ("[1]\n[2]\n", [[1], [2]]),
+        ('{"a": 1}\n{"a": 2}\n', [{"a": 1}, {"a": 2}]),
+    ],
+)
+def test_a_json_file_is_one_array_or_lines(restored, tmp_path, text, expected):
+    (path := tmp_path / "prompts.json").write_bytes(text.encode())
+    assert rt.load(path, restored) == len(expected)
+    assert take_all(restored).values == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", "[\n1,\n2\n", "^line 4 of .*not JSON"),
+        ("a.json", "[\n1\n]\n[2]", "^line 4 of .*Extra data"),
+        ("a.json", '[1, {"rl_transport": 1}]', "^element 2 of"),
+        ("a.jsonl", "[\n1\n]", "one array must end in .json"),
+    ],
+)
+def test_a_bad_array_loads_nothing(restored, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(rt.CodecError, match=f"{message}.*Nothing was loaded$"):
+        rt.load(tmp_path / name, restored)

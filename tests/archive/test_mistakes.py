@@ -83,3 +83,16 @@ def test_without_sqlalchemy_the_extra_is_named(queue, launch, server, run_name):
     command = launch(sys.executable, "-c", program, *words)
     command.ends(2)
     assert "[sql] extra" in command.errors
+
+
+def test_a_name_that_is_no_queue_or_buffer_creates_nothing(server, join, invoke, tmp_path):
+    keys = set(server.client.keys())
+    assert "no run" in invoke("archive", "rollouts", "out.parquet").output
+    assert set(server.client.keys()) <= keys
+    run = join()
+    rt.Queue(run, "rollouts")
+    rt.Table(run, "rows")
+    for name, message in [("rolouts", "buffers are: 'rollouts'"), ("rows", "its kind is table")]:
+        result = invoke("archive", name, "out.parquet")
+        assert result.exit_code == 2 and message in result.output
+    assert (len(run.status()["objects"]), list(tmp_path.iterdir())) == (2, [])

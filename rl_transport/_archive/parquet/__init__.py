@@ -1,0 +1,1 @@
+"""Archives as Parquet. Only this package imports pyarrow."""

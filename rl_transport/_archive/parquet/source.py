@@ -1,0 +1,76 @@
+"""Reading items from a Parquet file or a folder of them, whoever wrote those."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa  # type: ignore[import-untyped]
+
+from rl_transport._archive.parquet import format, items
+from rl_transport._archive.rows import Entry, Loadable, checked_labels
+from rl_transport._codec import encode
+from rl_transport._errors import CodecError
+from rl_transport._text import shown
+
+
+class ParquetSource:
+    unit = "row"
+    is_repeatable = True
+
+    def __init__(self, path: Path) -> None:
+        self.title = shown(str(path))
+        self._files = format.files_in(path) if path.is_dir() else [path]
+
+    def entries(self, start: int) -> Iterator[Entry]:
+        if not self._files:
+            raise CodecError(f"the folder {self.title} has no .parquet files directly in it")
+        number = 0
+        for path in self._files:
+            with format.opened(path) as file:
+                title = shown(str(path))
+                header = format.header_of(file, title)
+                if header.get("kind") == "trajectories":
+                    raise CodecError(
+                        f"{title} holds steps, which load only into a TrajectoryBuffer"
+                    )
+                for name, count in Counter(file.schema_arrow.names).items():
+                    if count > 1:
+                        raise CodecError(f"{title} has {count} columns named {name!r}")
+                if header:
+                    yield 0, functools.partial(Loadable.of_settings, header)
+                if number + file.metadata.num_rows < start:
+                    number += file.metadata.num_rows
+                    continue
+                for batch in format.batches_of(file):
+                    for record in _records(batch):
+                        number += 1
+                        if number >= start:
+                            yield number, functools.partial(_loadable, record)
+
+    def close(self) -> None:
+        pass
+
+
+def _records(batch: pa.RecordBatch) -> list[Any]:
+    """Each row as a dict, or as the error that says why Python cannot hold it."""
+    if items.MARK in batch.schema.names:
+        batch = batch.select([name for name in batch.schema.names if name in items.LABELS.names])
+    try:
+        return list(batch.to_pylist())
+    except (OverflowError, ValueError) as error:
+        if len(batch) == 1:
+            return [error]
+        return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]
+
+
+def _loadable(record: dict[str, Any] | Exception) -> Loadable:
+    if isinstance(record, Exception):
+        raise ValueError(str(record))
+    if items.MARK not in record:
+        return Loadable(encode(record), {})
+    if not isinstance(record.get("_frame"), bytes):
+        raise ValueError(f"it has no _frame. To load the other columns, drop {items.MARK} as well")
+    labels = {name.removeprefix("_"): value for name, value in record.items()}
+    return Loadable.of(record["_frame"], checked_labels(record[items.MARK], labels))
