@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import xxhash
+from PIL import Image
 
 import rl_transport as rt
 from rl_transport._trajectories.snapshots import Scan
@@ -21,9 +22,14 @@ from scripts.benchmarks.harness import answer, child, clean_slate, redis_server
 PATIENCE_SECONDS = 1800
 
 
+def shrunk(screen: Any) -> Any:
+    return np.asarray(Image.fromarray(screen).resize((84, 84), Image.Resampling.BOX))
+
+
 def played(game: str, steps: int) -> Iterator[tuple[dict[str, Any], Any, bool]]:
     """Episodes of random play: the steps, the last frame, and whether the game ended there."""
-    env = gym.wrappers.AtariPreprocessing(gym.make(f"ale_py:ALE/{game}-v5", frameskip=1))
+    env = gym.make(f"ale_py:ALE/{game}-v5", obs_type="grayscale")
+    env = gym.wrappers.TransformObservation(env, shrunk, None)
     env.action_space.seed(0)
     while steps > 0:
         obs, rows, terminated, truncated = env.reset(seed=steps)[0], [], False, False

@@ -161,7 +161,7 @@ def test_anyones_prompts_load(restored, tmp_path):
         pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"train-{number}.parquet")
     assert rt.load(tmp_path / "train-0.parquet", restored) == 1
     assert rt.load(tmp_path, restored) == 2
-    assert take_all(restored).values == [rows[0], *rows]
+    assert take_all(restored).values == [row | {"day": "2024-02-01"} for row in (rows[0], *rows)]
 
 
 def test_a_row_that_python_cannot_hold_is_named(restored, path):

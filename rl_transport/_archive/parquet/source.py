@@ -1,10 +1,13 @@
 """Reading items from a Parquet file or a folder of them, whoever wrote those."""
 
+import datetime
 import functools
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
@@ -65,11 +68,22 @@ def _records(batch: pa.RecordBatch) -> list[Any]:
         return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]
 
 
+def _sendable(value: Any) -> Any:
+    """Parquet has a few types that a frame lacks. They become text, as they would in JSON."""
+    if isinstance(value, dict):
+        return {key: _sendable(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_sendable, value))
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return str(value) if isinstance(value, Decimal | UUID | datetime.timedelta) else value
+
+
 def _loadable(record: dict[str, Any] | Exception) -> Loadable:
     if isinstance(record, Exception):
         raise ValueError(str(record))
     if items.MARK not in record:
-        return Loadable(encode(record), {})
+        return Loadable(encode(_sendable(record)), {})
     if not isinstance(record.get("_frame"), bytes):
         raise ValueError(f"it has no _frame. To load the other columns, drop {items.MARK} as well")
     labels = {name.removeprefix("_"): value for name, value in record.items()}
