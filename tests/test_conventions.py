@@ -19,6 +19,7 @@ NO_OPERATIONS = {
     "Batch.index",
     "Batch.stack",
     "Slot.watch_entry",
+    "TrajectoryBuffer.writer",
     # These hand all their work to one operation.
     "Run.stats",
     "Slot.close",
@@ -28,6 +29,7 @@ NO_OPERATIONS = {
     "Table.batches",
     "Table.watch",
     "TrainerFetcher.batches",
+    "TrajectoryBuffer.batches",
 }
 
 

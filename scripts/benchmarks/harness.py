@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import redis
@@ -57,6 +58,11 @@ def answer(pipe: Connection, seconds: float = STALLED_SECONDS) -> Any:
         return pipe.recv()
     except EOFError:
         raise RuntimeError("a measured process has failed; its error is above") from None
+
+
+def resident_bytes(measure: str) -> int:
+    """This process's memory: "VmRSS" is what it has now, and "VmHWM" its peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{measure}:")[1].split()[0]) * 1024
 
 
 def label(name: str, options: Mapping[str, object]) -> str:

@@ -26,7 +26,7 @@ FIELDS = {
 }
 
 _TABLE = "replay"
-_MOST_PENDING = 48  # beyond 50, the trajectory writer logs warnings
+MOST_PENDING = 48  # beyond 50, the trajectory writer logs warnings
 _DISTINCT = 100 * BATCH
 _random = np.random.default_rng(0)
 
@@ -96,7 +96,7 @@ def _write_trajectories(writer: Any) -> None:
     for transition, priority in zip(transitions(), priorities().tolist(), strict=True):
         writer.append(transition)
         writer.create_item(_TABLE, priority, {n: c[-1] for n, c in writer.history.items()})
-        writer.flush(block_until_num_items=_MOST_PENDING)
+        writer.flush(block_until_num_items=MOST_PENDING)
 
 
 def reverb_inserts(kind: str, seconds: float) -> float:

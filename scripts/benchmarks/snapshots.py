@@ -5,41 +5,18 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import xxhash
-from PIL import Image
 
 import rl_transport as rt
 from rl_transport._trajectories.snapshots import Scan
-from scripts.benchmarks.harness import answer, child, clean_slate, redis_server
+from scripts.benchmarks.atari import played
+from scripts.benchmarks.harness import answer, child, clean_slate, redis_server, resident_bytes
 
 PATIENCE_SECONDS = 1800
-
-
-def shrunk(screen: Any) -> Any:
-    return np.asarray(Image.fromarray(screen).resize((84, 84), Image.Resampling.BOX))
-
-
-def played(game: str, steps: int) -> Iterator[tuple[dict[str, Any], Any, bool]]:
-    """Episodes of random play: the steps, the last frame, and whether the game ended there."""
-    env = gym.make(f"ale_py:ALE/{game}-v5", obs_type="grayscale")
-    env = gym.wrappers.TransformObservation(env, shrunk, None)
-    env.action_space.seed(0)
-    while steps > 0:
-        obs, rows, terminated, truncated = env.reset(seed=steps)[0], [], False, False
-        while not (terminated or truncated):
-            before, action = obs, env.action_space.sample()
-            obs, reward, terminated, truncated, _ = env.step(action)
-            rows.append((before, action, np.float32(reward)))
-        columns = map(np.array, zip(*rows, strict=True))
-        yield dict(zip(("obs", "action", "reward"), columns, strict=True)), obs, terminated
-        steps -= len(rows)
 
 
 def fill(buffer: rt.TrajectoryBuffer, game: str, steps: int, distinct: int) -> None:
@@ -63,10 +40,6 @@ def digest(buffer: rt.TrajectoryBuffer) -> list[int]:
         for summary, column in zip(hashes, columns, strict=True):
             summary.update(column.tobytes())
     return [summary.intdigest() for summary in hashes]
-
-
-def resident_bytes(measure: str) -> int:
-    return int(Path("/proc/self/status").read_text().split(f"{measure}:")[1].split()[0]) * 1024
 
 
 def transfer(parent: Connection, url: str, name: str, path: Path) -> None:

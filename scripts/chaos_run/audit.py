@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import rl_transport as rt
-from scripts.chaos_run import deltas
+from scripts.chaos_run import deltas, trajectories
 from scripts.chaos_run.client import Client
 from scripts.chaos_run.crew import RUN, Clock
 from scripts.chaos_run.history import History
@@ -49,6 +49,8 @@ def audit(server: Server, shm: Path, client: Client, clock: Clock, history: Hist
         # Small versions take the place of those that have payloads.
         for stream in ("weights", deltas.NAME) * 2:
             publish(client, handles[stream], 1, stream)
+        trajectories.read(client, handles[trajectories.NAME])
+        handles[trajectories.NAME].clear()
         history.stats = {stream: handle.stats() for stream, handle in handles.items()}
     with rt.connect(server.url, RUN) as run:  # a member that holds nothing itself
         left = _once_gone(clock, lambda: [*filter(_HOLDS_SOMETHING.search, keys()), *files()])

@@ -60,7 +60,7 @@ def check(history: History) -> list[Finding]:
         elif stream.name == "replay":
             unseen = _most_drawn_unseen(stream, history)
             findings += _samples(stream, unseen)
-        else:
+        elif stream.name != "trajectories":  # which are sampled at random, and evicted
             findings += _deliveries(stream)
         findings += _counters(stream, history.stats.get(stream.name), unseen)
     return findings
@@ -179,14 +179,17 @@ def _counters(stream: Stream, stats: dict[str, Any] | None, unseen: int) -> Iter
         return
     least = len(stream.confirmed | stream.seen)
     most = len(stream.confirmed | stream.doubtful)
-    duplicates = stats["dropped_duplicate"] if stream.name == "requested" else 0
+    reason = {"requested": "dropped_duplicate", "trajectories": "dropped_overflow"}.get(stream.name)
+    expected = stats[reason] if reason else 0
+    if stream.name == "trajectories":
+        expected += stats["dropped_discarded"]  # by the audit
     rules = {
         f"produced is between {least} and {most}": least <= stats["produced"] <= most,
         "produced is consumed + dropped + items": stats["produced"]
         == stats["consumed"] + stats["dropped"] + stats["items"],
-        "nothing is dropped": stats["dropped"] == duplicates,
+        "nothing is dropped": stats["dropped"] == expected,
     }
-    if stream.name not in WEIGHTS:
+    if stream.name not in (*WEIGHTS, "trajectories"):
         seen = len(stream.seen)
         rules[f"consumed is the {seen} that were read"] = 0 <= stats["consumed"] - seen <= unseen
         rules["nothing is held"] = not (stats["items"] or stats["bytes"] or stats.get("in_flight"))

@@ -139,7 +139,7 @@ class Client:
             stored = len(pieces) - len(unconfirmed(error)) if unconfirmed(error) else 0
             self.journal.outcome(**verdict(error), stored=stored)
             return False
-        self._written(len(pieces), keys if isinstance(keys, list) else [])
+        self.confirmed(len(pieces), keys if isinstance(keys, list) else [])
         return True
 
     def write_later(
@@ -169,9 +169,9 @@ class Client:
             stored = max(0, len(keys) - len(unconfirmed(failure or ending)))
             self.journal.outcome(**verdict(ending), stored=stored, keys=known)
         else:
-            self._written(len(pieces), known)
+            self.confirmed(len(pieces), known)
 
-    def _written(self, count: int, keys: list[int]) -> None:
+    def confirmed(self, count: int, keys: list[int]) -> None:
         self.journal.outcome(OK, keys=keys)
         self._board.items[self._slot] += count
         self.succeeded()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rl_transport as rt
-from scripts.chaos_run import deltas
+from scripts.chaos_run import deltas, trajectories
 from scripts.chaos_run.client import (
     DRAINING,
     EXPECTED,
@@ -45,6 +45,7 @@ def open_objects(run: rt.Run) -> dict[str, Any]:
         "replay": rt.ReplayBuffer(run, "replay", max_uses=1, samples_per_insert=1, slack=500),
         "weights": rt.Weights(run, keep=2),
         deltas.NAME: rt.Weights(run, deltas.NAME, keep=2, delta=True),
+        trajectories.NAME: trajectories.open_buffer(run),
         **{name: rt.TrainerFetcher(run, name=name) for name in WORKERS},
     }
 
@@ -249,4 +250,6 @@ ROLES = (
     Role("weights-reader", weights_reader, 2),
     Role("delta-trainer", deltas.trainer, 1),
     Role("delta-reader", deltas.reader, 2),
+    Role("trajectory-actor", trajectories.actor, 2),
+    Role("trajectory-learner", trajectories.learner, 1),
 )

@@ -9,7 +9,16 @@ from functools import partial
 
 import pytest
 
-from tests.faults.interrupts import envs, episodes, opening, queues, replay, tables, weights
+from tests.faults.interrupts import (
+    envs,
+    episodes,
+    opening,
+    queues,
+    replay,
+    tables,
+    trajectories,
+    weights,
+)
 from tests.faults.interrupts.harness import interrupt
 
 WORKLOADS = (
@@ -42,6 +51,7 @@ WORKLOADS = (
     replay.ReplayBatches,
     replay.ReplayPriorities,
     replay.ReplayLarge,
+    trajectories.Trajectories,
     envs.Pool,
     envs.VectorEnv,
     opening.OpenHandles,

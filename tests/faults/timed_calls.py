@@ -5,6 +5,7 @@ import inspect
 import tempfile
 
 import gymnasium
+import numpy as np
 
 import rl_transport as rt
 from rl_transport import aio, gym
@@ -13,6 +14,10 @@ from tests.payload.tools import episode
 
 VALUE = episode(0)
 """It is too large for a record, so its bytes are written and read apart from the script."""
+
+
+STEPS = {"obs": np.random.default_rng(0).random((8, 500)), "reward": np.ones(8)}
+STEP = {name: column[0] for name, column in STEPS.items()}
 
 
 def make_env():
@@ -104,6 +109,14 @@ class Objects:
         return rt.ReplayBuffer(self.run, "replay")
 
     @_kept
+    def trajectories(self):
+        other = rt.TrajectoryBuffer(self.run, "trajectories")
+        if self._values:
+            other.writer().extend(STEPS)
+            other.flush()
+        return rt.TrajectoryBuffer(self.run, "trajectories")
+
+    @_kept
     def pool(self):
         pool = rt.EnvPool(self.run, 2, make_env=make_env, threads=1)
         pool.reset(timeout=60)
@@ -132,6 +145,10 @@ def _then_flush(write):
         handle.flush(timeout)
 
     return call
+
+
+def _append(buffer, timeout):
+    buffer.writer().append(STEP, timeout=timeout)
 
 
 def _from_dataset(queue, timeout):
@@ -191,6 +208,11 @@ OTHERS = {
     "Weights.release": ("weights", lambda h, t: h.release(1, timeout=t)),
     "Queue.reserve": ("queue", lambda h, t: h.reserve(timeout=t)),
     "Table.watch": ("table", lambda h, t: next(h.watch(timeout=t))),
+    "TrajectoryBuffer.sample": ("trajectories", lambda h, t: h.sample(1, timeout=t)),
+    "TrajectoryBuffer.transitions": ("trajectories", lambda h, t: h.transitions(1, timeout=t)),
+    "TrajectoryBuffer.batches": ("trajectories", lambda h, t: next(h.batches(1, timeout=t))),
+    "TrajectoryBuffer.sync": ("trajectories", lambda h, t: h.sync(t)),
+    "TrajectoryBuffer.flush": ("trajectories", _then_flush(_append)),
     "EnvPool.reset": ("pool", lambda h, t: h.reset(timeout=t)),
     "EnvPool.call": ("pool", lambda h, t: h.call("render_mode", timeout=t)),
     "EnvPool.receive": ("pool", lambda h, t: h.receive(at_least=0, timeout=t)),
@@ -215,6 +237,7 @@ CLOSES = {
         "Queue": "queue",
         "Table": "table",
         "ReplayBuffer": "replay",
+        "TrajectoryBuffer": "trajectories",
         "EnvPool": "pool",
     }.items()
 }

@@ -112,10 +112,10 @@ def test_a_payload_that_unpacks_past_its_stated_size_is_refused(size, sections):
         compression.unpacked(b"".join([struct.pack("<4sIQ", b"RLZ\x02", 1, size), *table, *parts]))
 
 
-def test_a_damaged_packed_item_is_dropped_and_counted(server, run_name, join):
+def test_a_damaged_packed_item_becomes_a_dead_letter(server, run_name, join):
     queue = rt.Queue(join(), "queue", compress=True)
     queue.put_many([episode(), "next"])
     server.client.setrange(server.client.keys(f"rlt:{run_name}:chunk:*")[0], 9, "wrong")
     with queue.get(2, at_least=1) as batch:
         assert batch.values == ["next"]
-    assert queue.stats()["dropped_corrupt"] == 1
+    assert queue.stats()["dropped_dead_lettered"] == 1

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import rl_transport as rt
+from rl_transport._replay.scripts import REPLAY
 from tests.payload.tools import chunk_keys, episode
 from tests.replay.support import assert_accounted, entries, stored
 from tests.support import eventually
@@ -36,6 +37,37 @@ def test_max_bytes_evicts_as_many_as_it_takes(open_buffer):
     assert list(caught.value.unconfirmed) == [1, 2]
     assert list(map(len, stored(buffer))) == [20_000, 70_000, 4]
     assert_accounted(buffer)
+
+
+def test_max_bytes_may_be_no_limit(open_buffer):
+    buffer = open_buffer(max_bytes="50kB")
+    buffer.configure(max_bytes=None)
+    buffer.add_many([bytes(20_000)] * 5)
+    assert buffer.stats()["items"] == 5
+
+
+@pytest.mark.parametrize(
+    ("named", "warnings"),
+    [({"max_items": 100}, 1), ({"max_items": 100, "max_bytes": 50_000}, 0), ({}, 0)],
+)
+def test_one_warning_when_the_default_max_bytes_evicts_below_max_items(
+    open_buffer, monkeypatch, caplog, named, warnings
+):
+    small = REPLAY.settings["max_bytes"]._replace(default=50_000)
+    monkeypatch.setitem(REPLAY.settings, "max_bytes", small)
+    buffer = open_buffer(**named)
+    for _ in range(6):
+        buffer.add(bytes(20_000))
+    assert buffer.stats()["items"] == 2
+    assert caplog.text.count("default max_bytes") == warnings
+
+
+def test_min_items_that_max_bytes_keeps_out_of_reach_raises_full(open_buffer):
+    buffer = open_buffer(min_items=10, max_bytes="50kB")
+    for size in (20_000, 20_000, 20_000, 10):
+        buffer.add(bytes(size))
+    with pytest.raises(rt.Full, match="10"):
+        buffer.sample(1, timeout=20)
 
 
 def test_a_lowered_limit_holds_from_the_next_add(open_buffer):
