@@ -83,10 +83,17 @@ class Replica(Part):
 
     def _apply(self, update: Any) -> None:
         if self.store is not None:
-            is_here, at = self.store.find(update["key"])
+            is_here, at = self._find(self.store, update["key"])
             self.store.priorities[at] = update["priority"][is_here]
             for starts in self._starts.values():
                 starts.reweigh(at)
+
+    def _find(self, store: Store, keys: Any) -> tuple[Any, Any]:
+        """Most updates are for the latest sample, whose positions need no search."""
+        for starts in self._starts.values():
+            if len(at := starts.last_drawn) == len(keys) and (store.keys[at] == keys).all():
+                return slice(None), at
+        return store.find(keys)
 
     def refresh(self, wait: Wait, *, writes_back: bool = False) -> None:
         """Wait until the copy has all that the server had when this was called."""

@@ -7,7 +7,7 @@ import numpy as np
 from rl_transport._trajectories.chunks import Ending
 from rl_transport._trajectories.store import NOWHERE, Store
 
-_FAN_OUT = 32
+_FAN_OUT, _MOST_AT_THE_TOP = 32, 2048
 _JUST_UNDER_ONE = 1 - 2**-50
 _TERMINATED, _HAS_LAST, _HAS_LAST_OBS = map(
     int, (Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
@@ -37,9 +37,9 @@ class SumTree:
         self._levels = []
         while True:
             self._levels.append(np.pad(weights, (0, -len(weights) % _FAN_OUT)))
-            weights = self._levels[-1].reshape(-1, _FAN_OUT).sum(1)
-            if len(weights) == 1:
+            if len(weights) <= _MOST_AT_THE_TOP:
                 break
+            weights = self._levels[-1].reshape(-1, _FAN_OUT).sum(1)
         self.weights = self._levels[0]
 
     @property
@@ -56,9 +56,10 @@ class SumTree:
                 level[at] = children.take(at, 0).sum(1)
 
     def draw(self, count: int, random: np.random.Generator) -> Any:
-        at = np.zeros(count, np.intp)
         luck = random.random((len(self._levels), count, 1)) * _JUST_UNDER_ONE
-        for level, shares in zip(reversed(self._levels), luck, strict=True):
+        sums = self._levels[-1].cumsum()
+        at = sums.searchsorted(luck[0, :, 0] * sums[-1], "right")
+        for level, shares in zip(self._levels[-2::-1], luck[1:], strict=True):
             sums = level.reshape(-1, _FAN_OUT).take(at, 0).cumsum(1)
             at = at * _FAN_OUT + (sums > shares * sums[:, -1:]).argmax(1)
         return at
@@ -75,6 +76,7 @@ class Starts:
         """Rows of open episodes that lack successors."""
         self._listed: Any = None
         self.count = 0
+        self.last_drawn: Any = np.zeros(0, np.intp)
         self.add(store.positions(store.start, store.end))
 
     def _judge(self, at: Any) -> tuple[Any, Any]:
@@ -124,7 +126,7 @@ class Starts:
     def draw(self, count: int, random: np.random.Generator) -> tuple[Any, Any]:
         """Positions, and the probability that each had."""
         if self._tree is not None and (total := self._tree.total):
-            at = self._tree.draw(count, random)
+            self.last_drawn = at = self._tree.draw(count, random)
             return at, self._tree.weights[at] / total
         return self._draw_evenly(count, random), np.full(count, 1 / self.count)
 

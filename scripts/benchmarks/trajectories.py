@@ -73,7 +73,7 @@ def memory(url: str, options: argparse.Namespace) -> None:
     print(f"\n{'':<10}{'steps':>10}{'MB in Redis':>13}{'MB in a learner':>17}{'s to join':>11}")
     for game in options.games:
         with clean_slate(url), rt.connect(url) as run, redis.from_url(url) as client:
-            steps = len(atari_buffer(run, game, options.steps, options.distinct))
+            steps = atari_buffer(run, game, options.steps, options.distinct).stats()["items"]
             in_redis = client.info("memory")["used_memory"]
             with child(learner, url) as process:
                 seconds, in_learner = answer(process)

@@ -85,7 +85,7 @@ def _atari_table() -> Any:
 
 @functools.cache
 def _reverb_atari(path: str) -> Iterator[Any]:
-    """An item is the 7 frames that its two stacks share, which is the least that Reverb can send."""
+    """An item is the 7 frames that its two stacks share: the least that Reverb can send."""
     import reverb
     import tensorflow as tf
 

@@ -435,3 +435,19 @@ def test_status_and_peek_show_the_buffer(server, run_name, join, background):
     assert (part["bytes"], part["structure"]["children"][0]) == (28, obs)
     background(buffer.sample, 1)
     eventually(lambda: "more in trajectory buffer replay, which has 3" in run.status()["diagnosis"])
+
+
+def test_frequencies_match_probabilities_in_a_buffer_with_a_deep_tree(join):
+    buffer = rt.TrajectoryBuffer(join(), "deep", sampler="prioritized", seed=0)
+    priorities = np.zeros(100_000)
+    priorities[[0, 31, 32, 1025, 70_000, 99_999]] = [1, 2, 3, 4, 5, 6]
+    buffer.writer().extend({"at": np.arange(100_000)}, priorities=priorities)
+    buffer.flush()
+    buffer.sync()
+    first = buffer.sample(64)
+    buffer.set_priorities(first.keys, np.where(first.data["at"][:, 0] == 70_000, 0, 7))
+    priorities[first.data["at"][:, 0]], priorities[70_000] = 7, 0
+    sample = buffer.sample(50_000)
+    drawn, expected = sample.data["at"][:, 0], priorities / priorities.sum()
+    assert np.allclose(sample.probabilities, expected[drawn]) and expected[drawn].all()
+    assert np.allclose(np.bincount(drawn, minlength=100_000) / 50_000, expected, atol=0.01)
