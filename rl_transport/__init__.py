@@ -2,7 +2,7 @@
 
 from rl_transport._archive import archive, load
 from rl_transport._codec import dumps, loads, register_type
-from rl_transport._collate import collate
+from rl_transport._collate import Packed, collate, pack
 from rl_transport._connect import connect
 from rl_transport._envs import EnvPool, Step, serve_env
 from rl_transport._episodes import RolloutPublisher, TrainerFetcher
@@ -40,6 +40,7 @@ __all__ = [
     "LeaseLost",
     "LocalServer",
     "Observer",
+    "Packed",
     "Queue",
     "ReplayBuffer",
     "RolloutPublisher",
@@ -61,6 +62,7 @@ __all__ = [
     "load",
     "loads",
     "local_server",
+    "pack",
     "register_type",
     "serve_env",
 ]

@@ -3,9 +3,10 @@
 import functools
 
 from rl_transport._arguments import byte_size, flag, integer, seconds
+from rl_transport._environment import given_or_from_environment, run_name
 from rl_transport._operations import operation
 from rl_transport._payload.service import Payloads
-from rl_transport._run.link import Link
+from rl_transport._run.link import Link, Options
 from rl_transport._run.run import Run
 from rl_transport._server.address import parse_address
 from rl_transport._server.durability import Durability
@@ -13,13 +14,13 @@ from rl_transport._server.names import checked_name
 from rl_transport._server.server import Server
 from rl_transport._text import log
 
-_FIRST_CONTACT_SECONDS = 3.0
+_CONNECT_SECONDS = 3.0
 
 
 @operation
 def connect(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     *,
     heartbeat_timeout: float = 30.0,
     reconnect_timeout: float = 60.0,
@@ -27,10 +28,17 @@ def connect(
     max_gpu_bytes: int | str = "4GiB",
     confirm_replicas: int = 0,
     confirm_disk: bool = False,
+    role: str | None = None,
+    connect_timeout: float = _CONNECT_SECONDS,
+    replacement_timeout: float | None = None,
 ) -> Run:
     """Join the run of that name, creating it if need be.
 
     Without `url`, the server is the one in $RL_TRANSPORT_URL, or else the one on local port 6379.
+    The first attempt to reach it goes on for `connect_timeout`. Without `run`, the name is that in
+    $RL_TRANSPORT_RUN, or else "default". `role` is this process's name in status and errors.
+    When all writers have failed, a reader waits `replacement_timeout` for a new one before it
+    raises `WorkerFailed`. The default is $RL_TRANSPORT_REPLACEMENT_TIMEOUT, or else 0.
     When this process has been silent for `heartbeat_timeout` it loses its leases and, unless it is
     known to be running, is taken for dead. Calls keep trying for `reconnect_timeout` when the
     server goes away, and then raise `Unavailable`.
@@ -39,7 +47,11 @@ def connect(
     A write counts as confirmed only once `confirm_replicas` replicas have it and, with
     `confirm_disk`, once it is in the append-only file of the server and of those replicas.
     """
-    name = checked_name("run", run)
+    name = checked_name("run", run_name(run))
+    role = None if role is None else checked_name("role", role)
+    connect_timeout = seconds("connect_timeout", connect_timeout)
+    waits = given_or_from_environment("replacement_timeout", replacement_timeout, float)
+    replacement_timeout = min(seconds("replacement_timeout", 0 if waits is None else waits), 1e8)
     heartbeat_timeout = min(seconds("heartbeat_timeout", heartbeat_timeout, 0.1), 1e8)
     flag("allow_pickle", allow_pickle)
     max_gpu_bytes = byte_size("max_gpu_bytes", max_gpu_bytes)
@@ -55,12 +67,18 @@ def connect(
         max_gpu_bytes=max_gpu_bytes,
         confirm_replicas=durability.replicas,
         confirm_disk=durability.disk,
+        role=role,
+        connect_timeout=connect_timeout,
+        replacement_timeout=replacement_timeout,
     )
     make_service = functools.partial(Payloads, max_gpu_bytes=max_gpu_bytes)
-    link = Link(server, name, heartbeat_timeout, allow_pickle, make_service, reconnect)
+    options = Options(heartbeat_timeout, allow_pickle, role, replacement_timeout)
+    link = Link(server, name, options, make_service, reconnect)
     try:
-        # A server that has never answered is more likely mistyped than restarting.
-        patience = min(server.reconnect_timeout, _FIRST_CONTACT_SECONDS)
+        # A server that has never answered is more likely mistyped than restarting, so by default
+        # this is short. A `reconnect_timeout` that is shorter still also holds here.
+        is_default = connect_timeout == _CONNECT_SECONDS
+        patience = min(server.reconnect_timeout, connect_timeout) if is_default else connect_timeout
         server.retrying(lambda timeout: None, patience=patience)
         durability.check(server.topology.info)
         link.member()

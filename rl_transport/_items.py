@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import TracebackType
+from types import MappingProxyType, TracebackType
 from typing import Any, TypeVar, overload
 
 from rl_transport._collate import stack
@@ -49,6 +49,10 @@ class Batch(Sequence[Item]):
 
     remaining: int | None = None
     """From a queue or a table: how many more were waiting for the same readers."""
+    tokens: Mapping[str, int] = MappingProxyType({})
+    """From a table: the summed lengths of each of the `token_columns`, without fillers."""
+    total_tokens: Mapping[str, int] = MappingProxyType({})
+    """The same over all ranks."""
 
     def __init__(
         self,

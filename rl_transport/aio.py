@@ -1,17 +1,15 @@
 """The same objects with awaited methods, usable from any number of event loops.
 
-Each call runs on a thread of its own. A cancelled read stops waiting and gives back what it had
-claimed; a cancelled write may have been stored. A handle opens in the background: an error in its
-arguments is raised by `await`, by `async with`, or by its first call.
+Calls share a few threads, and one that waits holds none. A cancelled read stops waiting and gives
+back what it had claimed; a cancelled write may have been stored. A handle opens in the background:
+an error in its arguments is raised by `await`, by `async with`, or by its first call.
 """
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import inspect
 import sys
-import threading
 import typing
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from typing import Any
@@ -31,11 +29,10 @@ from rl_transport import (
     Unavailable,
     WorkerFailed,
 )
-from rl_transport._codec import gpu
-from rl_transport._errors import Closed
+from rl_transport._awaiting.calls import awaited, in_background
+from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
 from rl_transport._queue.slots import Slot
 from rl_transport._run.block import Block
-from rl_transport._run.waiting import Cancellation, cancellation
 from rl_transport._trajectories.writer import TrajectoryWriter
 from rl_transport._weights.opened import OpenVersion
 
@@ -68,28 +65,10 @@ __all__ = [
     "wrap",
 ]
 
-_GIVING_BACK_SECONDS = 2.0
+# Loading a model takes seconds, so those calls must not use up the threads of the short ones.
+# Environments run the user's code and watch a connection of their own, so they share no thread.
+_COMMON, _FOR_WEIGHTS = Pool(8), Pool(4)
 _END = object()
-
-
-def _start(work: Callable[[], Any], cancel: Cancellation | None = None) -> Any:
-    """A future for `work`. Not from a pool, in which waiting reads could starve a write."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-    like_the_caller = gpu.like_this_thread()
-
-    def run() -> None:
-        cancellation.set(cancel)
-        try:
-            with like_the_caller:
-                result = work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
-
-    threading.Thread(target=run, name="rl_transport-aio", daemon=True).start()
-    return future
 
 
 def _give_back(result: Any) -> None:
@@ -97,26 +76,6 @@ def _give_back(result: Any) -> None:
         result.close()
     elif isinstance(result, rt.Batch):
         result.put_back()
-
-
-async def _on_thread(
-    work: Callable[[], Any], give_back: Callable[[Any], object] = _give_back
-) -> Any:
-    cancel = Cancellation(asyncio.current_task())
-    future = _start(work, cancel)
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        cancel.request()
-
-        def clean_up() -> None:
-            if future.exception() is None:
-                with contextlib.suppress(rt.TransportError, Closed):  # its lease ends anyway
-                    cancel.undo()
-                    give_back(future.result())
-
-        await asyncio.wait([asyncio.wrap_future(_start(clean_up))], timeout=_GIVING_BACK_SECONDS)
-        raise
 
 
 def unwrap(value: Any) -> Any:
@@ -129,6 +88,8 @@ def _apply(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) ->
 
 
 def _wrapped(result: Any) -> Any:
+    if result is None or type(result) is int:
+        return result
     for wrapper in _Wrapper.__subclasses__():
         if isinstance(result, Block if wrapper is _Block else wrapper._wraps):
             instance = object.__new__(wrapper)
@@ -174,8 +135,9 @@ class _Entering(Coroutine[Any, Any, Any]):
 class _Iteration:
     """After a cancelled step it starts over, with what is still unacknowledged."""
 
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
-        self._start = start
+    def __init__(self, owner: "_Wrapper", start: Callable[[], Iterator[Any]], timeout: Any) -> None:
+        self._owner, self._start, self._timeout = owner, start, timeout
+        self._submit = owner._submit
         self._running: list[Any] = []
 
     def __aiter__(self) -> "_Iteration":
@@ -183,6 +145,7 @@ class _Iteration:
 
     async def __anext__(self) -> Any:
         running = self._running
+        await self._owner
 
         def step() -> Any:
             running[:] = running or [self._start()]
@@ -193,8 +156,8 @@ class _Iteration:
             running.pop().close()
 
         try:
-            result = await _on_thread(step, give_back)
-        except asyncio.CancelledError:
+            result = await awaited(self._submit, step, give_back, self._timeout)
+        except (asyncio.CancelledError, Unavailable):
             self._running = []
             raise
         if result is _END:
@@ -203,11 +166,11 @@ class _Iteration:
 
     async def aclose(self) -> None:
         if self._running:
-            await _on_thread(self._running.pop().close)
+            await awaited(self._submit, self._running.pop().close, _give_back)
 
     def __del__(self) -> None:
         if self._running and not sys.is_finalizing():  # closing may talk to the server
-            _start(self._running.pop().close)
+            in_background(self._submit, self._running.pop().close)
 
 
 def _awaited(name: str, method: Any) -> Any:
@@ -217,10 +180,13 @@ def _awaited(name: str, method: Any) -> Any:
         return lambda: _apply(getattr(self._opened.result(), name), arguments, keywords)
 
     async def call(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
-        return _wrapped(await _on_thread(bound(self, arguments, keywords)))
+        if not self._opened.done():
+            await self
+        work, timeout = bound(self, arguments, keywords), keywords.get("timeout")
+        return _wrapped(await awaited(self._submit, work, _give_back, timeout))
 
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
-        return _Iteration(bound(self, arguments, keywords))
+        return _Iteration(self, bound(self, arguments, keywords), keywords.get("timeout"))
 
     def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
         return _Entering(call(self, *arguments, **keywords))
@@ -234,16 +200,20 @@ def _awaited(name: str, method: Any) -> Any:
 class _Wrapper:
     _opened: "concurrent.futures.Future[Any]"
     _wraps: Any
+    _submit: Any
 
-    def __init_subclass__(cls, wraps: Any = None, plain: Sequence[str] = ()) -> None:
+    def __init_subclass__(
+        cls, wraps: Any = None, plain: Sequence[str] = (), submit: Submit = _COMMON.submit
+    ) -> None:
         """Takes over the public methods of `wraps`, apart from those that never block."""
         cls._wraps, cls.__doc__ = wraps, wraps.__doc__
+        cls._submit = staticmethod(submit)
         for name, method in inspect.getmembers(wraps, inspect.isfunction):
             if not name.startswith("_") and name not in plain:
                 setattr(cls, name, _awaited(name, method))
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._opened = _start(lambda: _apply(self._wraps, arguments, keywords))
+        self._opened = in_background(self._submit, lambda: _apply(self._wraps, arguments, keywords))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not (self._opened.done() or hasattr(self._wraps, name)):
@@ -262,7 +232,7 @@ class _Wrapper:
         return self
 
     async def __aexit__(self, *outcome: Any) -> None:
-        await _on_thread(lambda: self._opened.result().__exit__(*outcome))
+        await awaited(self._submit, lambda: self._opened.result().__exit__(*outcome), _give_back)
 
     def __repr__(self) -> str:
         is_open = self._opened.done() and not self._opened.exception()
@@ -290,7 +260,7 @@ class TrainerFetcher(_Wrapper, wraps=rt.TrainerFetcher):
     pass
 
 
-class Weights(_Wrapper, wraps=rt.Weights):
+class Weights(_Wrapper, wraps=rt.Weights, submit=_FOR_WEIGHTS.submit):
     pass
 
 
@@ -314,11 +284,11 @@ class _TrajectoryWriter(_Wrapper, wraps=TrajectoryWriter):
     pass
 
 
-class EnvPool(_Wrapper, wraps=rt.EnvPool):
+class EnvPool(_Wrapper, wraps=rt.EnvPool, submit=on_a_thread_of_its_own):
     pass
 
 
-class _OpenVersion(_Wrapper, wraps=OpenVersion):
+class _OpenVersion(_Wrapper, wraps=OpenVersion, submit=_FOR_WEIGHTS.submit):
     pass
 
 
@@ -326,12 +296,13 @@ class _Block(_Wrapper, wraps=Slot):
     pass
 
 
-def _awaited_function(function: Any, give_back: Any = _give_back) -> Callable[..., Any]:
+def _awaited_function(function: Any, submit: Submit, give_back: Any) -> Callable[..., Any]:
     async def call(arguments: Any, keywords: Any) -> Any:
-        return _wrapped(await _on_thread(lambda: _apply(function, arguments, keywords), give_back))
+        work = functools.partial(_apply, function, arguments, keywords)
+        return _wrapped(await awaited(submit, work, give_back))
 
     return functools.wraps(function)(lambda *given, **named: _Entering(call(given, named)))
 
 
-connect = _awaited_function(rt.connect, rt.Run.close)
-serve_env = _awaited_function(rt.serve_env)
+connect = _awaited_function(rt.connect, _COMMON.submit, rt.Run.close)
+serve_env = _awaited_function(rt.serve_env, on_a_thread_of_its_own, _give_back)

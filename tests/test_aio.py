@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import inspect
 import pickle
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport import aio
+from rl_transport._awaiting import calls as awaiting
 from rl_transport._episodes.scripts import AGREE
 from rl_transport._queue.scripts import LEASES
 from tests.proxy import Proxy, calls
@@ -48,7 +50,9 @@ def run_on_a_loop(main):
 
 
 def calls_in_progress():
-    return sum(thread.name == "rl_transport-aio" for thread in threading.enumerate())
+    """Those that are queued, running or parked."""
+    calls = [each for each in gc.get_objects() if type(each) is awaiting.Call]
+    return sum(bool(call._steps or call.runner) for call in calls)
 
 
 async def cancel(task, gate=None):
@@ -77,7 +81,7 @@ def test_every_method_is_there_and_awaited(name):
             twin = getattr(getattr(aio, name), method)
             assert inspect.signature(twin) == inspect.signature(function)
             is_iterated = typing.get_origin(function.__annotations__["return"]) is Iterator
-            is_entered = method in ("reserve", "producer")
+            is_entered = method in ("reserve", "producer", "writer", "open")
             assert inspect.iscoroutinefunction(twin) or is_iterated or is_entered, method
 
 
@@ -258,7 +262,7 @@ def test_a_cancelled_read_loses_nothing(proxy, join, phase, options, iterating):
 def test_a_rank_that_reads_on_before_its_cancelled_read_has_ended_skips_no_step(
     proxy, join, monkeypatch, kind, phase
 ):
-    monkeypatch.setattr(aio, "_GIVING_BACK_SECONDS", 0)
+    monkeypatch.setattr(awaiting, "_GIVING_BACK_SECONDS", 0)
     values = [bytes([number]) * 100_000 for number in range(8)]
     rt.Queue(join(), "q").put_many(values)
     with rt.RolloutPublisher(join(), 0, 1) as publisher:

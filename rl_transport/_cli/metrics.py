@@ -12,7 +12,9 @@ from rl_transport._cli import looking
 from rl_transport._cli.common import url_option
 from rl_transport._cli.looking import plain
 
-_COUNTERS = re.compile(r"produced|consumed|sampled|dropped|via|\w+_wait_seconds")
+_COUNTERS = re.compile(
+    r"produced|consumed|sampled|redone|late|lease_timeouts|dropped|via|\w+_wait_seconds"
+)
 _SPLIT = {"dropped": "reason", "via": "carrier"}
 _HELP = {
     "up": "Whether the server has answered.",
@@ -21,6 +23,8 @@ _HELP = {
     "worker_busy_seconds": "Time since a living worker began its present episode.",
     "worker_episode_seconds": "How long a living worker's episodes take, as a moving average.",
     "worker_weights_lag": "Versions by which a living worker's weights are behind.",
+    "readers": "Living handles that have taken for a stage.",
+    "oldest_lease_seconds": "For how long a stage's oldest lease has been held, and by whom.",
     "dropped": "Items dropped, by reason.",
     "via": "Values written, by carrier.",
 }
@@ -45,6 +49,12 @@ def _samples(status: dict[str, Any]) -> Iterator[_Sample]:
                 name, labels[_SPLIT[stem]] = stem, word
             if key != "dropped":  # the sum over its reasons
                 yield name, labels, value
+        for name, stage in entry.get("stages", {}).items():
+            labels = {**run, "kind": entry["kind"], "name": entry["name"], "stage": name}
+            yield "readers", labels, stage["readers"]
+            if lease := stage["oldest_lease"]:
+                holder = {key: str(lease[key] or "") for key in ("role", "host", "pid")}
+                yield "oldest_lease_seconds", {**labels, **holder}, lease["seconds"]
     for worker in status["workers"]:
         if worker["state"] == "alive":
             labels = {**run, "name": worker["episodes"], "agent": worker["agent"]}

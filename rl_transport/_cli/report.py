@@ -97,12 +97,24 @@ def _part_rows(entry: Data) -> Iterator[Row]:
     parts = [key.removeprefix("waiting:") for key in stats if key.startswith("waiting:")]
     for part in sorted(parts) if parts != ["default"] else ():
         others = [(word, stats.get(f"{word}:{part}")) for word in ("unready", "leased")]
+        notes = [f"{count} {word}" for word, count in others if count]
+        stage = entry.get("stages", {}).get(part, {})
+        if lease := stage.get("oldest_lease"):
+            notes.insert(0, f"held by {_holder(lease)} for {duration(lease['seconds'])}")
+        if stage.get("readers") == 0:
+            notes.insert(0, "no reader")
         yield {
             "OBJECT": f"  {shown(part)}",
             "KIND": "stage" if entry["kind"] == "table" else "group",
             "DEPTH": f"{stats[f'waiting:{part}']:,}",
-            "NOTE": ", ".join(f"{count} {word}" for word, count in others if count),
+            "NOTE": ", ".join(notes),
         }
+
+
+def _holder(lease: Data) -> str:
+    if lease["pid"] is None:
+        return "an absent reader"
+    return f"{shown(lease['role']) + ' ' if lease['role'] else ''}{lease['pid']}@{lease['host']}"
 
 
 def _version_row(version: Data) -> Row:
@@ -141,6 +153,7 @@ def member_lines(status: Data, width: int | None = None, worst_first: bool = Fal
     for member in living + ended[-_MOST_ENDED:]:
         its = roles[member["id"]]
         title = "trainer" if "trainer" in its else ", ".join(its).replace(", on ", ", ")
+        title = shown(member["role"]) if member["role"] else title
         note = "" if member["condition"] == "alive" else member["condition"]
         rows.append(
             {"MEMBER": title or "-", "STATE": _state(member), "NOTE": note, **_process(member)}
@@ -185,10 +198,12 @@ def _worker_row(worker: Data, member: Data | None, several: bool) -> Row:
 
 def traceback_lines(status: Data) -> list[Text]:
     """The last three different tracebacks."""
-    errors = {m["error"]: f"process {m['pid']}" for m in status["members"] if m["error"]}
+    errors = {
+        m["error"]: m["role"] or f"process {m['pid']}" for m in status["members"] if m["error"]
+    }
     errors |= {w["error"]: f"worker {w['worker']}" for w in status["workers"] if w["error"]}
     lines = []
     for error, who in list(errors.items())[-3:]:
-        lines += [Text(), Text(f"In {who}:", style="bold")]
+        lines += [Text(), Text(plain(f"In {who}:"), style="bold")]
         lines += [Text(f"  {line}") for line in printable(error).splitlines()]
     return lines

@@ -32,14 +32,12 @@ def collate(
     if the rows disagree, or are those in `keys`. Single numbers are stacked and have length 1.
     Other fields, such as text or what only some rows have, come as a list, with None for lengths.
     """
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise TypeError(f"values must be a list of rows, not {type(values).__name__}")
-    rows = [item.value for item in values] if hasattr(values, "put_back") else list(values)
+    rows = rows_of(values)
     multiple_of, axis = integer("multiple_of", multiple_of, 1), integer("axis", axis, -64, 63)
     if rows:
         pad_value = _checked_pad_value(pad_value, rows, ())
     if keys is not None:
-        rows = _selected(rows, keys)
+        rows = selected(rows, keys)
     lengths: dict[Path, Any] = {}
 
     def join(leaves: Sequence[Any], path: Path) -> Any:
@@ -57,7 +55,14 @@ def collate(
     return zip_leaves(rows, join), zip_leaves(rows, lambda _, path: lengths[path])
 
 
-def _selected(rows: list[Any], keys: Iterable[Any]) -> list[Any]:
+def rows_of(values: Iterable[Any]) -> list[Any]:
+    """A list of rows, also from a batch."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"values must be a list of rows, not {type(values).__name__}")
+    return [item.value for item in values] if hasattr(values, "put_back") else list(values)
+
+
+def selected(rows: list[Any], keys: Iterable[Any]) -> list[Any]:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise TypeError(f"keys must be a list, not {type(keys).__name__}")
     keys = list(keys)

@@ -61,6 +61,9 @@ class Source(Protocol):
     ) -> tuple[list[Item], Rejects]:
         """The items of a lease, from what the object has delivered for each of its pages."""
 
+    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        """Act on the lease's notes."""
+
     def refusal(self, order: Order, reply: Reply) -> Exception | None:
         """The error for a status that only this kind of object has."""
 
@@ -101,6 +104,8 @@ class Consumer:
         signal = self._connection.signal("data", f"data:{order.group}", counter="reader_wait_us")
         describe = functools.partial(self._describe_wait, order)
 
+        line = order.most, order.least, *order.options
+
         def ask(give_up: bool) -> Reply:
             action = functools.partial(self._ask, order, team, give_up)
             return self._connection.with_seat(action, order.wait.deadline)
@@ -110,7 +115,7 @@ class Consumer:
                 # The other ranks go on with their shares, so this one must get its own next time.
                 on_interrupt(team, functools.partial(team.go_back_to, team.step))
             while True:
-                reply, timeout = outcome_of(ask, team, order.wait, signal, describe)
+                reply, timeout = outcome_of(ask, team, order.wait, signal, describe, line)
                 if reply.status != b"ok":
                     refusal = self._refusal(order, reply, timeout)
                     if team is not None:
@@ -120,8 +125,10 @@ class Consumer:
                 lease = Lease(reply.number, reply.holder, order.group)
                 lease.borrowed, lease.widest = bool(reply.is_borrowed), reply.widest
                 lease.pages = reply.pages
+                lease.common_note, lease.own_note = reply.common_note, reply.own_note
                 if (batch := self._read_lease(order, team, lease, reply.details)) is not None:
                     batch.remaining = reply.remaining
+                    self._source.annotate(order, lease, batch)
                     stop_if_cancelled(batch.put_back)  # before the next read gets its turn
                     return batch
 
@@ -268,7 +275,8 @@ class Consumer:
 def lease_lost(connection: Connection) -> LeaseLost:
     return LeaseLost(
         f"this batch of {connection.title} is no longer held: its reader was taken for dead or "
-        f"replaced, or its {connection.type.noun} were cleared or given to another"
+        f"replaced, {'its lease_timeout ran out, ' * ('lease_timeout' in connection.type.settings)}"
+        f"or its {connection.type.noun} were cleared or given to another"
     )
 
 

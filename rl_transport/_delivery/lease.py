@@ -7,6 +7,7 @@ from typing import Any
 from rl_transport._interrupts import WithTarget, forget_watch
 from rl_transport._items import Batch, Item
 from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.waiting import note_lock
 
 NO_LEASE = b"-"
 
@@ -21,6 +22,9 @@ class Lease:
     widest: int = 0
     """The size of the largest rank's share."""
     pages: int = 1
+    common_note: bytes = b"-"
+    own_note: bytes = b"-"
+    """What the object's choose.lua has said about the whole step, and about this rank's share."""
     outcome: bytes | None = None
     """Once this reader has tried to end it: "ok", or "lost" if it no longer held it."""
     on_end: Callable[[], None] = lambda: None
@@ -74,4 +78,5 @@ def is_from(batch: object, title: str) -> bool:
 
 def end_with(batch: Any, action: Callable[[Lease], object]) -> bool:
     """End a batch by another action than its own. False if it has already ended."""
+    note_lock(batch._lock.locked)
     return bool(batch._end_once(lambda: action(batch._lease)))

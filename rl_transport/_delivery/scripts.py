@@ -23,8 +23,8 @@ class LeaseScripts:
         self.take = scripts.once(
             "take",
             "group #most #least ticket #copies opened #give_up",
-            "ok: number #is_borrowed #widest #remaining #pages | finished: #remainder | "
-            f"{TEAM_REPLIES} | {refusals}",
+            "ok: number #is_borrowed #widest #remaining common_note own_note #pages | "
+            f"finished: #remainder | {TEAM_REPLIES} | {refusals}",
             details="delivery.taking.take_details",
         )
         self.end_lease = scripts.job("end_lease", "number holder action group", "ok: #refused")

@@ -1,7 +1,7 @@
 """One process's place among readers that go through the same steps."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from rl_transport._arguments import integer
@@ -102,6 +102,7 @@ def outcome_of(
     wait: Wait,
     signal: Signal,
     describe: Callable[[str], str],
+    line: Hashable = None,
 ) -> tuple[Reply, TransportError | None]:
     """Ask until the answer is not to wait. A team times out together, or not at all.
 
@@ -117,7 +118,7 @@ def outcome_of(
                 return reply
 
     try:
-        for _ in wait.rounds(signal, describe):
+        for _ in wait.rounds(signal, describe, line):
             if (reply := attempt(False)).status != b"waiting":
                 break
     except Timeout as timeout:

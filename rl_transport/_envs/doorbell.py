@@ -13,7 +13,7 @@ import time
 from rl_transport._errors import TransportError
 from rl_transport._interrupts import ignoring, is_interrupt, when_collected
 from rl_transport._run.link import Link
-from rl_transport._run.waiting import Signal, Turn
+from rl_transport._run.waiting import Signal, Turn, Waiter
 from rl_transport._server.listener import Hearing
 from rl_transport._server.wire import Wire, pack
 
@@ -94,7 +94,8 @@ class Doorbell(Signal):
             self._hang_up_after(error)
         return messages
 
-    def wait(self, seen: int, timeout: float) -> None:
+    def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
+        """It polls a connection, so it always keeps its thread."""
         self.subscribe()
         started, stops = time.monotonic(), self._poller_has_stopped.rings
         turn = Turn(self._poller, self._poller_has_stopped)

@@ -102,7 +102,7 @@ class RolloutPublisher(Handle):
         else:
             entry.extras, wait = (padded(number), origin, length), Wait(timeout)
             if confirm:
-                self._writer.write([entry], wait)
+                self._writer.write([entry], wait, may_join=True)
             else:
                 self._writer.write_later(entry, timeout)
         if claim := self._claims.here.get(entry.key):

@@ -43,7 +43,7 @@ class Backlog:
         entry.author = caller()
         if self._try_add(entry, send):
             return
-        for _ in Wait(timeout).rounds(self._progress, self._describe):
+        for _ in Wait(timeout).rounds(self._progress, self._describe, line=()):
             if self._try_add(entry, send):
                 return
 

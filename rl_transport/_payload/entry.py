@@ -21,7 +21,7 @@ class Entry:
     extras: tuple[bytes, ...] = ()
     """What the object's write script needs to know besides."""
     key: Any = None
-    result: int = 0
+    result: Any = 0
     """What the write script has said about it."""
     staged: Location | None = None
     is_packed: bool = False

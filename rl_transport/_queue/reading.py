@@ -6,7 +6,7 @@ from rl_transport._delivery.consumer import Order, Rejects
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
 from rl_transport._errors import CodecError, Gone, TransportError, Unplaced
-from rl_transport._items import Item
+from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Reader, is_readers_fault, unreadable
 from rl_transport._queue import scripts
 from rl_transport._run.connection import Connection
@@ -23,7 +23,7 @@ class QueueSource:
         self._connection = connection
         self._reader = reader
         self._limits = limits
-        self._has_decoded = False
+        self._has_decoded = self._has_warned_of_lag = False
 
     def unpack(
         self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
@@ -69,6 +69,17 @@ class QueueSource:
         if is_readers_fault(fault):
             return "undecodable"
         return "dropped_dead_lettered" if is_letter else "dropped_lost"
+
+    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        if lease.common_note != b"-" and not self._has_warned_of_lag:
+            self._has_warned_of_lag = True
+            late, max_lag = lease.common_note.decode().split(":")
+            log.warning(
+                "%s has handed out %s items at version %s that are older than max_lag=%s allows. "
+                "Pacing counts on the trainer to take per_version items at every version; "
+                "min_version drops late ones. From now on they are only counted, as 'late'",
+                *(self._connection.title, late, order.options[0], max_lag),
+            )
 
     def refusal(self, order: Order, reply: Reply) -> Exception | None:
         if reply.status != b"overdrawn":

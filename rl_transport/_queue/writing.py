@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
-import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,8 +51,11 @@ def entry_of(frame: Frame, labels: Labels, key: int, reservation: bytes = b"") -
 
 
 def _note_pushed_out(reply: Reply, taken: list[Entry]) -> None:
-    if taken:
-        taken[-1].result = reply.pushed_out
+    """The server counts them for the whole commit, whose entries may be different calls'."""
+    if taken and (left := reply.pushed_out):
+        for entry in reversed(taken):
+            entry.result, left = min(1, left), max(0, left - 1)
+        taken[-1].result += left
 
 
 def queue_destination(limits: Limits) -> Destination:
@@ -79,7 +80,7 @@ class Producer:
         return 0
 
     def put_now(self, entries: list[Entry], wait: Wait) -> int:
-        self._writer.write(entries, wait, lists_unconfirmed=True)
+        self._writer.write(entries, wait, lists_unconfirmed=True, may_join=True)
         return sum([entry.result for entry in entries])
 
     def reserve(self, version: int | Callable[[], int | None] | None, wait: Wait) -> Slot:
@@ -108,7 +109,8 @@ class Producer:
             )
 
         signal = self._connection.signal("pace", "room", counter="pace_wait_us")
-        for _ in wait.rounds(signal, describe):
+        line = (getattr(version, "__code__", None) or getattr(version, "__name__", id(version)),)
+        for _ in wait.rounds(signal, describe, line if callable(version) else (version,)):
             label = version_label(version() if callable(version) else version)
             reservation, reply = self._connection.with_seat(ask, wait.deadline)
             if reply.status == b"ok":
@@ -137,7 +139,9 @@ class Producer:
         """Tell the server how many blocks are open. With `error`, the one just left has failed."""
         note = ending(error)["message"]
         if isinstance(note, bytes):
-            note = f"process {os.getpid()} on {socket.gethostname()} (failed)\n".encode() + note
+            note = (
+                f"{self._connection.link.process_name} (failed)\n".encode(errors="replace") + note
+            )
         with self._counts.here.producing.take():
             inside = len(self._counts.here.producers)
             status: bytes = self._connection.call(

@@ -242,5 +242,5 @@ class ReplayBuffer(Handle):
         self._connection.call(scripts.FINISH)
 
     def _add_now(self, entries: list[Entry], wait: Wait) -> list[int]:
-        self._writer.write(entries, wait, lists_unconfirmed=True)
+        self._writer.write(entries, wait, lists_unconfirmed=True, may_join=True)
         return [entry.result for entry in entries]

@@ -123,7 +123,8 @@ class Sampler:
                 opened=seat.fields["opened"],
             )
 
-        for _ in wait.rounds(signal, functools.partial(self._describe_wait, size, wait)):
+        describe = functools.partial(self._describe_wait, size, wait)
+        for _ in wait.rounds(signal, describe, line=(size, least)):
             seen = signal.rings
             if (reply := self._connection.with_seat(ask, wait.deadline)).status != b"waiting":
                 break

@@ -10,6 +10,7 @@ _Data: TypeAlias = dict[str, Any]
 
 _MOST_WAITS = 2
 _MOST_ERROR = 160
+_LONG_LEASE_SECONDS = 30.0
 _TROUBLES = ACTIVITIES[: ACTIVITIES.index("slow") + 1]
 _NOUNS = {
     "replay": "replay buffer",
@@ -29,6 +30,7 @@ def diagnose(status: _Data) -> str:
     ]
     clauses = [
         *list(dict.fromkeys(waits))[:_MOST_WAITS],
+        *(clause for entry in status["objects"] for clause in _held_up(entry)),
         *_troubles(status, mentioned),
         *_lag(status),
     ]
@@ -143,6 +145,31 @@ def _reads(status: _Data, entry: _Data) -> Iterator[str]:
         yield f"{title} has no server" + "".join(f" ({e})" for e in _last_ending(status))
 
 
+def _held_up(entry: _Data) -> Iterator[str]:
+    """The stages of a table that have rows and no reader, and its oldest lease if that is old."""
+    stages, stats = entry.get("stages", {}), entry["stats"]
+    for name, stage in stages.items():
+        if not stage["readers"] and (rows := stats.get(f"waiting:{name}")):
+            waiting = _some(rows, "row")
+            yield f"stage {shown(name)} of {_title(entry)} has no reader for its {waiting}"
+    leases = [
+        (name, stage["oldest_lease"]) for name, stage in stages.items() if stage["oldest_lease"]
+    ]
+    name, lease = max(leases, key=lambda each: each[1]["seconds"], default=("", None))
+    if lease and (lease["seconds"] > _LONG_LEASE_SECONDS or entry["waits"]):
+        yield (
+            f"{process_name(lease)} has held row {lease['first_row']} for stage {shown(name)} for "
+            f"{duration(lease['seconds'])}"
+        )
+
+
+def process_name(member: _Data) -> str:
+    if member["pid"] is None:
+        return "a reader that is not connected"
+    process = f"process {member['pid']} on {shown(member['host'])}"
+    return f"{shown(member['role'])} ({process})" if member["role"] else process
+
+
 def _troubles(status: _Data, mentioned: list[_Data]) -> Iterator[str]:
     """One worker for each kind of trouble."""
     ended = {
@@ -183,7 +210,7 @@ def _last_ending(status: _Data) -> Iterator[str]:
     last = min(gone, key=lambda each: each["silent_for"], default=None)
     if last is not None and last["state"] != "closed":
         verb = {"failed": "", "dead": "is ", "alive": "has had "}[last["state"]]
-        yield f"process {last['pid']} on {shown(last['host'])} {verb}{_condition(last)}"
+        yield f"{process_name(last)} {verb}{_condition(last)}"
 
 
 def _stored_items(status: _Data) -> Iterator[str]:

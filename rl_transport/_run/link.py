@@ -19,7 +19,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rl_transport import _fork, _operations
 from rl_transport._errors import (
@@ -83,21 +83,26 @@ def closing_wait(error: BaseException | None, timeout: float | None = None) -> W
     return Wait(timeout) if ending(error)["state"] == "closed" else FailingWait(_FAILING_SECONDS)
 
 
+class Options(NamedTuple):
+    heartbeat_timeout: float
+    allow_pickle: bool
+    role: str | None
+    replacement_timeout: float
+
+
 class Link:
     def __init__(
         self,
         server: Server,
         name: str,
-        heartbeat_timeout: float,
-        allow_pickle: bool,
+        options: Options,
         make_service: Callable[["Link", Member], Service],
         reconnect: Callable[[], object],
     ) -> None:
         self.server = server
         self.name = name
         self.keys = names.RunKeys(name)
-        self.heartbeat_timeout = heartbeat_timeout
-        self.allow_pickle = allow_pickle
+        self.heartbeat_timeout, self.allow_pickle, self.role, self.replacement_timeout = options
         self.reconnect = reconnect
         """Joins the same run as a new member. It can be pickled."""
         self._make_service = make_service
@@ -130,6 +135,12 @@ class Link:
         self._finalizer: multiprocessing.util.Finalize | None = None
         self._tasks: deque[Callable[[], object]] = deque()
         self._threads: dict[str, threading.Thread] = {}
+
+    @property
+    def process_name(self) -> str:
+        """As writers.lua names a process."""
+        process = f"process {os.getpid()} on {socket.gethostname()}"
+        return f"{self.role}, {process}" if self.role else process
 
     def member(self, deadline: float = math.inf) -> Member:
         return self.current or self._join(None, deadline)
@@ -210,6 +221,8 @@ class Link:
             uptime=max(0, uptime - 1) * 10**6,
             host=socket.gethostname(),
             pid=os.getpid(),
+            role=self.role and names.escape(self.role),
+            replacement_timeout=round(self.replacement_timeout * 1e6),
             process_age=round((time.monotonic() - _fork.born) * 1e6),
             watches=self._presence is not None and self._presence.is_held,
         )

@@ -145,6 +145,7 @@ class Member:
             return reply
         if parts[0] in (b"fenced", b"forgotten", b"rolled_back"):
             raise Fenced(parts[0])
+        self.confirmed += script.is_counted and parts[0] == b"ok"
         return script.replies.read(parts)
 
     def _follow_up(self, requests: int, scope: str, deadline: float) -> None:

@@ -17,6 +17,8 @@ class Call(Script):
     """A script, and whether it needs a lane because it must not run twice."""
 
     needs_lane = grows = takes_long_input = False
+    is_counted = False
+    """Whether it adds to the member's count of calls, by which a rollback is noticed."""
 
 
 class Scripts:
@@ -105,7 +107,7 @@ _run = Scripts("run")
 JOIN = _run.unguarded(
     "join",
     "known_epoch new_epoch format replaces #joined #confirmed #timeout #uptime host pid "
-    "#process_age #watches",
+    "#process_age #watches role replacement_timeout",
     "ok: epoch #joined is_rolled_back | format: format",
 )
 UPGRADE = _run.unguarded("upgrade", "#since", "more: since | in_use: pid host")

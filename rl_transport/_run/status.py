@@ -69,7 +69,7 @@ def _stats(flat: list[bytes]) -> dict[str, Any]:
 def _handle(
     now: int, seat: bytes, fields: dict[str, str], seen: bytes | None, timeout: bytes | None
 ) -> dict[str, Any]:
-    handle = {
+    handle: dict[str, Any] = {
         "member": member_of(seat.decode()),
         "role": fields["role"],
         "state": "alive" if fields["state"] == "open" else fields["state"],
@@ -79,6 +79,8 @@ def _handle(
     }
     handle.update((name, int(fields[name])) for name in _SEAT_NUMBERS if fields.get(name))
     handle.update((name, unescape(fields[name])) for name in _SEAT_NAMES if fields.get(name))
+    if handle["role"] == "table":
+        handle["stages"] = sorted(unescape(name[6:]) for name in fields if name[:6] == "takes ")
     if handle["role"] == "publisher":
         handle["busy_for"] = max(0, now - int(fields.get("began") or fields["opened"])) / 1e6
         handle["episode_seconds"] = int(fields["usual"]) / 1e6 if "usual" in fields else None
@@ -119,6 +121,7 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
             "id": identifier.decode(),
             "host": fields["host"],
             "pid": int(fields["pid"]),
+            "role": unescape(fields["role"]) if fields.get("role") else None,
             "state": fields["state"],
             "error": fields.get("error") or None,
             "silent_for": max(0, page.now - int(fields["seen"])) / 1e6,
@@ -136,6 +139,8 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
             contents = entry.pop("contents")
             if kind == "weights":
                 entry["versions"] = _versions(contents, found.handles, members)
+            elif kind == "table":
+                entry["stages"] = _stages(contents, found, members)
     for entry in objects:
         for handle in entry["handles"]:
             if entry["kind"] == "weights" and "version" in handle and handle["member"] in members:
@@ -184,6 +189,25 @@ def _versions(
             }
         )
     return versions
+
+
+def _stages(contents: list[Any], found: Inspection, members: dict[str, Any]) -> dict[str, Any]:
+    """How many handles read each stage of a table, and who holds its oldest lease."""
+    living = [handle for handle in found.handles if handle["state"] == "alive"]
+    stages: dict[str, Any] = {
+        stage: {"readers": sum(stage in each["stages"] for each in living), "oldest_lease": None}
+        for stage in map(unescape, found.settings.get("stages", ()))
+    }
+    for stage, age, seat, rows, first in contents:
+        holder = members.get(member_of(seat.decode()), {})
+        stages[unescape(stage)]["oldest_lease"] = {
+            "seconds": int(age) / 1e6,
+            "rows": int(rows),
+            "first_row": int(first),
+            "member": holder.get("id"),
+            **{field: holder.get(field) for field in ("role", "pid", "host")},
+        }
+    return stages
 
 
 def _order_of_members(fields: dict[str, str]) -> tuple[bool, int]:

@@ -6,10 +6,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from rl_transport import _operations
 from rl_transport._arguments import seconds
@@ -25,6 +25,13 @@ GRACE_SECONDS = 2.0
 """How long a call lets others use the server first, even if its own timeout is shorter."""
 
 
+class Waiter(Protocol):
+    """What a wait sleeps on. A `SimpleQueue` is one."""
+
+    def put(self, item: None, /) -> None: ...
+    def get(self, *, timeout: float) -> None: ...
+
+
 class Signal:
     """Rings when one of some channels does. It subscribes when it is first waited on."""
 
@@ -35,7 +42,7 @@ class Signal:
         self._channels = channels
         self._subscribed = False
         self._counter = itertools.count(1)
-        self._waiters: set[SimpleQueue[None]] = set()
+        self._waiters: set[Waiter] = set()
 
     def ring(self) -> None:
         self.rings = next(self._counter)
@@ -47,11 +54,11 @@ class Signal:
             self._listener.add(self._channels, self.ring)
         self._subscribed = True
 
-    def wait(self, seen: int, timeout: float) -> None:
+    def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
         """Return as soon as it has rung since `rings` was `seen`."""
         self.subscribe()
         started = time.monotonic()
-        waiter: SimpleQueue[None] = SimpleQueue()
+        waiter = waiter or SimpleQueue()
         try:
             self._waiters.add(waiter)
             if self.rings == seen:
@@ -76,11 +83,21 @@ class Cancelled(BaseException):
 class Cancellation:
     """Lets one thread end the waits of another."""
 
+    is_awaited = False
+
     def __init__(self, task: Any = None) -> None:
         self.task = task
         self.requested = False
         self.signal: Signal | None = None
         self.undo: Callable[[], object] = lambda: None
+        self.holds: list[Callable[[], bool]] = []
+        """For an awaited call: whether it still holds each of the locks that it has taken."""
+
+    def wait(self, signal: Signal, seen: int, deadline: float, line: Hashable) -> None:
+        signal.wait(seen, max(0, min(POLL_SECONDS, deadline - time.monotonic())))
+
+    def is_first_in_line(self) -> bool:
+        return True
 
     def request(self) -> None:
         self.requested = True
@@ -106,6 +123,15 @@ def stop_if_cancelled(undo: Callable[[], object]) -> None:
         raise Cancelled
 
 
+def note_lock(is_held: Callable[[], bool]) -> None:
+    """An awaited call must keep its thread while it holds a lock that blocks other threads.
+
+    Otherwise the next call on that thread could wait for the lock, and neither could go on.
+    """
+    if (cancel := cancellation.get()) is not None and cancel.is_awaited:
+        cancel.holds = [*(held for held in cancel.holds if held()), is_held]
+
+
 def caller() -> Any:
     """The thread that is calling or, for an awaited call, its task."""
     cancel = cancellation.get()
@@ -125,6 +151,9 @@ class Turn:
 
     def try_to_take(self) -> bool:
         return self._owner.setdefault("turn", self) is self
+
+    def is_held(self) -> bool:
+        return self._owner.get("turn") is self
 
     def __enter__(self) -> None:
         pass
@@ -147,7 +176,7 @@ class Turns:
         """Use the result in `with`, whose end passes the turn on."""
         turn = Turn(self._owner, self._free)
         if not turn.try_to_take():
-            for _ in wait.rounds(self._free, self._describe):
+            for _ in wait.rounds(self._free, self._describe, line=()):
                 if turn.try_to_take():
                     break
         return turn
@@ -174,6 +203,7 @@ class Mutex:
         while True:
             seen = self._free.rings
             if turn.try_to_take():
+                note_lock(turn.is_held)
                 return turn
             now = time.monotonic()
             limit = limit or max(min(deadline, _operations.deadline()), now + GRACE_SECONDS)
@@ -199,8 +229,14 @@ class Wait:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
-    def rounds(self, signal: Signal, describe: Callable[[str], str]) -> Iterator[None]:
-        """Yield once for each attempt. `describe` gets the time so far and says what is awaited."""
+    def rounds(
+        self, signal: Signal, describe: Callable[[str], str], line: Hashable = None
+    ) -> Iterator[None]:
+        """Yield once for each attempt. `describe` gets the time so far and says what is awaited.
+
+        Waits with the same `line` ask for the same thing, so if one fails, all would. Of awaited
+        calls, which may be thousands, only the first of a line tries again when the signal rings.
+        """
         cancel = cancellation.get()
         while True:
             seen = signal.rings
@@ -212,7 +248,11 @@ class Wait:
             now = time.monotonic()
             if now >= self.deadline:
                 raise Timeout(describe(duration(now - self.started)))
-            if now - self._reported >= REPORT_SECONDS:
+            is_first = cancel is None or cancel.is_first_in_line()
+            if now - self._reported >= REPORT_SECONDS and is_first:
                 self._reported = now
                 log.warning("still waiting: %s", describe(duration(now - self.started)))
-            signal.wait(seen, min(POLL_SECONDS, self.deadline - now))
+            if cancel is None:
+                signal.wait(seen, min(POLL_SECONDS, self.deadline - now))
+            else:
+                cancel.wait(signal, seen, self.deadline, line)

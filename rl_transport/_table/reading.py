@@ -11,7 +11,7 @@ from rl_transport._delivery.consumer import Order, Rejects
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
 from rl_transport._errors import Finished, Gone
-from rl_transport._items import Item
+from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
 from rl_transport._run.connection import Connection
 from rl_transport._run.scripts import PAGE
@@ -186,8 +186,34 @@ class TableSource:
             items += [filler] * (lease.widest - len(items))
         return items, rejects
 
+    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        names = list(map(unescape, json.loads(order.options[0]).get("token_columns", ())))
+
+        def sums(note: bytes) -> dict[str, int]:
+            numbers = itertools.repeat(0) if note == b"-" else map(int, note.split(b":"))
+            return dict(zip(names, numbers, strict=False))
+
+        batch.tokens = sums(lease.own_note if len(batch) else b"-")
+        batch.total_tokens = sums(lease.common_note)
+
+    def recent_drops(self) -> list[dict[str, Any]]:
+        reply, drops = self._connection.call(scripts.DROPS), []
+        for outcome, *words in map(bytes.split, reversed(reply.drops)):
+            drops += [
+                {
+                    "key": int(row),
+                    "group": int(row) // reply.group_size,
+                    "version": None if version == b"-" else int(version),
+                    "reason": outcome.decode().removeprefix("dropped_"),
+                }
+                for row, version in _in_tuples(words, 2)
+            ]
+        return drops
+
     def refusal(self, order: Order, reply: Reply) -> Exception | None:
         stage = unescape(order.group)
+        if reply.status == b"no_redo_stage":
+            return self.no_stage(json.loads(order.options[0])["redo"])
         if reply.status == b"no_stage":
             return self.no_stage(order.group)
         if reply.status == b"no_columns":
@@ -208,14 +234,19 @@ class TableSource:
         stage = unescape(order.group)
         if f"waiting:{stage}" not in stats:
             return f"nobody has declared the stages of {self._title} after {elapsed}"
+        ready, budget = stats[f"waiting:{stage}"], json.loads(order.options[0]).get("max_tokens")
+        has = f"{ready} rows ready, too few for max_tokens={budget}," if budget else ""
+        is_held = stats["finished"] and not ready + stats[f"unready:{stage}"]
         parts = [
-            f"stage {stage!r} of {self._title} has {stats[f'waiting:{stage}']} of {need} rows "
-            f"ready after {elapsed}",
+            f"stage {stage!r} of {self._title} has {has or f'{ready} of {need} rows ready'} "
+            f"after {elapsed}",
+            "The table has finished, but rows may still come back to this stage" * is_held,
             _in_words(self.missing(order.group, pages=10)),
             "" if stats["produced"] else "Nobody has ever written a row",
             f"{stats['dropped_stale']} rows were dropped as stale"
             if stats["dropped_stale"]
             else "",
+            f"{stats['redone']} rows were sent back as stale" if stats["redone"] else "",
             *(
                 f"Stage {name.removeprefix('leased:')!r} is working on {rows} rows"
                 for name, rows in stats.items()

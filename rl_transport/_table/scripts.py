@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rl_transport._arguments import byte_size, integer
+from rl_transport._arguments import byte_size, integer, seconds
 from rl_transport._delivery import scripts as shared
 from rl_transport._run.connection import ObjectType
 from rl_transport._run.scripts import Kind
@@ -33,17 +33,31 @@ def _stages(name: str, stages: Any) -> dict[str, Any]:
     }
 
 
+def _lease_timeout(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return min(seconds(name, value, 0.001), 1e8)
+    return {
+        word("a stage's name", stage): min(seconds(f"{name}[{stage!r}]", each, 0.001), 1e8)
+        for stage, each in value.items()
+        if each is not None
+    }
+
+
 _SETTINGS = {
     "stages": Setting({}, _stages, shapes_data=True),
     "group_size": Setting(1, functools.partial(integer, low=1, high=4096), shapes_data=True),
     "max_rows": Setting(None, optional(positive)),
     "max_bytes": Setting(2 * 2**30, byte_size),
+    "lease_timeout": Setting(None, optional(_lease_timeout)),
 }
 
 _kind = Kind("table")
 TABLE = ObjectType(_kind, _SETTINGS, "Table", "rows")
 WRITE = _kind.write(
-    "write", "token", "too_large: #taken #size | gone: #taken #row | any: #taken", long_input=True
+    "write",
+    "token",
+    "too_large: #taken #size | gone: #taken #row | ok: #taken added | any: #taken",
+    long_input=True,
 )
 READ = _kind.repeatable(
     "read",
@@ -55,6 +69,7 @@ RECORDS = _kind.repeatable("records", "", "ok: records")
 ALLOCATE = _kind.once("allocate", "#amount", "ok: #first")
 DROP = _kind.job("drop", "outcome")
 REISSUE = _kind.job("reissue", "stage", "ok: #rows")
+DROPS = _kind.repeatable("drops", "", "ok: #group_size drops")
 CLEAR = _kind.once("clear")
 SURVEY = _kind.repeatable(
     "survey", "#since cursor #watching", "ok: #revision is_first cursor has_more lines"

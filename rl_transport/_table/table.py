@@ -1,11 +1,10 @@
 """The handle on one table."""
 
 import functools
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rl_transport._arguments import STORED, flag, integer, integers, version_label
+from rl_transport._arguments import STORED, flag, integer, integers
 from rl_transport._delivery.consumer import Consumer, Order, amounts, seat_fields, until_finished
 from rl_transport._delivery.handle import LeasingHandle
 from rl_transport._delivery.lease import Lease
@@ -26,10 +25,11 @@ from rl_transport._server.names import word
 from rl_transport._server.script import Reply
 from rl_transport._table import scripts
 from rl_transport._table.metrics import Metrics
+from rl_transport._table.options import take_options
 from rl_transport._table.reading import TableSource
 from rl_transport._table.scripts import column_words
 from rl_transport._table.survey import Row, Survey
-from rl_transport._table.writing import CellWriter, table_destination
+from rl_transport._table.writing import CellWriter, mixed, table_destination
 
 
 def _distinct(rows: Iterable[int]) -> list[int]:
@@ -40,7 +40,8 @@ class Table(LeasingHandle):
     """Rows whose columns are filled in by stages. Each stage gets each row once.
 
     `stages` maps each stage to the columns that it needs, or to None if its readers will say. Rows
-    `g * group_size` onwards form group `g`. A row is freed when every stage is done with it.
+    `g * group_size` onwards form group `g`. A row is freed when every stage is done with it. A
+    batch that is held for `lease_timeout` seconds, which may differ by stage, is offered again.
 
     `reader`, `rank` and `world_size` work as on `Queue`. The `replica_size` processes of one rank,
     numbered by `replica_rank`, get the same rows, which are done when all have acknowledged them.
@@ -56,6 +57,7 @@ class Table(LeasingHandle):
         group_size: int = STORED,
         max_rows: int | None = STORED,
         max_bytes: int | str = STORED,
+        lease_timeout: float | Mapping[str, float | None] | None = STORED,
         reader: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -69,6 +71,7 @@ class Table(LeasingHandle):
             "group_size": group_size,
             "max_rows": max_rows,
             "max_bytes": max_bytes,
+            "lease_timeout": lease_timeout,
         }
         ranks = Ranks.checked(rank, world_size, replica_rank, replica_size)
         fields = seat_fields("table", reader, ranks)
@@ -90,7 +93,26 @@ class Table(LeasingHandle):
         reply = self._connection.call(scripts.ALLOCATE, amount=count)
         if reply.status == b"finished":
             raise Finished(f"{self._connection.title} has finished, and takes no new rows")
+        if reply.status == b"mixed":
+            raise mixed(self._connection, "add_groups")
         return range(reply.first, reply.first + count)
+
+    @operation
+    def add_groups(
+        self,
+        indices: Iterable[int],
+        columns: Mapping[str, Iterable[Any]] | None = None,
+        *,
+        shared: Mapping[str, Iterable[Any]] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        """Store group `g` for each index `g` that has never been used, and return those indices.
+
+        A prompt feeder may therefore start again from any earlier point. `columns` has a cell for
+        each row of these groups, and `shared` one for each index.
+        """
+        return self._cells.add_groups(indices, columns, shared, version, timeout)
 
     @operation
     def write(
@@ -122,10 +144,14 @@ class Table(LeasingHandle):
         *,
         at_least: int | None = None,
         min_version: int | None = None,
+        max_version: int | None = None,
+        redo: str | None = None,
         columns: Iterable[str] | None = None,
         whole_groups: bool = True,
         balance: Iterable[str] = (),
         pad: bool = False,
+        max_tokens: int | None = None,
+        token_columns: Iterable[str] = (),
         timeout: float | None = None,
         copy: bool = True,
         device: Any = None,
@@ -133,20 +159,29 @@ class Table(LeasingHandle):
         """Lease `count` rows that have the stage's columns, oldest first, in whole groups.
 
         Each value is `{column: cell}`: the stage's columns or just `columns`, and any partial cell
-        that the stage has left. A group with a row older than `min_version` is dropped and counted.
+        that the stage has left. A group with a row outside `min_version..max_version` is dropped
+        and counted or, with `redo`, goes back to that stage.
+
+        With `max_tokens`, each rank gets the groups that fit that budget, counted over the lengths
+        of `token_columns`, and `count` is only an upper limit.
 
         With ranks, shares are balanced by the lengths of the `balance` columns. With `pad`, rows
         that do not divide evenly are taken too, and short shares are filled up with fillers.
         """
-        options: dict[str, Any] = {"whole": bool(whole_groups), "pad": bool(pad)}
-        options["balance"] = column_words("balance", balance)
-        if columns is not None:
-            options["columns"] = column_words("columns", columns)
-        if min_version is not None:
-            options["min_version"] = str(version_label(min_version, "min_version"))
+        options = take_options(
+            min_version=min_version,
+            max_version=max_version,
+            redo=redo,
+            columns=columns,
+            whole_groups=whole_groups,
+            balance=balance,
+            pad=pad,
+            max_tokens=max_tokens,
+            token_columns=token_columns,
+        )
         how, wait = reading(copy, device), Wait(timeout)
         return self._consumer.take(
-            Order(word("stage", stage), *amounts(count, at_least), [json.dumps(options)], how, wait)
+            Order(word("stage", stage), *amounts(count, at_least), [options], how, wait)
         )
 
     def batches(self, stage: str, size: int, **options: Any) -> Iterator[Batch]:
@@ -177,6 +212,11 @@ class Table(LeasingHandle):
     def drop(self, rows: Iterable[int]) -> None:
         """Free the whole groups of these rows, wherever they have got to."""
         self._connection.call(scripts.DROP, integers("rows", rows), outcome="dropped_discarded")
+
+    @operation
+    def recent_drops(self) -> list[dict[str, Any]]:
+        """The `key`, `group`, `version` and `reason` of the rows dropped last, oldest first."""
+        return self._source.recent_drops()
 
     @operation
     def reissue(self, rows: Iterable[int], *, stage: str | None = None) -> int:

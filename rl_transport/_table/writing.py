@@ -1,11 +1,19 @@
 """The writing side of a table: cells."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from rl_transport._arguments import integer, several, version_label
+from rl_transport._arguments import (
+    MAX_BATCH,
+    MAX_INTEGER,
+    integer,
+    integers,
+    several,
+    version_label,
+)
 from rl_transport._codec import encode_joined
 from rl_transport._delivery.consumer import Consumer, lease_lost
 from rl_transport._delivery.lease import Lease, end_with, is_from
@@ -52,14 +60,29 @@ def gone(connection: Connection, row: int) -> Gone:
     )
 
 
+def mixed(connection: Connection, used: str) -> ValueError:
+    return ValueError(
+        f"the rows of {connection.title} are numbered by {used}(). add_groups and allocate cannot "
+        "be mixed, since they would give out the same numbers"
+    )
+
+
 def table_destination(connection: Connection, limits: Limits) -> Destination:
     def check(reply: Reply, taken: list[Entry]) -> None:
         if reply.status == b"lost":
             raise lease_lost(connection)
         if reply.status == b"gone":
             raise gone(connection, reply.row)
+        if reply.status == b"mixed":
+            raise mixed(connection, "allocate")
+        if taken:
+            taken[0].result = reply.added
 
     return limits.destination(scripts.WRITE, check)._replace(is_atomic=True)
+
+
+def _set_context(first: Entry, version: int | None, lease: str) -> None:
+    first.extras = (*first.extras[:-1], f"{'-' if version is None else version} {lease}".encode())
 
 
 class CellWriter:
@@ -83,22 +106,9 @@ class CellWriter:
         if flags is not None and len(flags) != len(numbers):
             raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
-        wait, given = Wait(timeout), {} if columns is None else columns
-        listed = []
-        for column, values in _cells("columns", given, len(numbers), "rows").items():
-            each = zip(numbers, kinds, values, strict=True)
-            listed.append(
-                (column, [Cell(row, kind, v) for row, kind, v in each if row is not None])
-            )
-        size = 1
-        if shared:
-            size = self._connection.inspect(wait.deadline).settings["group_size"]
-            firsts = list({row // size: row for row in numbers if row is not None}.values())
-            for column, values in _cells("shared", shared, len(firsts), "groups").items():
-                listed.append((column, list(map(Cell, firsts, repeat("shared"), values))))
-        if (count := sum(len(cells) for _, cells in listed)) > MAX_CELLS:
-            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {count:,}")
-        entries = self._entries(listed, count, size)
+        wait = Wait(timeout)
+        size = self._group_size(wait) if shared else 1
+        entries = self._entries(numbers, kinds, columns, shared, size)
         store = functools.partial(self._store, entries, version_label(version), wait)
         if completes is None:
             store(None)
@@ -107,7 +117,60 @@ class CellWriter:
         elif not end_with(completes, store):
             raise LeaseLost("this batch has been acknowledged or released, so nothing was stored")
 
+    def add_groups(
+        self,
+        indices: Iterable[int],
+        columns: Mapping[str, Iterable[Any]] | None,
+        shared: Mapping[str, Iterable[Any]] | None,
+        version: int | None,
+        timeout: float | None,
+    ) -> list[int]:
+        groups, wait = integers("indices", indices), Wait(timeout)
+        if repeated := [index for index, times in Counter(groups).items() if times > 1]:
+            raise ValueError(f"indices has {repeated[0]} more than once")
+        size = self._group_size(wait)
+        integer("indices", max(groups, default=0), 0, MAX_INTEGER // size - 1)
+        if len(groups) * size > MAX_BATCH:
+            raise ValueError(
+                f"one call adds at most {MAX_BATCH:,} rows, not {len(groups) * size:,}"
+            )
+        rows = [index * size + offset for index in groups for offset in range(size)]
+        entries = self._entries(rows, ["whole"] * len(rows), columns, shared, size)
+        entries = entries or [self._entry("-", [Cell(g * size, "none", None)]) for g in groups]
+        if not entries:
+            return []
+        _set_context(entries[0], version_label(version), "new -")
+        self._writer.write(entries, wait)
+        added = set(entries[0].result.split(b"g"))
+        return [index for index in groups if b"%d" % index in added]
+
+    def _group_size(self, wait: Wait) -> int:
+        found = self._connection.inspect(wait.deadline)
+        return int(found.settings["group_size"])
+
     def _entries(
+        self,
+        numbers: Sequence[int | None],
+        kinds: list[str],
+        columns: Mapping[str, Iterable[Any]] | None,
+        shared: Mapping[str, Iterable[Any]] | None,
+        size: int,
+    ) -> list[Entry]:
+        listed, given = [], {} if columns is None else columns
+        for column, values in _cells("columns", given, len(numbers), "rows").items():
+            each = zip(numbers, kinds, values, strict=True)
+            listed.append(
+                (column, [Cell(row, kind, v) for row, kind, v in each if row is not None])
+            )
+        if shared:
+            firsts = list({row // size: row for row in numbers if row is not None}.values())
+            for column, values in _cells("shared", shared, len(firsts), "groups").items():
+                listed.append((column, list(map(Cell, firsts, repeat("shared"), values))))
+        if (count := sum(len(cells) for _, cells in listed)) > MAX_CELLS:
+            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {count:,}")
+        return self._bundles(listed, count, size)
+
+    def _bundles(
         self, columns: list[tuple[str, list[Cell]]], count: int, group_size: int
     ) -> list[Entry]:
         """A write that needs several scripts is ordered by row, so that each loads few rows."""
@@ -140,9 +203,7 @@ class CellWriter:
     ) -> None:
         if entries:
             held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
-            context = f"{'-' if version is None else version} {held}"
-            entries[0].extras = (*entries[0].extras[:-1], context.encode())
-            first = entries[0]
+            _set_context(first := entries[0], version, held)
 
             def note_end() -> None:
                 if lease is not None and first.confirmed:

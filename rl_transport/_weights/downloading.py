@@ -16,7 +16,7 @@ from rl_transport._payload.reader import Reader, Reading
 from rl_transport._payload.record import parse_location
 from rl_transport._payload.service import Payloads
 from rl_transport._run.connection import Connection
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, Wait, Waiter
 from rl_transport._server import names
 from rl_transport._weights import scripts
 from rl_transport._weights.host import HostStore, NewFile
@@ -48,9 +48,9 @@ class _Polling(Signal):
 
     pause = 0.0005
 
-    def wait(self, seen: int, timeout: float) -> None:
+    def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
         self.pause = min(0.02, self.pause * 1.2)
-        super().wait(seen, min(timeout, self.pause))
+        super().wait(seen, min(timeout, self.pause), waiter)
 
 
 def _undecoded(data: Any, *, gpu_data: Any = None, **options: Any) -> Any:

@@ -22,7 +22,10 @@ def test_the_check_names_the_packages_that_are_missing(tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
     result = run("scripts/gpu-check", PYTHON=str(tmp_path / "bin/python"))
     assert result.returncode == 2
-    assert "lacks torch, cuda-bindings, numpy, msgpack, redis, hiredis, pytest." in result.stderr
+    assert (
+        "lacks torch, cuda-bindings, numpy, msgpack, redis, hiredis, xxhash, zstandard, pytest."
+        in result.stderr
+    )
 
 
 def test_the_benchmark_s_logic_runs_on_the_stand_in(machine):

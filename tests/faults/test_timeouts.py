@@ -124,7 +124,8 @@ def cases():
     for name, call in READS.items():
         yield Case(f"{name}, while it waits", call, silent_at=b"SSUBSCRIBE", is_empty=True)
     for name, call in (READS | READS_THAT_NEVER_WAIT).items():
-        yield Case(f"{name}, at the payload", call, silent_at=b"MGET")
+        if name not in ("Weights.open", "Weights.prefetch", "Weights.versions"):  # they read none
+            yield Case(f"{name}, at the payload", call, silent_at=b"MGET")
     for name, call in WRITES.items():
         yield Case(f"{name}, at the payload", call, silent_at=b"SET")
     for name in ("TrainerFetcher.fetch", "TrainerFetcher.batches", "Queue.get", "Table.take"):

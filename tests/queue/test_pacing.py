@@ -178,3 +178,16 @@ def test_pacing_goes_on_after_an_exact_resume(open_queue, world_size):
         rank.load_state_dict(state)
     after = [step(ranks, version) for version in (1, 2, 3, 4, 5)]
     assert after == [*before, [3, 3], [4, 4]]
+
+
+def test_items_that_are_handed_out_late_are_counted_with_one_warning(join, caplog):
+    queue = rt.Queue(join(), "late", max_lag=1, per_version=3)
+    for _ in range(6):
+        with queue.reserve(version=0) as slot:
+            slot.put("rollout")
+    late = []
+    for version in range(4):  # a trainer that takes too few
+        queue.get(1, version=version).ack()
+        late.append(queue.stats()["late"])
+    assert late == [0, 0, 1, 2]
+    assert caplog.text.count("older than max_lag=1") == 1

@@ -80,7 +80,8 @@ def footprint(server, run_name):
         b"set": client.scard,
         b"list": client.llen,
     }
-    keys = [key for key in client.keys(f"rlt:*{run_name}*") if not key.endswith(b":freed")]
+    bounded = (b":freed", b":drops")
+    keys = [key for key in client.keys(f"rlt:*{run_name}*") if not key.endswith(bounded)]
     return len(keys), sum(sizes.get(client.type(key), client.exists)(key) for key in keys)
 
 

@@ -84,5 +84,5 @@ def _plain_array(array: Any, depth: int) -> Any:
         return array.tobytes()  # Parquet would spend four bytes and much time on each pixel
     if array.ndim > 1:
         return [_plain_array(row, depth + 1) for row in array]
-    # Arrow takes only this machine's byte order, and half floats do not widen to other types.
-    return array.astype("f4" if kind == "f" and array.itemsize == 2 else f"{kind}{array.itemsize}")
+    # Arrow takes only this machine's byte order, and small floats do not widen to other types.
+    return array.astype("f4" if kind == "f" and array.itemsize < 4 else f"{kind}{array.itemsize}")

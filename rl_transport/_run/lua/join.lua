@@ -21,7 +21,8 @@ if call('EXISTS', key) == 0 then
   call('ZADD', Presence.ALIVE, int(clock + args.timeout), ME)
   call('SADD', Presence.host_key(ME), ME)
   call('HSET', key, 'state', 'alive', 'host', args.host, 'pid', args.pid, 'timeout', int(args.timeout),
-    'seen', int(now()), 'joined', int(now()), 'born', int(now() - args.process_age), 'listens', 1)
+    'seen', int(now()), 'joined', int(now()), 'born', int(now() - args.process_age), 'listens', 1,
+    'role', args.role, 'replacement_timeout', args.replacement_timeout)
   -- A process that comes back after it was found gone was looked for on another machine with the
   -- same host tag, as cloned virtual machines have. From then on, only its heartbeat counts.
   if args.replaces ~= '' and call('HEXISTS', PREFIX .. 'member:' .. args.replaces, 'found_gone') == 1 then

@@ -9,17 +9,23 @@ local Revisions = require('table.revisions')
 local Rows = require('table.rows')
 
 Leases.clear_all()
-Rows.loaded, Rows.changed, Rows.tallied, Rows.queued = {}, {}, {}, {}
+Rows.loaded, Rows.changed, Rows.tallied, Rows.queued, Rows.versions = {}, {}, {}, {}, {}
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)
-remember('has_rows', nil)
-call('UNLINK', Ranges.FREED)
-if recall('next') > 0 then Ranges.mark_freed(0, recall('next') - 1) end
+for _, field in ipairs({'has_rows', 'judges', 'repeaters'}) do remember(field, nil) end
+if state.numbering ~= 'indexed' then
+  call('UNLINK', Ranges.FREED)
+  if recall('next') > 0 then Ranges.mark_freed(0, recall('next') - 1) end
+elseif call('EXISTS', Rows.ROWS) == 1 then -- indices come in any order, and those that were never used stay open
+  local job = {}
+  call('RENAME', Rows.ROWS, Jobs.scratch(job, 'cleared'))
+  Jobs.start_job('free_cleared', ByNumber.free_cleared_step, job)
+end
 for _, stage in ipairs(Items.groups()) do
   call('UNLINK', Rows.waiting_rows(stage), Rows.whole_groups(stage))
   for _, status in ipairs({'u', Rows.WAITING, Rows.LEASED}) do remember(status .. ' ' .. stage, nil) end
 end
-call('UNLINK', Rows.ROWS, Rows.RECORDS, Rows.SOURCES)
+call('UNLINK', Rows.ROWS, Rows.RECORDS, Rows.SOURCES, Rows.VERSIONS, Rows.REDONE)
 remember('longest_row', nil)
 Revisions.drop_revisions()
 Jobs.start_job('clear_metrics', ByNumber.clear_metrics_step, {})

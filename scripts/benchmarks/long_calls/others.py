@@ -107,8 +107,11 @@ def run_many_members(site: Site) -> None:
     for number in range(site.many):
         Member(link.server, link.keys, link.cleanup).call(
             JOIN,
-            **dict.fromkeys(("known_epoch", "new_epoch", "replaces", "host"), ""),
-            **dict.fromkeys(("joined", "confirmed", "uptime", "process_age", "watches"), 0),
+            **dict.fromkeys(("known_epoch", "new_epoch", "replaces", "host", "role"), ""),
+            **dict.fromkeys(
+                ("joined", "confirmed", "uptime", "process_age", "watches", "replacement_timeout"),
+                0,
+            ),
             format=RUN_FORMAT,
             timeout=3600 * 10**6,
             pid=number,

@@ -19,6 +19,8 @@ function M.holds(holder) return OBJECT .. 'holds:' .. holder end
 function M.later_pages(number) return OBJECT .. 'pages:' .. number end -- their indices
 -- What a named team has been given and has not committed: id -> the step.
 function M.uncommitted(team) return OBJECT .. 'uncommitted:' .. team end
+-- Where leases can time out: page -> when it was handed out.
+local function times(group) return OBJECT .. 'leased_at:' .. group end
 
 at_end.wake_ups = Waiters.wake_waiters
 
@@ -49,6 +51,7 @@ function M.grant(group, team, holders, ids, number)
   local team_name = team and team.name or ':'
   M.save_page(name, group, team_name, holders, ids)
   for _, holder in ipairs(holders) do call('SADD', M.holds(holder), name) end
+  if Items.lease_timeout then call('ZADD', times(group), int(now()), name) end
   M.count_leased(group, team_name, #ids)
   if Teams.is_named(team_name) then
     local scored = {}
@@ -73,13 +76,44 @@ function M.page_names(number)
   return names
 end
 
+-- A page of the group's that has been out for too long.
+local function overdue_page(group)
+  local seconds = Items.lease_timeout and Items.lease_timeout(group)
+  return seconds and call('ZRANGEBYSCORE', times(group), '-inf', int(now() - seconds * 1e6), 'LIMIT', 0, 1)[1]
+end
+
+local function is_overdue(name)
+  local group = string.match(call('HGET', M.LEASES, name), '^%S+')
+  local seconds = Items.lease_timeout(group)
+  local since = seconds and call('ZSCORE', times(group), name)
+  return since and tonumber(since) <= now() - seconds * 1e6
+end
+
+-- A rank's share is set aside when the first rank takes the step, but its time runs from when that rank gets it.
+function M.restart_clock(group, number)
+  for _, name in ipairs(Items.lease_timeout and M.page_names(number) or {}) do
+    call('ZADD', times(group), 'XX', int(now()), name)
+  end
+end
+
+-- For status: the group, for how long the page has been out, its holder's seat, how many items it has, and the first.
+function M.describe_oldest(group)
+  local name, since = unpack(call('ZRANGE', times(group), 0, 0, 'WITHSCORES'))
+  local page = name and M.page_of(name)
+  if not page then return end
+  local place = string.match(page.holders[1], '/(%d+)$')
+  local seat = place and (call('HGET', Teams.team_key(page.team), 'seat ' .. place) or '') or page.holders[1]
+  return {group, int(now() - tonumber(since)), seat, #page.ids, page.ids[1]}
+end
+
 -- The names of those pages of a lease that a holder still has.
 function M.pages_held(number, holder)
   local names, held = M.page_names(number), {}
   for i, is_held in ipairs(in_pieces('SMISMEMBER', M.holds(holder), names)) do
     if is_held == 1 then held[#held + 1] = names[i] end
   end
-  return held
+  local can_time_out = Items.lease_timeout and (settings_json.lease_timeout or 'null') ~= 'null'
+  return can_time_out and held[1] and is_overdue(held[1]) and {} or held
 end
 
 -- A few of the pages of all leases, and whether they are the last.
@@ -98,6 +132,7 @@ function M.delete_page(page)
   local number, index = string.match(page.name, '^(%d+)%.(%d+)$')
   if number then call('ZREM', M.later_pages(number), index) end
   for _, holder in ipairs(page.holders) do call('SREM', M.holds(holder), page.name) end
+  if Items.lease_timeout then call('ZREM', times(page.group), page.name) end
   M.count_leased(page.group, page.team, -#page.ids)
 end
 
@@ -151,6 +186,22 @@ function M.end_pages_step(job)
     M.give_back(page, job.action == 'release')
   end
   return job.ended >= #job.pages
+end
+
+function M.end_overdue_step(job)
+  if job.lease then
+    if M.end_pages_step(job.lease) then job.lease = nil end
+    return
+  end
+  local name = overdue_page(job.group)
+  if not name then return true end
+  job.lease = {pages = M.page_names(M.number_of(name)), action = 'release'}
+  count('lease_timeouts', 1)
+end
+
+function M.end_overdue(group)
+  if at_end.has_jobs or not overdue_page(group) then return end
+  Jobs.start_job('end_overdue', M.end_overdue_step, {group = group})
 end
 
 -- First rejects the items of its input, each of which is followed by its outcome.
@@ -232,6 +283,13 @@ function M.forget_leases(group)
     if not group or Teams.group_of(team) == group then call('UNLINK', M.uncommitted(team)) end
   end
   Jobs.start_job('forget_leases', M.forget_leases_step, {group = group})
+end
+
+-- No checkpoint is to cover these items, which the group must do again or has been relieved of.
+function M.forget_uncommitted(group, ids)
+  for _, team in ipairs(call('SMEMBERS', OBJECT .. 'named_teams')) do
+    if Teams.group_of(team) == group then in_pieces('ZREM', M.uncommitted(team), ids) end
+  end
 end
 
 -- Frees the items of its input for a named team, wherever they are now.

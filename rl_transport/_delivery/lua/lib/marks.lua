@@ -12,6 +12,8 @@
 -- It may also provide:
 --   finishing(page, ids)          those of the acknowledged items that the group is really done with
 --   suppliers(group)              the `supplies` function for Writers.failures_since
+--   may_return(group)             whether items that the group is done with may yet come back to it
+--   lease_timeout(group)          the seconds for which a lease lasts, or nil
 
 local Items = require('kind.items')
 local Waiters = require('delivery.waiters')

@@ -1,9 +1,10 @@
 -- The job behind take.lua. Its fields are that script's arguments, `team` if the caller is in one,
 -- `ranks`, and `options`, which are for the object itself. The object's module `choose` provides:
 --   admit(job)            begins a take, or returns the status that refuses it
---   drop_stale(job)       does one page of that; returns whether it is done
+--   prepare(job)          does one page of dropping stale items and the like; returns whether it is done
 --   plan(job)             how many units the take gets; or nil, and maybe a status
 --   pick(job)             takes out the next page: each rank's ids, and how many units
+--   notes(job)            nil, or a word that all ranks are told and then one for each rank
 --   deliver(group, ids)   what a reader needs of items, as a list
 
 local Choose = require('kind.choose')
@@ -23,11 +24,12 @@ local function without_items(job)
   local group = job.group
   -- Items that other readers hold may still be released, so the take waits for them before it reports the end. It does
   -- not wait if the caller holds items too, since two such readers would wait for each other for ever.
-  if job.closing and (job.team or recall('leased ' .. group) == 0 or call('EXISTS', Leases.holds(ME)) == 1) then
+  if job.closing and (job.team or recall('leased ' .. group) == 0 or call('EXISTS', Leases.holds(ME)) == 1)
+    and not (job.complete and Items.may_return and Items.may_return(group)) then
     return (job.complete and 'finished ' or 'workers_failed ') .. Items.ready(group)
   end
   if job.least == 0 then return 'ok 0' .. string.rep(' -', job.ranks) end
-  local need, ready = job.least * job.ranks, Items.ready(group)
+  local need, ready = job.needs or job.least * job.ranks, Items.ready(group)
   if not job.closing and ready < need
     and (need > math.min(limit('max_items') or limit('max_rows') or need, limit('max_waiting') or need)
     or (state.is_full and ready == counter('items'))) then return 'full' end
@@ -72,28 +74,29 @@ local function lease_out(job)
   if job.dealt < job.units then return end
   local widest = 0
   for _, size in ipairs(job.sizes) do widest = math.max(widest, size) end
-  return 'ok ' .. widest .. ' ' .. table.concat(job.leases, ' ')
+  return 'ok ' .. widest .. ' ' .. table.concat(job.leases, ' ') .. ' ' .. table.concat(Choose.notes(job) or {}, ' ')
 end
 
 -- The caller's own part of a team's decision.
 function M.reply_to_take(job, decision)
   local words = split(decision)
   if words[1] ~= 'ok' then return {words[1], words[2] or 0, 0, 0, 0, 0} end
-  local own = words[3 + (job.team and math.floor(job.team.place / job.copies) or 0)]
+  local rank = job.team and math.floor(job.team.place / job.copies) or 0
+  local own = words[3 + rank]
   local number = own == '-' and words[3] or own
   local last_page = call('ZRANGE', Leases.later_pages(number), -1, -1)[1] or 0
-  return {'ok', number, own == '-' and 1 or 0, words[2], Items.ready(job.group), last_page + 1}
+  if job.team and own ~= '-' then Leases.restart_clock(job.group, number) end
+  return {'ok', number, own == '-' and 1 or 0, words[2], Items.ready(job.group), words[3 + job.ranks] or '-',
+    words[4 + job.ranks + rank] or '-', last_page + 1}
 end
 
 function M.take_step(job)
   local decision
   if not job.units then
-    if job.closing == nil then
-      job.complete = Ending.is_finished() and not Items.coming(job.group) or false
-      local suppliers = Items.suppliers and Items.suppliers(job.group)
-      job.closing = job.complete or Writers.failures_since(tonumber(job.opened), suppliers) ~= nil
-    end
-    if not Choose.drop_stale(job) then return end
+    if not Choose.prepare(job) then return end
+    job.complete = Ending.is_finished() and not Items.coming(job.group) or false
+    local suppliers = Items.suppliers and Items.suppliers(job.group)
+    job.closing = job.complete or Writers.failures_since(tonumber(job.opened), suppliers) ~= nil
     job.units, decision = Choose.plan(job)
     job.dealt, job.leases, job.sizes = 0, {}, {}
     for rank = 1, job.units and job.ranks or 0 do job.leases[rank], job.sizes[rank] = '-', 0 end

@@ -54,8 +54,9 @@ function M.writer_left(id, seat)
   if seat.token then Budget.unblock(seat.token) end
   local inside = tonumber(call('HGET', M.WRITERS, id) or '')
   if not inside then return end
-  local process = call('HMGET', PREFIX .. 'member:' .. member_of(id), 'pid', 'host')
-  local note = seat.state ~= 'closed' and 'process ' .. (process[1] or '?') .. ' on '
+  local process = call('HMGET', PREFIX .. 'member:' .. member_of(id), 'pid', 'host', 'role')
+  local role = string.gsub(process[3] or '', '%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end)
+  local note = seat.state ~= 'closed' and (role ~= '' and role .. ', ' or '') .. 'process ' .. (process[1] or '?') .. ' on '
     .. (process[2] or '?') .. ' (' .. seat.state .. ')\n' .. seat.error
   if inside > 0 then
     M.set_producers(id, 0, note, seat.ended)
@@ -74,10 +75,17 @@ function M.latest_failures(opened, supplies)
   return notes
 end
 
+-- Whether the caller's `replacement_timeout` has yet to run out since the latest failure.
+function M.awaits_replacement()
+  local patience = tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'replacement_timeout') or 0) or 0
+  local latest = patience > 0 and call('LINDEX', FAILURES, -1)
+  return latest and now() < tonumber(string.match(latest, '^%d+')) + patience
+end
+
 -- The notes of writers that have failed since `opened`, if nobody is left to write. Where readers
 -- write too, `supplies(group)` says whether the readers of a group could end the caller's wait.
 function M.failures_since(opened, supplies)
-  if call('EXISTS', FAILURES) == 0 then return end
+  if call('EXISTS', FAILURES) == 0 or M.awaits_replacement() then return end
   if is_counting_producers() then
     if recall('inside') > 0 or not has_seen_all_producers() then return end
   else

@@ -15,7 +15,7 @@ local M = ...
 
 function M.modules_with_jobs() return {Demand, Workers} end
 
-function M.follow_settings()
+function M.on_review()
   if Current.num_workers and int(Current.num_workers) ~= state.dealt_for then Workers.deal_again() end
 end
 

@@ -49,7 +49,7 @@ local function check_due(job, most)
   job.is_due_checked = #listed < most
 end
 
-function M.drop_stale(job)
+function M.prepare(job)
   local need = job.most * job.ranks
   job.urgent, job.fresh = job.urgent or 0, job.fresh or 0
   if job.is_paced and not job.is_due_checked and job.urgent < need then
@@ -79,6 +79,11 @@ end
 function M.pick(job)
   local group, most, ids = job.group, math.min(Items.page(), job.units - job.dealt), {}
   local urgent = job.is_paced and call('ZRANGE', Stream.DUE, 0, most - 1) or {}
+  if #urgent > 0 then
+    local late = math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. int(job.options[1] - limit('max_lag'))))
+    job.late = (job.late or 0) + late
+    count('late', late)
+  end
   for i, padded in ipairs(urgent) do ids[i] = int(tonumber(padded)) end
   Groups.leave_waiting(group, ids)
   local returned = #ids < most and call('ZPOPMIN', Groups.waiting_set(group), most - #ids) or {}
@@ -98,6 +103,9 @@ function M.pick(job)
   for i, id in ipairs(ids) do add_to(shares, math.floor((job.dealt + i - 1) / (job.units / job.ranks)) + 1, id) end
   return shares, most
 end
+
+-- If items were older than the pacing allows: how many, and max_lag.
+function M.notes(job) return (job.late or 0) > 0 and {int(job.late) .. ':' .. int(limit('max_lag'))} or nil end
 
 -- The ids; their attempts, or nothing if all are at their first; and then each record.
 function M.deliver(group, ids)

@@ -53,6 +53,7 @@ function M.stats()
   stats.oldest_age_us = oldest and math.max(0, now() - Stream.time_of(oldest)) or 0
   stats.in_flight, stats.kept_bytes = counter('in_flight'), counter('kept_bytes')
   stats.dead_letters, stats.reserved = call('ZCARD', DeadLetters.DEAD_LETTERS), call('ZCARD', Pacing.RESERVED)
+  stats.late = counter('late')
   stats.producers, stats.version = recall('inside'), tonumber(state.version or '')
   return stats
 end

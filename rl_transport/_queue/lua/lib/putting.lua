@@ -50,7 +50,7 @@ function M.put_step(job)
   for at = first, #words, 5 do
     local size, location, reservation = tonumber(words[at]), words[at + 1], words[at + 4]
     if size > most_bytes then
-      status, pushed = 'too_large', words[at]
+      if taken == 0 then status, pushed = 'too_large', words[at] end -- else the next commit begins with it
       break
     end
     local fits = (items >= 1 and bytes >= size) or (reservation ~= '' and call('ZSCORE', Pacing.RESERVED, reservation))

@@ -38,7 +38,7 @@ end
 function M.catch_up()
   Entry.collect_garbage()
   continue_jobs()
-  if Hooks.follow_settings then Hooks.follow_settings() end
+  if Hooks.on_review then Hooks.on_review() end
   while work_left > 0 and not at_end.has_jobs do
     local id = call('LPOP', OBJECT .. 'left')
     local has_left = id

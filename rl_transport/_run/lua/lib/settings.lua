@@ -20,7 +20,7 @@ function M.merge_settings(settings)
   for _, setting in ipairs(settings) do
     stored[setting.name] = setting.how == 'default' and stored[setting.name] or setting.value
   end
-  local conflict = Hooks.conflict and Hooks.conflict(function(name) return tonumber(stored[name]) end)
+  local conflict = Hooks.conflict and Hooks.conflict(function(name) return tonumber(stored[name]) end, stored)
   if conflict then return {'conflict', conflict} end
   for _, setting in ipairs(settings) do
     if setting.how == 'default' then

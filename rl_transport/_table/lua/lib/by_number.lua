@@ -4,8 +4,8 @@ local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
+local Ranges = require('delivery.ranges')
 local Rows = require('table.rows')
-local Teams = require('delivery.teams')
 local M = ...
 
 local function next_rows(job)
@@ -118,9 +118,7 @@ function M.restage_step(job)
   end
   local listed, is_last = next_rows(job)
   local ids = Items.present(listed)
-  for _, team in ipairs(call('SMEMBERS', OBJECT .. 'named_teams')) do
-    if Teams.group_of(team) == stage then in_pieces('ZREM', Leases.uncommitted(team), ids) end
-  end
+  Leases.forget_uncommitted(stage, ids)
   if job.done then
     Items.close(stage, ids)
     Marks.mark(stage, Marks.still_open(stage, ids), 'consumed')
@@ -133,6 +131,18 @@ function M.restage_step(job)
     end
   end
   return is_last and {'ok'}
+end
+
+-- Marks the groups of a table that has been cleared as freed. `job.scratch.cleared` is its former hash of rows.
+function M.free_cleared_step(job)
+  local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', job.scratch.cleared, PAGE / 4)
+  local size = limit('group_size')
+  for i = 1, #flat, 2 do
+    local group = tonumber(string.match(flat[i], '^g(%d+)') or '')
+    if group then Ranges.mark_freed(group * size, (group + 1) * size - 1) end
+    spend(group and 2 or 0.25)
+  end
+  return is_last
 end
 
 function M.clear_metrics_step(job)

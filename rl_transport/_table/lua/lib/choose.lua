@@ -1,11 +1,15 @@
 -- Which rows a stage gets, and how they are shared out. A unit is a whole group or a single row.
--- A take has one option, as JSON: columns, min_version, whole, pad and balance.
+-- A take has one option, as JSON: `columns`, and those that `admit` copies into the job.
 
 local Cells = require('table.cells')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
+local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
 local Rows = require('table.rows')
+local Staleness = require('table.staleness')
+local Supply = require('table.supply')
+local Tokens = require('table.tokens')
 local Writers = require('delivery.writers')
 local M = ...
 
@@ -39,16 +43,20 @@ function M.reconsider_step(job)
   return is_last
 end
 
+local function first_not_among(known, columns)
+  local listed = ' ' .. table.concat(known, ' ') .. ' '
+  for _, column in ipairs(columns) do
+    if not string.find(listed, ' ' .. column .. ' ', 1, true) then return 'not_needed ' .. column end
+  end
+end
+
 -- Returns a status if the stage cannot be read with these columns. A stage that is declared as '*' needs them from now
 -- on, so all its rows are checked again.
 local function adopt_columns(stage, columns)
   if not Marks.has_group(stage) then return 'no_stage' end
   if not columns then return not Rows.needs(stage) and 'no_columns' end
   if Rows.declared[stage] ~= '*' then
-    local known = ' ' .. table.concat(Rows.declared[stage], ' ') .. ' '
-    for _, column in ipairs(columns) do
-      if not string.find(known, ' ' .. column .. ' ', 1, true) then return 'not_needed ' .. column end
-    end
+    return first_not_among(Rows.declared[stage], columns)
   elseif state['needs ' .. stage] ~= table.concat(columns, ' ') then
     remember('needs ' .. stage, table.concat(columns, ' '))
     Rows.needed[stage] = columns
@@ -56,48 +64,75 @@ local function adopt_columns(stage, columns)
   end
 end
 
+local COPIED = {'whole', 'pad', 'balance', 'min_version', 'max_version', 'redo', 'max_tokens', 'token_columns'}
+
 function M.admit(job)
   local options = cjson.decode(job.options[1])
-  job.whole, job.pad, job.balance, job.min_version = options.whole, options.pad, options.balance, options.min_version
+  for _, name in ipairs(COPIED) do job[name] = options[name] end
   if job.most % unit_size(job) ~= 0 then return 'not_whole ' .. unit_size(job) end
   if #Items.groups() == 0 and counter('produced') == 0 then return end -- the stages are yet to be declared
+  if job.redo and not Marks.has_group(job.redo) then return 'no_redo_stage' end
   local refused = adopt_columns(job.group, options.columns)
+    or (job.token_columns and first_not_among(Rows.needs(job.group), job.token_columns))
   if refused then return refused end
   call('HSETNX', Writers.WRITERS, ME, 0) -- whoever takes rows may be about to write to them
-  call('HSET', PREFIX .. 'seat:' .. ME, 'group', job.group)
+  call('HSET', PREFIX .. 'seat:' .. ME, 'group', job.group, 'takes ' .. job.group, 1)
+  if job.redo and job.redo ~= job.group then Supply.note_redo(job.group, job.redo) end
+  Leases.end_overdue(job.group)
+  job.is_inspecting = job.min_version or job.max_version or job.max_tokens or job.redo
+  if job.is_inspecting then job.seen, job.stale, job.leased = 0, {}, {} end
+  if job.max_tokens then Tokens.begin(job, job.most / unit_size(job)) end
 end
 
-function M.drop_stale(job)
-  local min_version, fresh = tonumber(job.min_version or ''), job.fresh or 0
-  local most = math.min(units_in_a_page(job), job.most / unit_size(job) * job.ranks - fresh)
-  if not min_version or most <= 0 then return true end
-  local units, dropped = waiting_units(job, fresh, most), 0
-  for _, unit in ipairs(units) do
-    for _, id in ipairs(unit) do
-      local row = (work_left > 0 or dropped == 0) and Rows.entry(id)
-      if row and tonumber(row.version or min_version) < min_version then
-        Rows.drop_group(Rows.group_of(id), 'dropped_stale')
-        dropped = dropped + 1
-      end
-    end
-  end
+-- Goes through the units at the front, to find the stale ones and to weigh the others. With a token budget, `count` may
+-- be far more than fits, so it looks at a few units first and then at more and more.
+function M.prepare(job)
+  if not job.is_inspecting then return true end
+  if not Staleness.deal_with_stale(job) then return false end
+  local wanted = job.most / unit_size(job) * job.ranks - job.seen
+  local most = math.min(units_in_a_page(job), wanted)
+  if job.max_tokens then most = math.min(most, math.max(8 * job.ranks, math.ceil(job.seen / 2))) end
+  local units = waiting_units(job, job.seen, most)
   Marks.spend_on(#units * unit_size(job) / 2)
-  if dropped > 0 then -- single rows that were counted as fresh may have gone with their group
-    job.fresh = math.max(0, fresh - (unit_size(job) == 1 and dropped * (limit('group_size') - 1) or 0))
+  local stale = Staleness.find_stale(job, units)
+  if stale > 0 then
+    if unit_size(job) < limit('group_size') then -- rows that have been seen may go with their groups
+      job.seen = job.max_tokens and 0 or math.max(0, job.seen - stale * (limit('group_size') - 1))
+      if job.max_tokens then Tokens.begin(job, job.most) end
+    end
     return false
   end
-  job.fresh = #units < most and job.most * job.ranks or fresh + most
-  return job.fresh >= job.most / unit_size(job) * job.ranks
+  job.seen = job.seen + #units
+  return (job.max_tokens and Tokens.add_units(job, units)) or #units < most or #units == wanted
 end
 
-function M.plan(job)
-  if not Marks.has_group(job.group) then return end
-  local size = unit_size(job)
-  local least = job.closing and (job.pad and 1 or job.ranks) or math.ceil(job.least / size) * job.ranks
+local function plan_by_tokens(job, size, is_last_chance)
+  if not job.is_filled then Tokens.share_out(job) end
+  local units, ready = #job.rank_of, Items.ready(job.group)
+  if units >= (job.closing and job.pad and 1 or job.ranks) and (is_last_chance or job.is_filled
+    or units >= math.ceil(job.least / size) * job.ranks or Tokens.are_all_full(job) or Supply.is_stuck(job)) then
+    return units
+  end
+  -- Any new group may fill the budget. Each look weighs all rows again, so with many it waits for a few more at once.
+  job.needs, job.fewest = size * job.ranks, ready + 1 + (Supply.has_no_room() and 0 or math.floor(ready / 32))
+end
+
+local function plan_by_count(job, size, is_last_chance)
+  local least = is_last_chance and (job.pad and 1 or job.ranks) or math.ceil(job.least / size) * job.ranks
   if state.has_partials then job.fewest = least end -- a group may be down to one row
   local waiting = size > 1 and call('ZCARD', Rows.whole_groups(job.group)) or Items.ready(job.group)
   local units = math.min(job.most / size * job.ranks, waiting)
   if units >= least then return job.pad and units or units - units % job.ranks end
+end
+
+function M.plan(job)
+  if not Marks.has_group(job.group) then return end
+  local plan = job.max_tokens and plan_by_tokens or plan_by_count
+  local units = plan(job, unit_size(job), job.closing)
+  if not units and Supply.must_take_short(job) then units = plan(job, unit_size(job), true) end
+  job.tokens = units and job.token_columns and {}
+  for rank = 1, job.tokens and job.ranks or 0 do job.tokens[rank] = {} end
+  return units
 end
 
 -- Gives each unit its rank: heaviest first, each to the lightest share that is not full.
@@ -108,13 +143,7 @@ local function balance(job, units)
   end
   local loads, counted, order, full = job.loads, job.counts, {}, (job.dealt + #units) / job.ranks
   for position, unit in ipairs(units) do
-    order[position], unit.weight, unit.position = unit, 1, position
-    for _, id in ipairs(unit) do
-      for _, column in ipairs(job.balance) do
-        local cell = Rows.cell_of(id, column)
-        if cell then unit.weight = unit.weight + cell[Rows.LENGTH] end
-      end
-    end
+    order[position], unit.weight, unit.position = unit, 1 + Tokens.weigh(unit, job.balance), position
   end
   table.sort(order, function(a, b) return a.weight > b.weight or (a.weight == b.weight and a.position < b.position) end)
   for _, unit in ipairs(order) do
@@ -128,14 +157,16 @@ local function balance(job, units)
 end
 
 function M.pick(job)
-  local is_balanced, left = job.ranks > 1 and #job.balance > 0, job.units - job.dealt
+  local is_balanced, left = job.ranks > 1 and #job.balance > 0 and not job.rank_of, job.units - job.dealt
   local most = math.min(left, units_in_a_page(job), is_balanced and math.ceil(128 * PAGE / job.ranks) or left)
   if most < left and most > job.ranks then most = most - most % job.ranks end
   local units, shares = waiting_units(job, 0, most), {}
   if #units < most then return end
   if is_balanced then balance(job, units) end
   for position, unit in ipairs(units) do
-    local rank = unit.rank or (job.dealt + position - 1) % job.ranks + 1
+    local rank = job.rank_of and job.rank_of[job.dealt + position] or unit.rank
+      or (job.dealt + position - 1) % job.ranks + 1
+    if job.tokens then Tokens.weigh(unit, job.token_columns, job.tokens[rank]) end
     shares[rank] = shares[rank] or {}
     for _, id in ipairs(unit) do
       Rows.set_status(id, job.group, Rows.LEASED)
@@ -143,6 +174,19 @@ function M.pick(job)
     end
   end
   return shares, most
+end
+
+-- The tokens of each column, for all ranks together and then for each.
+function M.notes(job)
+  if not job.tokens then return end
+  local notes, totals = {''}, {}
+  for rank, sums in ipairs(job.tokens) do
+    local words = {}
+    for i = 1, #job.token_columns do words[i], totals[i] = int(sums[i] or 0), int((totals[i] or 0) + (sums[i] or 0)) end
+    notes[rank + 1] = table.concat(words, ':')
+  end
+  notes[1] = table.concat(totals, ':')
+  return notes
 end
 
 function M.deliver(stage, ids)

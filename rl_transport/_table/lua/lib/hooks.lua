@@ -25,8 +25,29 @@ function M.on_silence(id, _, is_silent_now)
   if is_silent_now then Leases.reader_fell_silent(id) end
 end
 
+function M.conflict(_, stored)
+  local stages, timeouts = cjson.decode(stored.stages), cjson.decode(stored.lease_timeout)
+  for stage in pairs(next(stages) and type(timeouts) == 'table' and timeouts or {}) do
+    if not stages[stage] then return 'lease_timeout names ' .. stage .. ', which is not among the stages' end
+  end
+end
+
+function M.on_review()
+  for _, stage in ipairs((settings_json.lease_timeout or 'null') ~= 'null' and Items.groups() or {}) do
+    Leases.end_overdue(stage)
+  end
+end
+
+-- The oldest lease of each stage that has one.
+function M.contents()
+  local oldest = {}
+  for _, stage in ipairs(Items.groups()) do oldest[#oldest + 1] = Leases.describe_oldest(stage) end
+  return oldest
+end
+
 function M.stats()
   local stats = Writers.writer_stats()
+  stats.redone, stats.lease_timeouts = counter('redone'), counter('lease_timeouts')
   stats.in_flight, stats.kept_bytes = counter('in_flight'), counter('kept_bytes')
   stats.has_rows = recall('has_rows')
   for _, stage in ipairs(Items.groups()) do

@@ -2,6 +2,7 @@
 
 local Leases = require('delivery.leases')
 local Rows = require('table.rows')
+local Supply = require('table.supply')
 local M = ...
 
 function M.groups() return Rows.stages() end
@@ -22,6 +23,13 @@ end
 function M.page() return math.ceil(PAGE / math.max(1 + recall('longest_row') / 400, #M.groups() / 4)) end
 function M.ready(stage) return Rows.rows_in(stage, Rows.WAITING) end
 function M.coming(stage) return Rows.needs(stage) and Rows.rows_in(stage, Rows.UNREADY) > 0 end
+
+function M.may_return(stage) return Supply.may_get_rows_back(stage) end
+
+function M.lease_timeout(stage)
+  local text = settings_json.lease_timeout or 'null'
+  return tonumber(text) or (text ~= 'null' and tonumber(cjson.decode(text)[stage] or '')) or nil
+end
 
 function M.present(ids)
   local unread, found = {}, {}

@@ -6,23 +6,32 @@
 --
 -- A group is stored under "g<number>" as {cells, living, age, waiting, absent}. These are its shared cells, how many
 -- of its rows are stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED.
+-- Once it has them, `top` is the highest version of its rows, and `taken` and `ended` say what the last source was when
+-- each stage first took the group and when it finished it. `repeats` has the stages that `redo` has made do it again.
 --
 -- A cell is {size, source, length, unfinished, start}. Its source is the record that holds its value. If that is a
 -- bundle, the cell begins at `start` in it. `unfinished` is '' for a whole cell. For a partial cell it is the stage
--- that is to continue it, or '@' if its writer had not leased the row.
+-- that is to continue it, or '@' if its writer had not leased the row. A cell that has replaced another also has
+-- the `first source` of its column. Sources are numbered in the order of writing.
 
+local Ending = require('delivery.ending')
 local Items = require('table.items')
 local Marks = require('delivery.marks')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
 local Revisions = require('table.revisions')
+local Supply = require('table.supply')
 local Waiters = require('delivery.waiters')
 local M = ...
 
 M.ROWS = OBJECT .. 'rows'
 M.RECORDS = OBJECT .. 'records' -- source -> record
 M.SOURCES = OBJECT .. 'sources' -- source -> "cells payload"
-M.SIZE, M.SOURCE, M.LENGTH, M.UNFINISHED, M.START = 1, 2, 3, 4, 5 -- a cell is a list, which is stored shorter
+M.VERSIONS = OBJECT .. 'versions' -- group -> its `top`
+M.REDONE = OBJECT .. 'redone' -- the groups that have `repeats`
+M.DROPS = OBJECT .. 'drops' -- the groups that were dropped last, each as "outcome row version row version ..."
+-- A cell is a list, which is stored shorter.
+M.SIZE, M.SOURCE, M.LENGTH, M.UNFINISHED, M.START, M.FIRST_SOURCE = 1, 2, 3, 4, 5, 6
 M.UNREADY, M.WAITING, M.LEASED, M.DONE = nil, 'w', 'l', 'd'
 local IS_ABSENT = {u = 1, l = 1}
 -- Both hold padded numbers, oldest first.
@@ -104,6 +113,29 @@ function M.save_waiting()
   M.queued = {}
 end
 
+M.versions = {} -- group -> its new `top`, or false
+function M.save_versions()
+  local raised, gone = {}, {}
+  for name, top in pairs(M.versions) do
+    if top then raised[#raised + 1], raised[#raised + 2] = top, name else gone[#gone + 1] = name end
+  end
+  in_pieces('ZADD', M.VERSIONS, raised)
+  in_pieces('ZREM', M.VERSIONS, gone)
+  M.versions = {}
+end
+
+function M.lower_version(id, version)
+  local row, name = M.entry(id), M.group_of(id)
+  if row.version and tonumber(row.version) <= tonumber(version) then return end
+  row.version, M.changed[id] = version, true
+  local group = M.entry(name)
+  if not group.top or (group.top ~= version and tonumber(group.top) < tonumber(version)) then
+    group.top, M.versions[name], M.changed[name] = version, version, true
+  end
+end
+
+function M.has_finished(group, stage) return group.absent[stage] == 0 and group.waiting[stage] == 0 end
+
 function M.set_status(id, stage, status)
   local row, name = M.entry(id), M.group_of(id)
   local before, group = row.stages[stage], M.entry(name)
@@ -121,6 +153,11 @@ function M.set_status(id, stage, status)
   absent = absent - (IS_ABSENT[before or 'u'] or 0) + (IS_ABSENT[status or 'u'] or 0)
   waiting = waiting - (before == M.WAITING and 1 or 0) + (status == M.WAITING and 1 or 0)
   group.absent[stage], group.waiting[stage], group.age = absent, waiting, math.max(group.age, row.age)
+  local moment = status == M.LEASED and 'taken' or absent + waiting == 0 and 'ended'
+  if moment and (moment == 'ended' or not (group.taken and group.taken[stage])) then
+    group[moment] = group[moment] or {}
+    group[moment][stage] = recall('source')
+  end
   if absent == 0 and waiting > 0 then
     call('ZADD', M.whole_groups(stage), int(-group.age), pad(string.sub(name, 2)))
   elseif was_whole then
@@ -175,6 +212,8 @@ end
 function M.delete_entry(id)
   local bytes = 0
   for _, cell in pairs(M.entry(id).cells) do bytes = bytes + M.release(cell) end
+  if M.entry(id).top then M.versions[id] = false end
+  if M.entry(id).repeats then call('SREM', M.REDONE, id) end
   M.loaded[id], M.changed[id] = false, true
   return bytes
 end
@@ -186,6 +225,16 @@ function M.use_up(id)
   if tonumber(id) >= recall('next') then remember('next', (math.floor(tonumber(id) / size) + 1) * size) end
 end
 
+local function note_drop(ids, outcome)
+  local words = {outcome}
+  for i, is_retained in ipairs(in_pieces('SMISMEMBER', Marks.RETAINED, ids)) do
+    if is_retained == 0 then words[#words + 1] = ids[i] .. ' ' .. (M.entry(ids[i]).version or '-') end
+  end
+  if #words == 1 then return end
+  call('LPUSH', M.DROPS, table.concat(words, ' '))
+  call('LTRIM', M.DROPS, 0, math.min(1000, math.ceil(64000 / limit('group_size'))) - 1)
+end
+
 local has_dropped = false
 function M.drop_group(name, outcome)
   local first, size = tonumber(string.sub(name, 2)) * limit('group_size'), limit('group_size')
@@ -194,7 +243,9 @@ function M.drop_group(name, outcome)
   local ids = M.rows_of(name)
   M.use_up(ids[#ids])
   Marks.spend_on(size)
-  Marks.discard(Items.present(ids), outcome)
+  local stored = Items.present(ids)
+  note_drop(stored, outcome)
+  Marks.discard(stored, outcome)
   Ranges.mark_freed(tonumber(ids[1]), tonumber(ids[#ids]))
   has_dropped = true
 end
@@ -228,8 +279,10 @@ function at_end.object()
   for field, rows in pairs(M.tallied) do remember(field, rows) end
   if longest > 0 and longest > recall('longest_row') then remember('longest_row', longest) end
   if has_dropped then wake('cells') end
+  if state.judges and next(M.changed) and Ending.is_finished() and not Supply.has_rows_to_judge() then wake('data') end
   M.changed, M.tallied, has_dropped = {}, {}, false
   M.save_waiting()
+  M.save_versions()
   save_removed()
   free_sources()
 end

@@ -35,8 +35,11 @@ local function visit_entries(job, visit)
 end
 
 -- Whether a row can take cells: it is stored and some stage needs it, or its group is still to come.
+-- A write that only adds groups knows those that it has created itself by their `born`.
 local open_rows, any_retained = {}, nil
-local function is_open(id)
+local function is_open(job, id)
+  local group = job.added and Rows.entry(Rows.group_of(id))
+  if group then return group.born == job.born end
   if open_rows[id] == nil then
     if any_retained == nil then any_retained = call('EXISTS', Marks.RETAINED) == 1 end
     if Rows.entry(Rows.group_of(id)) then
@@ -59,11 +62,12 @@ local function check_entries(job, fresh)
     local cells = 0
     for id, _, bytes in string.gmatch(words[5], CELL) do
       local group = Rows.group_of(id)
-      if is_open(id) then job.any_open = true end
-      if is_open(id) and not Rows.entry(group) and not is_fresh[group] then
+      if is_open(job, id) then job.any_open = true end
+      if is_open(job, id) and not Rows.entry(group) and not is_fresh[group] then
         is_fresh[group] = true
         if not (earlier and call('SISMEMBER', earlier, group) == 1) then
           fresh[#fresh + 1], job.new_rows = group, job.new_rows + limit('group_size')
+          if job.added then table.insert(job.added, string.sub(group, 2)) end
           spend(cost_of_a_group())
         end
       end
@@ -77,7 +81,7 @@ end
 -- The reply, if the write cannot be stored now. Limits hold back only the first write of a group.
 local function refuse_write(job)
   local first = Jobs.input_at(job, 0, 6)
-  if not job.any_open and not job.lease then return {'gone', 0, string.match(first[5], '%d+')} end
+  if not (job.any_open or job.lease or job.added) then return {'gone', 0, string.match(first[5], '%d+')} end
   if job.new_rows > 0 then
     if Ending.is_finished() then return {'finished', 0} end
     if job.new_rows > (limit('max_rows') or job.new_rows) or job.new_bytes > limit('max_bytes') then
@@ -92,10 +96,11 @@ local function refuse_write(job)
   return first[2] == Payloads.ASKING and {'room', 0}
 end
 
-local function create_groups(groups, touched)
+local function create_groups(job, groups, touched)
   local size = limit('group_size')
   for _, group in ipairs(groups) do
-    Rows.loaded[group], Rows.changed[group] = {cells = {}, living = size, absent = {}, waiting = {}, age = 0}, true
+    Rows.loaded[group] = {cells = {}, living = size, absent = {}, waiting = {}, age = 0, born = job.born}
+    Rows.changed[group] = true
     local ids = Rows.rows_of(group)
     for _, id in ipairs(ids) do
       Rows.loaded[id], Rows.changed[id], touched[id] = {cells = {}, stages = {}, tries = {}, age = 0}, true, true
@@ -119,13 +124,11 @@ local function store_entries(job, touched)
     local owner = kind == 'shared' and Rows.group_of(id) or id
     local cells = Rows.entry(owner).cells
     count('bytes', cell[Rows.SIZE] - (cells[column] and Rows.release(cells[column]) or 0))
+    cell[Rows.FIRST_SOURCE] = cells[column] and (cells[column][Rows.FIRST_SOURCE] or cells[column][Rows.SOURCE])
     cells[column], Rows.changed[owner] = cell, true
     local ids = kind == 'shared' and Items.present(Rows.rows_of(owner)) or {id}
     for _, each in ipairs(ids) do
-      local row = version ~= '-' and Rows.entry(each)
-      if row and (not row.version or tonumber(version) < tonumber(row.version)) then
-        row.version, Rows.changed[each] = version, true
-      end
+      if version ~= '-' then Rows.lower_version(each, version) end
       touched[each] = true
     end
     if kind == 'shared' then spend(#ids / 2) end -- Each row of the group must be looked at again.
@@ -137,12 +140,12 @@ local function store_entries(job, touched)
     local source, payload, start, kept, work = int(last_source), Payloads.adopt(words[2], words[1]), 0, 0, 0
     local is_bundle = not string.match(words[5], '^' .. CELL .. '$')
     for id, kind, bytes, length in string.gmatch(words[5], CELL) do
-      if is_open(id) then
+      if kind ~= 'none' and is_open(job, id) then
         local unfinished = kind == 'partial' and author(id) or ''
         work = work + store(id, words[4], kind, {bytes, source, length, unfinished, is_bundle and int(start) or '-'})
         kept, highest = kept + 1, math.max(highest, tonumber(id))
       else
-        count('late_cells', 1)
+        if not job.added then count('late_cells', 1) end
         work = work + 1
       end
       start = start + length
@@ -166,7 +169,10 @@ end
 local function begin_write(job)
   local version, number, holder = string.match(Jobs.input_at(job, 5, 1)[1], '^(%S+) (%S+) (%S+)$')
   job.phase, job.version, job.new_rows, job.new_bytes = 'check', version, 0, 0
-  if number ~= '-' then
+  if number == 'new' then
+    if state.numbering == 'allocated' then return {'mixed', 0} end
+    job.added, job.born = {}, recall('source')
+  elseif number ~= '-' then
     local pages = Leases.pages_held(number, holder)
     if #pages == 0 then return {'lost', 0} end
     local group = string.match(call('HGET', Leases.LEASES, pages[1]), '^%S+')
@@ -196,12 +202,12 @@ function M.write_step(job)
       job.phase = is_checked and 'create' or 'check'
       return spend(PAGE)
     end
-    create_groups(fresh, touched)
+    create_groups(job, fresh, touched)
     job.phase = 'store'
   end
   if job.phase == 'create' then
     local groups = call('SPOP', Jobs.scratch(job, 'fresh'), math.ceil(PAGE / cost_of_a_group()))
-    create_groups(groups, touched)
+    create_groups(job, groups, touched)
     spend(#groups * cost_of_a_group())
     if #groups == 0 then job.phase = 'store' end
   elseif job.phase == 'store' and store_entries(job, touched) then
@@ -217,5 +223,6 @@ function M.write_step(job)
     remember('reading', nil)
     wake('cells')
   end
-  return {'ok', job.size / 6}
+  if job.added then remember('numbering', 'indexed') end
+  return {'ok', job.size / 6, job.added and 'g' .. table.concat(job.added, 'g') or '-'}
 end

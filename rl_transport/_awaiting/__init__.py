@@ -1,0 +1,1 @@
+"""Running the library's blocking calls for event loops, on a few threads."""

@@ -1,0 +1,259 @@
+"""One awaited call: how it waits, how its result reaches its loop, and how it is given up."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from rl_transport._awaiting.threads import Job, Submit
+from rl_transport._codec import gpu
+from rl_transport._errors import Closed, Timeout, TransportError, Unavailable
+from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
+from rl_transport._text import duration
+
+_GIVING_BACK_SECONDS = 2.0
+_OVERDUE_SECONDS = 3.0
+_IN_LINE_SECONDS = 5.0
+"""A call that is not the first of its line still tries this often, in case it does differ."""
+_RESULTS_AT_ONCE = 64
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.lines: dict[Hashable, dict[Call, None]] = {}
+        self.outboxes: weakref.WeakKeyDictionary[Any, _Outbox] = weakref.WeakKeyDictionary()
+
+
+_shared = _Shared()
+os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
+
+
+class Call(Job, Cancellation):
+    is_awaited = True
+
+    def __init__(
+        self, work: Callable[[], Any], then: Callable[["Call"], object], task: Any = None
+    ) -> None:
+        Job.__init__(self)
+        Cancellation.__init__(self, task)
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._steps: list[Any] = [then, work]
+        self._line: Hashable = None
+        self._on_gpu = gpu.like_this_thread()
+        self._is_blocking = False
+
+    def withdraw(self) -> bool:
+        """Returns whether it had not begun, and now never will."""
+        with _shared.lock:
+            if has_not_begun := len(self._steps) == 2:
+                self._steps.clear()
+        return has_not_begun
+
+    def run(self) -> None:
+        with _shared.lock:
+            if not self._steps:
+                return
+            work = self._steps.pop()
+        cancellation.set(self)
+        try:
+            self._on_gpu.__enter__()
+            try:
+                self.result = work()
+            finally:
+                self._on_gpu.__exit__(None, None, None)
+        except BaseException as error:
+            self.error = error
+        cancellation.set(None)
+        self._stand_in(None)
+        self._steps.pop()(self)
+
+    def request(self) -> None:
+        self.requested = True
+        self.put(None)
+        if self.signal is not None and (self._is_blocking or self.runner is None):
+            self.signal.ring()
+
+    def wait(self, signal: Signal, seen: int, deadline: float, line: Hashable) -> None:
+        if not self.can_park() or any(is_held() for is_held in self.holds):
+            self._is_blocking = True
+            return super().wait(signal, seen, deadline, line)
+        self._stand_in(None if line is None else (signal, line))
+        # The GPU and the stream are the thread's, and other calls will choose their own.
+        again = gpu.like_this_thread()
+        self._on_gpu.__exit__(None, None, None)
+        left = max(0, deadline - time.monotonic())
+        if self.is_first_in_line():
+            signal.wait(seen, min(POLL_SECONDS, left), self)
+        else:
+            self.get(timeout=min(_IN_LINE_SECONDS, left))
+        self._on_gpu = again
+        again.__enter__()
+
+    def is_first_in_line(self) -> bool:
+        if self._line is None:
+            return True
+        with _shared.lock:
+            return next(iter(_shared.lines[self._line])) is self
+
+    def _stand_in(self, line: Hashable) -> None:
+        if line == self._line:
+            return
+        with _shared.lock:
+            if self._line is not None:
+                was_first, others = self.is_first_in_line(), _shared.lines[self._line]
+                del others[self]
+                if not others:
+                    del _shared.lines[self._line]
+                elif was_first:
+                    next(iter(others)).put(None)
+            self._line = line
+            if line is not None:
+                _shared.lines.setdefault(line, {})[self] = None
+
+    def take_outcome(self) -> Any:
+        """The call may be referred to for a while yet, and must not keep these alive."""
+        result, error = self.result, self.error
+        self.result = self.error = self.task = self.signal = None
+        self.holds, self.undo = [], bool
+        try:
+            if error is not None:
+                raise error
+            return result
+        finally:
+            del error
+
+
+class _Outbox:
+    """Tells a loop's tasks that their calls have ended, with one wake-up for many."""
+
+    def __init__(self) -> None:
+        self._ended: deque[asyncio.Future[Any]] = deque()
+        self._is_announced = False
+
+    def add(self, ended: "asyncio.Future[Any]") -> None:
+        self._ended.append(ended)
+        if not self._is_announced:
+            self._is_announced, loop = True, ended.get_loop()
+            try:
+                loop.call_soon_threadsafe(self._deliver, loop)
+            except RuntimeError:  # the loop is closed
+                self._ended.clear()
+                self._is_announced = False
+
+    def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A few at a time, so that the loop also gets to its timers and sockets."""
+        for _ in range(min(_RESULTS_AT_ONCE, len(self._ended))):
+            if not (ended := self._ended.popleft()).done():
+                ended.set_result(None)
+        self._is_announced = False
+        if self._ended:
+            self._is_announced = True
+            loop.call_soon(self._deliver, loop)
+
+
+def in_background(submit: Submit, work: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def then(call: Call) -> None:
+        try:
+            future.set_result(call.take_outcome())
+        except BaseException as error:
+            future.set_exception(error)
+
+    submit(Call(work, then))
+    return future
+
+
+class _Awaited:
+    """What a task and its call share, once the task may want to give the call up."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.ended: asyncio.Future[None] = loop.create_future()
+        self.timer: asyncio.TimerHandle | None = None
+        outbox = _shared.outboxes.get(loop) or _shared.outboxes.setdefault(loop, _Outbox())
+        self.tell = outbox.add
+        self._has_ended = False
+        self._afterwards: Callable[[], object] | None = None
+
+    def note_end(self, call: Call) -> None:
+        with _shared.lock:
+            self._has_ended = True
+        if self._afterwards is None:
+            self.tell(self.ended)
+        else:
+            self._afterwards()
+
+    def after_the_end(self, action: Callable[[], object]) -> None:
+        with _shared.lock:
+            if not self._has_ended:
+                self._afterwards = action
+                return
+        action()
+
+    def check_overdue(self, call: Call, started: float) -> None:
+        """A call watches its own timeout, but not while other calls keep it from running."""
+        now = time.monotonic()
+        error: TransportError | None = None
+        busy_since = call.thread and call.parked_until and call.thread.busy_since
+        cause = (
+            f"for {duration(now - started)}, other awaited calls of this process have kept its "
+            "threads busy. They may be waiting for Redis to answer"
+        )
+        if self.ended.done():
+            return
+        if call.withdraw():
+            error = Timeout(f"this call has not begun: {cause}")
+        elif busy_since and now - busy_since > _OVERDUE_SECONDS - POLL_SECONDS:
+            error = Unavailable(
+                f"this call cannot go on, and a write may have been stored: {cause}"
+            )
+        if error is None:
+            loop = self.ended.get_loop()
+            self.timer = loop.call_later(POLL_SECONDS, self.check_overdue, call, started)
+        else:
+            self.ended.set_exception(error)
+
+
+async def awaited(
+    submit: Submit,
+    work: Callable[[], Any],
+    give_back: Callable[[Any], object],
+    timeout: Any = None,
+) -> Any:
+    """The result of `work`. If the task is cancelled first, `give_back` gets it instead."""
+    loop = asyncio.get_running_loop()
+    state = _Awaited(loop)
+    call = Call(work, state.note_end, asyncio.current_task())
+    if isinstance(timeout, int | float) and 0 <= timeout < 1e8:
+        delay = timeout + _OVERDUE_SECONDS
+        state.timer = loop.call_later(delay, state.check_overdue, call, time.monotonic())
+    submit(call)
+    try:
+        await state.ended
+    except (asyncio.CancelledError, Unavailable) as error:
+        call.request()
+        given_back = loop.create_future()
+
+        def clean_up() -> None:
+            if call.error is None:
+                with contextlib.suppress(TransportError, Closed):  # its lease ends anyway
+                    call.undo()
+                    give_back(call.take_outcome())
+
+        state.after_the_end(lambda: submit(Call(clean_up, lambda _: state.tell(given_back))))
+        if isinstance(error, asyncio.CancelledError):
+            await asyncio.wait([given_back], timeout=_GIVING_BACK_SECONDS)
+        raise
+    finally:
+        if state.timer is not None:
+            state.timer.cancel()
+    return call.take_outcome()

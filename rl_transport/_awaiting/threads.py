@@ -1,0 +1,174 @@
+"""A bounded pool of threads, on which a call that waits gives its thread to other calls.
+
+Each call runs in a greenlet, which is a stack of its own that can be set aside. The library waits
+for data in one place only, `Wait.rounds`. There the call is *parked*: its thread goes on with other
+calls, and comes back to it when its signal rings or its time is up. So the same code serves both
+interfaces. A greenlet cannot change threads, so each thread keeps its own parked calls.
+"""
+
+import contextlib
+import heapq
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from rl_transport import _operations
+from rl_transport._fork import reset_in_children
+
+_IDLE_SECONDS = 2.0
+_SPARE_GREENLETS = 256
+
+
+class Job:
+    """Work for a pool. It is also the `Waiter` that parks it."""
+
+    def __init__(self) -> None:
+        self.thread: _Thread | None = None
+        self.runner: Any = None
+        self.operation: _operations.Operation | None = None
+        self.parked_until: float | None = None
+        self._is_woken = False
+
+    def run(self) -> None:
+        """Must not raise."""
+        raise NotImplementedError
+
+    def can_park(self) -> bool:
+        return self.runner is getcurrent()
+
+    def put(self, item: None, /) -> None:
+        """Wake it, from any thread. If it is not parked now, its next `get` returns at once."""
+        self._is_woken = True
+        if self.parked_until is not None and self.thread is not None:
+            self.thread.resume(self)
+
+    def get(self, *, timeout: float) -> None:
+        assert self.thread is not None
+        self.parked_until = time.monotonic() + timeout
+        if not self._is_woken:
+            self.thread.park(self, self.parked_until)
+        self.parked_until, self._is_woken = None, False
+
+
+class Pool:
+    def __init__(self, most_threads: int) -> None:
+        self._most_threads = most_threads
+        self._after_fork()
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()  # a finalizer may submit a job at any moment
+        self.new_jobs: deque[Job] = deque()
+        self.idle: set[_Thread] = set()
+        self.threads = 0
+
+    def submit(self, job: Job) -> None:
+        self.new_jobs.append(job)
+        self.wake_a_thread()
+
+    def wake_a_thread(self) -> None:
+        """A long job delays the calls that are parked on its thread, so it picks one with few."""
+        with self.lock:
+            thread = min(self.idle, key=lambda each: each.parked, default=None)
+            if (thread is None or thread.parked) and self.threads < self._most_threads:
+                threading.Thread(
+                    target=_Thread(self).run, name="rl_transport-aio", daemon=True
+                ).start()
+                self.threads += 1
+            elif thread is not None:
+                self.idle.discard(thread)
+                thread.bell.put(None)
+
+
+class _Thread:
+    def __init__(self, pool: Pool) -> None:
+        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.parked = 0
+        self.busy_since: float | None = None
+        self._pool = pool
+        self._woken: deque[Job] = deque()
+        self._alarms: list[tuple[float, int, Job]] = []
+        self._serials = itertools.count()
+        self._spare: list[Any] = []
+
+    def resume(self, job: Job) -> None:
+        self._woken.append(job)
+        self.bell.put(None)
+
+    def park(self, job: Job, until: float) -> None:
+        heapq.heappush(self._alarms, (until, next(self._serials), job))
+        self.parked += 1
+        job.runner.parent.switch(False)
+        self.parked -= 1
+
+    def run(self) -> None:
+        current = _operations.current
+        while (job := self._next_job()) is not None:
+            if job.runner is None:
+                job.thread, job.runner = (
+                    self,
+                    self._spare.pop() if self._spare else greenlet(_serve),
+                )
+            self.busy_since, current.operation = time.monotonic(), job.operation
+            has_ended = job.runner.switch([job])
+            job.operation, current.operation, self.busy_since = current.operation, None, None
+            if has_ended:
+                if len(self._spare) < _SPARE_GREENLETS:
+                    self._spare.append(job.runner)
+                job.runner = None
+            del job
+
+    def _due_job(self) -> Job | None:
+        """A parked job that has been woken, or whose time is up."""
+        while self._alarms and (not self.parked or self._alarms[0][0] <= time.monotonic()):
+            until, _, job = heapq.heappop(self._alarms)
+            if job.parked_until == until:
+                return job
+        while self._woken:
+            if (job := self._woken.popleft()).parked_until is not None:
+                return job
+        return None
+
+    def _next_job(self) -> Job | None:
+        pool, ends_at = self._pool, time.monotonic() + _IDLE_SECONDS
+        while True:
+            while not self.bell.empty():
+                self.bell.get()
+            if (job := self._due_job()) is not None:
+                if pool.new_jobs and pool.idle:  # this thread may have been woken for those
+                    pool.wake_a_thread()
+                return job
+            with contextlib.suppress(IndexError):
+                return pool.new_jobs.popleft()
+            until = self._alarms[0][0] if self.parked else ends_at
+            with pool.lock:
+                if pool.new_jobs:
+                    continue
+                if not self.parked and time.monotonic() >= ends_at:
+                    pool.threads -= 1
+                    return None
+                pool.idle.add(self)
+            with contextlib.suppress(Empty):
+                self.bell.get(timeout=max(0, until - time.monotonic()))
+            with pool.lock:
+                pool.idle.discard(self)
+
+
+def _serve(jobs: list[Job]) -> None:
+    """A greenlet does one job after another, since making one costs more than a short job."""
+    while True:
+        jobs.pop().run()
+        jobs = getcurrent().parent.switch(True)
+
+
+def on_a_thread_of_its_own(job: Job) -> None:
+    threading.Thread(target=job.run, name="rl_transport-aio", daemon=True).start()
+
+
+Submit = Callable[[Job], None]

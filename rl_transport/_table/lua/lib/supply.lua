@@ -1,0 +1,75 @@
+-- Whether more rows can still come to a stage.
+
+local Items = require('table.items')
+local Leases = require('delivery.leases')
+local Rows = require('table.rows')
+local Writers = require('delivery.writers')
+local M = ...
+
+-- `state.judges` lists the stages that have taken with `redo`, and `state.repeaters` the stages that they have named.
+local function is_among(field, stage)
+  return string.find(' ' .. (state[field] or '') .. ' ', ' ' .. stage .. ' ', 1, true)
+end
+
+local function enlist(field, stage)
+  if not is_among(field, stage) then remember(field, (state[field] or '') .. ' ' .. stage) end
+end
+
+function M.note_redo(judge, repeater)
+  enlist('judges', judge)
+  enlist('repeaters', repeater)
+end
+
+function M.has_reader(stage)
+  for _, seat in ipairs(call('HKEYS', Writers.WRITERS)) do
+    spend(0.1)
+    if call('HEXISTS', PREFIX .. 'seat:' .. seat, 'takes ' .. stage) == 1 then return true end
+  end
+  return Writers.awaits_replacement()
+end
+
+function M.has_rows_to_judge()
+  for _, stage in ipairs(split(state.judges)) do
+    local ready = Items.ready(stage)
+    if ready + Rows.rows_in(stage, Rows.UNREADY) + Rows.rows_in(stage, Rows.LEASED) > 0 then return true end
+  end
+  return false
+end
+
+-- Whether a stage that has no rows left must stay, since `redo` may yet give it some. The stages between the one that
+-- is named and the one that names it must stay as well, or a group that is sent back would never return.
+function M.may_get_rows_back(stage)
+  if not state.judges or Items.ready(stage) > 0 then return false end
+  if is_among('repeaters', stage) then return call('EXISTS', Rows.ROWS) == 1 end
+  return not is_among('judges', stage) and M.has_rows_to_judge()
+end
+
+function M.has_no_room()
+  return state.is_full or counter('items') + limit('group_size') > (limit('max_rows') or math.huge)
+end
+
+-- Whether nothing will move until this take returns: no new group fits, nobody else is at work, and the readers of
+-- every other stage wait for more rows than it has.
+function M.is_stuck(job)
+  if not M.has_no_room() then return false end
+  local holder = job.team and job.team.name .. '/' .. job.team.place or ME
+  for _, stage in ipairs(Items.groups()) do
+    local is_own, ready = stage == job.group, Items.ready(stage)
+    if Rows.rows_in(stage, Rows.LEASED) > 0 and not (is_own and call('EXISTS', Leases.holds(holder)) == 1) then
+      return false
+    end
+    if not is_own and ready > 0 and ready >= recall('wake_at ' .. stage) then return false end
+  end
+  return true
+end
+
+-- In a full table, a group that was sent back may never get the company that its stage's readers wait for. They then
+-- take a short batch, and the stage that waits for that group tells them so.
+function M.must_take_short(job)
+  if not (state.judges and M.is_stuck(job)) then return false end
+  if not is_among('judges', job.group) then return true end
+  for _, stage in ipairs(Items.groups()) do
+    if Items.ready(stage) > 0 and not is_among('judges', stage) then wake('data:' .. stage) end
+  end
+  return false
+end
