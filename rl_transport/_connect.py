@@ -36,7 +36,8 @@ def connect(
 
     Without `url`, the server is the one in $RL_TRANSPORT_URL, or else the one on local port 6379.
     The first attempt to reach it goes on for `connect_timeout`. Without `run`, the name is that in
-    $RL_TRANSPORT_RUN, or else "default". `role` is this process's name in status and errors.
+    $RL_TRANSPORT_RUN, or else "default". `role` is this process's name in status and errors,
+    by default $RL_TRANSPORT_ROLE.
     When all writers have failed, a reader waits `replacement_timeout` for a new one before it
     raises `WorkerFailed`. The default is $RL_TRANSPORT_REPLACEMENT_TIMEOUT, or else 0.
     When this process has been silent for `heartbeat_timeout` it loses its leases and, unless it is
@@ -48,6 +49,7 @@ def connect(
     `confirm_disk`, once it is in the append-only file of the server and of those replicas.
     """
     name = checked_name("run", run_name(run))
+    role = given_or_from_environment("role", role)
     role = None if role is None else checked_name("role", role)
     connect_timeout = seconds("connect_timeout", connect_timeout)
     waits = given_or_from_environment("replacement_timeout", replacement_timeout, float)

@@ -24,3 +24,12 @@ def given_or_from_environment(argument: str, given: Any, kind: Callable[[str], A
 def run_name(given: str | None) -> Any:
     name = given_or_from_environment("run", given)
     return "default" if name is None else name
+
+
+def needed_number(argument: str, given: int | None) -> Any:
+    if (number := given_or_from_environment(argument, given, int)) is None:
+        raise ValueError(
+            f"{argument} is not given and ${variable_of(argument)} is not set. Pass it, or start "
+            "this program with `rl-transport launch`"
+        )
+    return number

@@ -7,6 +7,7 @@ from rl_transport._cli.common import Commands
 from rl_transport._cli.delete import run_delete
 from rl_transport._cli.demo.command import run_demo
 from rl_transport._cli.doctor import run_doctor
+from rl_transport._cli.launch.command import run_launch
 from rl_transport._cli.metrics import run_metrics
 from rl_transport._cli.peek import run_peek
 from rl_transport._cli.serve import run_serve
@@ -24,6 +25,7 @@ main.add_command(run_archive)
 main.add_command(run_delete)
 main.add_command(run_demo)
 main.add_command(run_doctor)
+main.add_command(run_launch)
 main.add_command(run_load)
 main.add_command(run_metrics)
 main.add_command(run_peek)

@@ -35,7 +35,13 @@ def url_option(without: str = "local port 6379") -> Callable[[_CommandT], _Comma
 
 def run_option(default: str = "default") -> Callable[[_CommandT], _CommandT]:
     return click.option(
-        "--run", "run_name", default=default, show_default=True, metavar="NAME", help="The run."
+        "--run",
+        "run_name",
+        envvar="RL_TRANSPORT_RUN",
+        default=default,
+        show_default=False,
+        metavar="NAME",
+        help=f"The run.  [default: $RL_TRANSPORT_RUN, else {default}]",
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._arguments import flag, integer, version_label
+from rl_transport._environment import needed_number
 from rl_transport._episodes import scripts
 from rl_transport._episodes.numbering import Numbering
 from rl_transport._episodes.scripts import padded
@@ -39,20 +40,25 @@ class RolloutPublisher(Handle):
     Number `n` belongs to worker `n % num_workers`. A worker either plays what `requests()` hands
     it, or stores without numbers and so counts through its own. A new publisher for the same
     worker and agent takes the old one's place at once; the old one then raises `LeaseLost`.
+    `worker` and `num_workers` default to $RL_TRANSPORT_WORKER and $RL_TRANSPORT_NUM_WORKERS.
     """
 
     @operation
     def __init__(
         self,
         run: Run,
-        worker: int,
-        num_workers: int,
+        worker: int | None = None,
+        num_workers: int | None = None,
         *,
         name: str = "episodes",
         agent: str = "agent",
         via: str = "auto",
         compress: bool = False,
     ) -> None:
+        worker, num_workers = (
+            needed_number("worker", worker),
+            needed_number("num_workers", num_workers),
+        )
         num_workers = integer("num_workers", num_workers, 1, scripts.MAX_WORKERS)
         self._worker = integer(f"worker (of {num_workers})", worker, 0, num_workers - 1)
         self._agent = escape(checked_name("agent", agent))

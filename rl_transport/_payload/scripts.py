@@ -12,3 +12,4 @@ UPKEEP = _scripts.repeatable(
 ORPHANS = _scripts.unguarded("orphans", "epoch", "ok: orphans")
 ASK_REACH = _scripts.repeatable("ask_reach", "gpu file", "ok: answers")
 ANSWER_REACH = _scripts.repeatable("answer_reach", "question #known refusal")
+STRANDED = _scripts.repeatable("stranded", "cursor", "ok: cursor locations")

@@ -18,7 +18,7 @@ from rl_transport._payload.record import Location, parse_location
 from rl_transport._payload.shm import Mappings, finds_token, leave_token
 from rl_transport._run.link import Link
 from rl_transport._run.member import UNKNOWN, Member, member_of
-from rl_transport._run.scripts import PAGE, READERS, fields_of, pages
+from rl_transport._run.scripts import PAGE, READERS, fields_of, pages, scan
 from rl_transport._server import bulk, names
 from rl_transport._server.script import Reply
 
@@ -253,6 +253,21 @@ class Payloads:
         if files := [name for name in names.run_files(epoch) if name.startswith(prefixes)]:
             names.remove_files(epoch, [name.decode() for name in self._orphans(files)])
             self.mappings.trim()
+
+    def forget_object(self, scope: str) -> None:
+        epoch, prefix = self.member.epoch, names.host_prefix(self.member.id, scope)
+        names.remove_files(
+            epoch, [name for name in names.run_files(epoch) if name.startswith(prefix)]
+        )
+
+    def rescue_stranded(self, scope: str) -> None:
+        """Move into Redis the object's payloads that ended members have left on this host."""
+        for page in scan(self.member.call, scripts.STRANDED, scope=scope):
+            for place in page.locations:
+                if (
+                    frame := self._frame_at(location := parse_location(place.decode()))
+                ) is not None:
+                    self._move(location, frame, scope)
 
     def retire(self) -> None:
         self.gpu_mappings.clear()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from rl_transport._errors import Closed, Fenced, LeaseLost, TransportError, Unavailable
+from rl_transport._errors import Closed, Fenced, Gone, LeaseLost, TransportError, Unavailable
 from rl_transport._fork import reset_in_children
 from rl_transport._interrupts import forget_watch
 from rl_transport._operations import is_cleaning_up, operation
@@ -83,7 +83,7 @@ class Connection:
         self.token = secrets.token_hex(8)
         """Names this handle in this process, across its seats."""
         self.reads = reads
-        self.is_closed = False
+        self.is_closed = self._is_deleted = False
         self.is_inherited = False
         """Whether it has come through a fork, and has not been used in this process yet."""
         self.last_seat: Seat | None = None
@@ -218,8 +218,26 @@ class Connection:
             script, rest, scope=self.scope, seat=seat.id, waited=self._time_waited(), **named
         )
         if reply.status == b"unseated":
-            raise self._unseated()
+            is_same_object = reply.born in (None, seat.fields["born"])
+            raise self._unseated() if is_same_object else self._deleted(seat)
         return reply
+
+    def _deleted(self, seat: Seat) -> Exception:
+        seat.member.service.forget_object(self.scope)
+        return self._unseated() if self.is_closed else Gone(f"{self.title} has been deleted")
+
+    def delete(self) -> None:
+        if self._is_deleted:
+            return
+        seat = self.seat()
+        for part in reversed(self._living_parts()):
+            part.abandon()
+        with contextlib.suppress(Gone):  # by another handle
+            self.call(self.type.kind.delete)
+        self._is_deleted = True
+        self.abandon()
+        self.link.unreported.pop(self, None)
+        seat.member.service.forget_object(self.scope)
 
     def eventually(self, errand: Callable[[], object]) -> None:
         """Do something now or, if the server is away, later. Closing makes it needless."""
@@ -232,7 +250,10 @@ class Connection:
     def inspect(self, deadline: float = math.inf) -> Inspection:
         seat = self.seat(deadline)
         context = {"seat": seat.id, "waited": self._time_waited()}
-        return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
+        try:
+            return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
+        except Gone:
+            raise self._deleted(seat) from None
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         given = GivenSettings(self.type.settings, settings, change=True)
@@ -286,6 +307,8 @@ class Connection:
     @operation
     def close(self, error: BaseException | None, wait: Wait) -> None:
         """With `error`, the seat ends as failed, and a failure to close is only logged."""
+        if self._is_deleted:
+            return
         self.await_writes(wait)
         with self._closing.take():
             try:

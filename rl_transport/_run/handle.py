@@ -31,6 +31,14 @@ class Handle:
         self._connection.configure(settings)
 
     @operation
+    def delete(self) -> None:
+        """Remove the object with all that it holds, and close this handle.
+
+        Its other handles raise `Gone`. The name is then free for a new object.
+        """
+        self._connection.delete()
+
+    @operation
     def close(self, timeout: float | None = None) -> None:
         """Confirm this handle's writes and give back what it holds. Stored data stays."""
         self._connection.close(None, Wait(timeout))

@@ -54,6 +54,9 @@ class Service(Protocol):
     def move_out(self, scope: str | None) -> None:
         """Save the payloads that would not outlive the member."""
 
+    def forget_object(self, scope: str) -> None:
+        """The object has been deleted."""
+
     def retire(self) -> None:
         """The member has ended."""
 
@@ -145,6 +148,8 @@ class Member:
             return reply
         if parts[0] in (b"fenced", b"forgotten", b"rolled_back"):
             raise Fenced(parts[0])
+        if parts[0] == b"unseated":
+            return Reply(status=parts[0], born=parts[1].decode() if parts[1:] else None)
         self.confirmed += script.is_counted and parts[0] == b"ok"
         return script.replies.read(parts)
 

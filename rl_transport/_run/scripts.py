@@ -94,6 +94,7 @@ class Kind(Scripts):
         )
         self.close = common.repeatable("close", "state message")
         self.configure = common.once("configure", "settings", refusals)
+        self.delete = common.once("delete")
         self.inspect = common.unguarded(
             "inspect", "#with_waits", "ok: #now stats settings waits contents"
         )

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from rl_transport._errors import Gone
 from rl_transport._run import scripts
 from rl_transport._run.activity import NOTE_SECONDS, add_activities, is_silent
 from rl_transport._run.diagnosis import diagnose
@@ -34,6 +35,8 @@ def inspect(
 ) -> Inspection:
     script = scripts.KINDS[scope.partition(":")[0]].inspect
     found = member.call(script, scope=scope, deadline=deadline, with_waits=with_seats, **context)
+    if found.status == b"unseated":
+        raise Gone("the object has been deleted")
     now = found.now
     listed: dict[bytes, Any] = {}
     pages = scripts.scan(member.call, scripts.SEATS, scope=scope, deadline=deadline)

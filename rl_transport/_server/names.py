@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import quote, unquote
 
+import xxhash
+
 from rl_transport._arguments import text
 from rl_transport._interrupts import ignoring
 
@@ -58,9 +60,10 @@ def file_prefix(epoch: str) -> str:
     return f"rlt-{epoch}-"
 
 
-def host_prefix(member: str) -> str:
+def host_prefix(member: str, scope: str = "") -> str:
     """Starts the names of files that all members on this one's host share. Also in orphans.lua."""
-    return f"{member[:8]}-host-"
+    of_object = scope and f"{xxhash.xxh3_128_hexdigest(scope.encode())[:16]}-"
+    return f"{member[:8]}-host-{of_object}"
 
 
 def run_files(epoch: str) -> list[str]:

@@ -22,7 +22,6 @@ from rl_transport._payload import segment
 from rl_transport._run.member import Member
 from rl_transport._server import locks, names
 from rl_transport._weights import mapping
-from rl_transport._weights.manifest import checksum_of
 
 # For each piece: its checksum, when it was last verified, and when its downloader last showed life.
 _ENTRY = struct.Struct("<16sdd")
@@ -159,7 +158,7 @@ class HostStore:
     def __init__(self, member: Member, scope: str) -> None:
         self.tag = member.id[:8]
         self._member = member
-        self._prefix = f"{names.host_prefix(member.id)}{checksum_of([scope.encode()])[:8].hex()}-"
+        self._prefix = names.host_prefix(member.id, scope)
 
     def _path(self, name: str) -> str:
         return names.file_path(self._member.epoch, self._prefix + name)

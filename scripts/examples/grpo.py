@@ -1,27 +1,30 @@
-"""GRPO teaches a small language model to finish "The sum of 3 and 4 is" with " 7."
+"""Asynchronous GRPO teaches a small language model to finish "The sum of 3 and 4 is" with " 7."
 
-    python grpo.py all          # the three parts below, on a private server unless one is given
+    rl-transport launch --workers 3 \\
+        --trainer "torchrun --standalone --nproc-per-node 2 --max-restarts 3 grpo.py trainer" \\
+        -- python grpo.py worker
 
-    python grpo.py trainer      # writes prompts, learns, publishes weights
-    python grpo.py rollout      # samples responses; start as many as you like
-    python grpo.py reward       # scores them; likewise
-
-Start the parts in any order. Each line that uses rl_transport ends in `# transport`.
+Worker 0 is the `feeder`, worker 1 the `reward` process, and every other a `rollout` process. Any
+process may be killed: each prompt is still trained on exactly once, or dropped by name. Each line
+that uses rl_transport ends in `# transport`.
 """
 
 import argparse
 import contextlib
 import dataclasses
-import multiprocessing
+import json
 import os
 import random
 import re
+import shutil
 import time
 from dataclasses import dataclass
-from statistics import fmean
+from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import rl_transport as rt
@@ -30,56 +33,105 @@ import rl_transport as rt
 STAGES = {
     "rollout": ["prompt"],
     "reward": ["text", "answer"],
-    "train": ["prompt", "response", "log_probs", "reward"],
+    "train": ["prompt", "response", "log_probs", "reward", "advantage"],
 }
+SUMS = [(a, b) for a in range(10) for b in range(10)]
+random.Random(0).shuffle(SUMS)
+HELD_OUT, TRAINING = SUMS[:20], SUMS[20:]
+WORDINGS = ["The sum of {} and {} is", "If you add {} and {} together, the sum is"]
 
 
 @dataclass
 class Options:
-    url: str = ""  # else $RL_TRANSPORT_URL
-    run: str = "grpo"
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a name on the hub, or a directory
+    checkpoints: str = "checkpoints/grpo"  # training resumes from what it finds here
     device: str = "cpu"
     threads: int = 1  # in each process
-    seed: int = 0
+    via: str = "auto"  # "redis" sends deltas even while all processes are on one host
 
-    updates: int = 50
-    prompts_per_update: int = 4
+    prompts: int = 200
     group_size: int = 8  # responses to each prompt
     response_tokens: int = 4
-    ahead: int = 1  # how many updates the rollouts may run ahead of the trainer
+    groups_in_flight: int = 10  # this keeps the rollouts from running far ahead
+    max_lag: int = 2  # in versions; an older group is rolled out again
+    lease_timeout: float = 120.0  # a worker that hangs loses its group after this long
+    batch_tokens: int = 256  # for each rank
+    micro_batch_tokens: int = 160
     trained_layers: int = 4  # counted from the top; the rest of the model is frozen
     learning_rate: float = 2e-4
     clip: float = 0.2
+    checkpoint_every: int = 5
 
 
-def open_table(run: rt.Run, options: Options) -> rt.Table:
-    return rt.Table(run, "samples", stages=STAGES, group_size=options.group_size)  # transport
+def open_table(run: rt.Run, options: Options, **reader: Any) -> rt.Table:
+    return rt.Table(  # transport
+        run,
+        "samples",
+        stages=STAGES,
+        group_size=options.group_size,
+        max_rows=options.groups_in_flight * options.group_size,
+        lease_timeout={"rollout": options.lease_timeout, "reward": options.lease_timeout},
+        **reader,
+    )
 
 
-def load(options: Options) -> tuple[Any, Any, nn.Module]:
-    """The tokenizer, the model, and the part of it that is trained."""
-    import transformers  # here, because the reward process needs no model
+def load_tokenizer(options: Options) -> Any:
+    import transformers  # here, because the reward process needs none of it
+
+    return transformers.AutoTokenizer.from_pretrained(options.model)
+
+
+def load_model(options: Options) -> tuple[Any, nn.ModuleList]:
+    """The model, and the part of it that is trained."""
+    import transformers
 
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     model.to(options.device).requires_grad_(False)
     layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return tokenizer, model, layers[-options.trained_layers :].requires_grad_(True)
+    return model, layers[-options.trained_layers :].requires_grad_(True)
+
+
+def last_progress(options: Options) -> dict[str, Any]:
+    """What the latest checkpoint has: its version, its prompts, and its place in the table."""
+    path = Path(options.checkpoints, "progress.json")
+    return (
+        json.loads(path.read_text())
+        if path.exists()
+        else {"version": 0, "trained": [], "table": {}}
+    )
+
+
+# The feeder
+
+
+def feed(run: rt.Run, options: Options) -> None:
+    """It always starts from the first prompt. The table passes over those that it has had."""
+    tokenizer, table = load_tokenizer(options), open_table(run, options)
+    trained = set(last_progress(options)["trained"])  # a new server does not know of these
+    for index in sorted(set(range(options.prompts)) - trained):
+        a, b = TRAINING[index % len(TRAINING)]
+        text = random.Random(index).choice(WORDINGS).format(a, b)
+        cells = {"prompt": [torch.tensor(tokenizer.encode(text))], "answer": [a + b]}
+        table.add_groups([index], shared=cells)  # transport
+    table.finish()  # transport
+
+
+# The rollout processes
 
 
 def sample(tokenizer: Any, model: Any, prompt: Tensor, options: Options) -> dict[str, list[Any]]:
-    """A group of responses to one prompt, each cut off after its end-of-text token."""
-    prompts, end = prompt.expand(options.group_size, -1), tokenizer.eos_token_id
+    """A group of responses to one prompt, each cut off after its full stop."""
+    prompts = prompt.expand(options.group_size, -1)
+    ends = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(".")]
     output = model.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
         max_new_tokens=options.response_tokens,
         do_sample=True,
         top_k=0,
-        eos_token_id=end,
-        pad_token_id=end,
+        eos_token_id=ends,
+        pad_token_id=ends[0],
         output_scores=True,
         return_dict_in_generate=True,
     )
@@ -87,7 +139,7 @@ def sample(tokenizer: Any, model: Any, prompt: Tensor, options: Options) -> dict
         output.sequences, output.scores, normalize_logits=True
     )
     responses = output.sequences[:, len(prompt) :]
-    kept = (responses == end).cumsum(1).cumsum(1) <= 1
+    kept = torch.isin(responses, responses.new_tensor(ends)).cumsum(1).cumsum(1) <= 1
     return {
         "response": [row[keep] for row, keep in zip(responses, kept, strict=True)],
         "log_probs": [row[keep] for row, keep in zip(log_probs, kept, strict=True)],
@@ -96,137 +148,244 @@ def sample(tokenizer: Any, model: Any, prompt: Tensor, options: Options) -> dict
 
 
 def roll_out(run: rt.Run, options: Options) -> None:
-    tokenizer, model, trained = load(options)
+    tokenizer, (model, trained) = load_tokenizer(options), load_model(options)
     table, weights = open_table(run, options), rt.Weights(run)  # transport
+    weights.latest(into=trained)  # transport
     for group in table.batches("rollout", options.group_size, device=options.device):  # transport
         weights.poll(into=trained)  # transport
-        torch.manual_seed(hash((options.seed, group.keys[0])))  # whichever process has the group
         columns = sample(tokenizer, model, group.values[0]["prompt"], options)
-        with contextlib.suppress(rt.LeaseLost):  # a new trainer has cleared the table
+        with contextlib.suppress(rt.LeaseLost):  # somebody else has been given the group
             table.write(group.keys, columns, completes=group, version=weights.version)  # transport
+
+
+# The reward process
 
 
 def reward(text: str, answer: int) -> float:
     """1 for the right number and a full stop, and a little for a wrong one in that form."""
-    match = re.match(r" (\d+)\.(?!\d)", text)
+    match = re.fullmatch(r" (\d+)\.", text)
     if match is None:
         return 0.0
     return 1.0 if match[1] == str(answer) else 0.1
 
 
+def advantages(rewards: list[float]) -> list[float]:
+    """Each reward, standardised within its group. This is what spares GRPO a critic."""
+    mean, spread = fmean(rewards), stdev(rewards)
+    return [(each - mean) / spread for each in rewards]
+
+
 def score(run: rt.Run, options: Options) -> None:
-    table = open_table(run, options)  # transport
+    table = open_table(run, options)
     for group in table.batches("reward", options.group_size):  # transport
         rewards = [reward(row["text"], row["answer"]) for row in group.values]
-        table.log("latest", group.values[0])  # transport
         with contextlib.suppress(rt.LeaseLost):
-            table.write(group.keys, {"reward": rewards}, completes=group)  # transport
+            if len(set(rewards)) == 1:  # such a group has no advantage, so it teaches nothing
+                table.drop(group.keys)  # transport
+                group.ack()  # transport
+            else:
+                columns = {"reward": rewards, "advantage": advantages(rewards)}
+                table.write(group.keys, columns, completes=group)  # transport
 
 
-def advantages(rewards: Tensor, group_size: int) -> Tensor:
-    """Each reward, standardised within its group. This is what spares GRPO a critic."""
-    groups = rewards.double().view(-1, group_size)
-    centred = groups - groups.mean(1, keepdim=True)
-    return (centred / (groups.std(1, keepdim=True) + 1e-4)).flatten().float()
+# The trainer's ranks
 
 
-def loss(model: Any, rows: list[dict[str, Any]], options: Options) -> Tensor:
-    """The clipped objective, averaged over each response's tokens and then over responses."""
-    rows = [{**row, "tokens": torch.cat([row["prompt"], row["response"]])} for row in rows]
-    padded, lengths = rt.collate(rows)  # transport
-    steps = torch.arange(padded["response"].shape[1], device=options.device)
-    is_real = steps < lengths["response"].to(options.device)[:, None]
-    positions = (lengths["prompt"].to(options.device)[:, None] - 1 + steps) * is_real
+def by_token(row: dict[str, Any]) -> dict[str, Tensor]:
+    """A row as arrays of one length. Each position has what belongs to the token after it."""
+    prompt, response = row["prompt"], row["response"]
 
-    logits = model(padded["tokens"], use_cache=False).logits  # causal, so padding needs no mask
-    logits = logits[torch.arange(len(rows))[:, None], positions]
-    log_probs = logits.log_softmax(2).gather(2, padded["response"][..., None]).squeeze(2)
-    ratios = (log_probs - padded["log_probs"]).exp()
-    clipped = ratios.clamp(1 - options.clip, 1 + options.clip)
-    rewards = torch.as_tensor(padded["reward"], device=options.device)
-    advantage = advantages(rewards, options.group_size)[:, None]
-    gains = torch.min(ratios * advantage, clipped * advantage) * is_real
-    return -(gains.sum(1) / is_real.sum(1)).mean()
+    def aligned(values: Tensor) -> Tensor:
+        return nn.functional.pad(values, (len(prompt) - 1, 1))
 
-
-def problems(tokenizer: Any, update: int, options: Options) -> dict[str, list[Any]]:
-    digit = random.Random(f"{options.seed} {update}").randrange
-    pairs = [(digit(10), digit(10)) for _ in range(options.prompts_per_update)]
     return {
-        "prompt": [torch.tensor(tokenizer.encode(f"The sum of {a} and {b} is")) for a, b in pairs],
-        "answer": [a + b for a, b in pairs],
+        "tokens": torch.cat([prompt, response]),
+        "targets": aligned(response),
+        "is_target": aligned(torch.ones_like(response, dtype=torch.bool)),
+        "log_probs": aligned(row["log_probs"]),
+        "advantage": aligned(torch.full_like(row["log_probs"], row["advantage"])),
     }
 
 
-def train(run: rt.Run, options: Options) -> None:
-    tokenizer, model, trained = load(options)
-    optimizer = torch.optim.Adam(trained.parameters(), options.learning_rate)
-    size, asked, start = options.prompts_per_update * options.group_size, 0, time.monotonic()
-    table, weights = open_table(run, options), rt.Weights(run)  # transport
-    table.clear()  # transport
-    for update in range(options.updates):
-        weights.publish(trained.state_dict(), version=update)  # transport
-        while asked < min(update + 1 + options.ahead, options.updates):
-            # A shared cell is stored once for its whole group.
-            cells, asked = problems(tokenizer, asked, options), asked + 1
-            table.write(table.allocate(size), {}, shared=cells)  # transport
+def target_log_probs(model: Any, packed: rt.Packed) -> Tensor:
+    """transformers sees from the positions where each row starts, and keeps attention within it."""
+    data = packed.data
+    places = data["is_target"].nonzero()[:, 0]
+    inputs = {"input_ids": data["tokens"][None], "position_ids": packed.position_ids[None]}
+    logits = model(**inputs, logits_to_keep=places, use_cache=False).logits[0]
+    return logits.log_softmax(1).gather(1, data["targets"][places, None])[:, 0]
 
-        with table.take("train", size, timeout=600, device=options.device) as batch:  # transport
+
+def summed_loss(model: Any, packed: rt.Packed, options: Options) -> Tensor:
+    """The clipped objective, summed over the responses' tokens."""
+    data, is_target = packed.data, packed.data["is_target"]
+    ratios = (target_log_probs(model, packed) - data["log_probs"][is_target]).exp()
+    clipped, advantage = (
+        ratios.clamp(1 - options.clip, 1 + options.clip),
+        data["advantage"][is_target],
+    )
+    return -torch.min(ratios * advantage, clipped * advantage).sum()
+
+
+def backward(model: Any, batch: rt.Batch, options: Options) -> None:
+    rows = [by_token(item.value) for item in batch if not item.is_filler]
+    parts = rt.pack(rows, max_tokens=options.micro_batch_tokens)  # transport
+    # FSDP needs as many passes on every rank, so a rank with fewer adds some that count for nothing.
+    passes = torch.tensor(len(parts), device=options.device)
+    dist.all_reduce(passes, dist.ReduceOp.MAX)
+    idle = rt.pack([by_token(batch[0].value)]) * (int(passes) - len(parts))  # transport
+    # FSDP averages over the ranks, and we want the mean over all their tokens.
+    scale = dist.get_world_size() / batch.total_tokens["response"]  # transport
+    for number, packed in enumerate(parts + idle):
+        (summed_loss(model, packed, options) * scale * (number < len(parts))).backward()
+
+
+@torch.no_grad()
+def held_out_reward(tokenizer: Any, model: Any, options: Options) -> float:
+    """The chance of earning the whole reward, on sums that are never trained on."""
+    rows = []
+    for a, b in HELD_OUT:
+        prompt, response = (
+            torch.tensor(tokenizer.encode(text), device=options.device)
+            for text in (WORDINGS[0].format(a, b), f" {a + b}.")
+        )
+        unused = {"log_probs": response.float(), "advantage": 0.0}
+        rows.append(by_token({"prompt": prompt, "response": response, **unused}))
+    (packed,) = rt.pack(rows)  # transport
+    of_rows = target_log_probs(model, packed).split([int(row["is_target"].sum()) for row in rows])
+    return fmean(float(each.sum().exp()) for each in of_rows)
+
+
+def transfer(action: str, trained: nn.Module, optimizer: Any, directory: Path) -> None:
+    """Save or load every rank's shards."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    parameters, moments = get_state_dict(trained, optimizer)
+    getattr(dcp, action)({"model": parameters, "optimizer": moments}, checkpoint_id=directory)
+    if action == "load":
+        set_state_dict(trained, optimizer, model_state_dict=parameters, optim_state_dict=moments)
+
+
+def save(progress: dict[str, Any], trained: nn.Module, optimizer: Any, options: Options) -> None:
+    """The checkpoint counts from the moment at which progress.json names it."""
+    folder = Path(options.checkpoints)
+    if (before := last_progress(options)["version"]) == progress["version"]:
+        return
+    transfer("save", trained, optimizer, folder / f"v{progress['version']}")
+    if dist.get_rank() == 0:
+        (folder / "progress.new").write_text(json.dumps(progress))
+        (folder / "progress.new").replace(folder / "progress.json")
+        shutil.rmtree(folder / f"v{before}", ignore_errors=True)
+    dist.barrier()
+
+
+def train(run: rt.Run, options: Options) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    tokenizer, (model, trained) = load_tokenizer(options), load_model(options)
+    mesh = dist.device_mesh.init_device_mesh(options.device, (world_size,))
+    for layer in trained:
+        fully_shard(layer, mesh=mesh)
+    optimizer = torch.optim.Adam(trained.parameters(), options.learning_rate)
+    ranks = {"rank": rank, "world_size": world_size}
+    table = open_table(run, options, reader="trainer", **ranks)
+    weights = rt.Weights(run, delta=True, via=options.via, **ranks)  # transport
+
+    def say(text: str) -> None:
+        if rank == 0:
+            print(text, flush=True)
+
+    def publish() -> None:
+        shards = ((name, each.bfloat16()) for name, each in trained.state_dict().items())
+        weights.publish(shards, version=version)  # transport
+
+    def checkpoint() -> None:
+        state = table.state_dict()  # transport
+        save({"version": version, "trained": prompts, "table": state}, trained, optimizer, options)
+        table.commit(state)  # transport
+
+    progress = last_progress(options)
+    version, prompts = progress["version"], progress["trained"]
+    if version:
+        transfer("load", trained, optimizer, Path(options.checkpoints, f"v{version}"))
+    table.load_state_dict(progress["table"])  # transport
+    publish()
+    # Weights newer than the checkpoint are abandoned. `max_version` below sends back what they have
+    # produced, and this takes away what is being produced with them right now.
+    table.reissue(table.rows(), stage="rollout")  # transport
+    say(f"v{version}: held-out reward {held_out_reward(tokenizer, model, options):.3f}")
+
+    started = time.monotonic()
+    while True:
+        try:
+            batch = table.take(  # transport
+                "train",
+                options.groups_in_flight * options.group_size,
+                max_tokens=options.batch_tokens,
+                token_columns=["prompt", "response"],
+                min_version=version - options.max_lag,
+                max_version=version,
+                redo="rollout",
+                pad=True,
+                device=options.device,
+            )
+        except rt.Finished:
+            break
+        with batch:  # transport
             optimizer.zero_grad()
-            loss(model, batch.values, options).backward()
+            backward(model, batch, options)
             nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
             optimizer.step()
-        latest = table.metrics()["latest"]  # transport
-        print(
-            f"update {update + 1}: {time.monotonic() - start:.1f} s, "
-            f"reward {fmean(row['reward'] for row in batch.values):.3f}, "
-            f"lag {fmean(update - item.version for item in batch):.2f}, "
-            f"answered {latest['text']!r} for {latest['answer']}",
-            flush=True,
+
+        own = [(i.key, version - i.version, i.value["reward"]) for i in batch if not i.is_filler]
+        dist.all_gather_object(shares := [None] * world_size, own)
+        keys, lags, rewards = zip(*(row for share in shares for row in share), strict=True)
+        prompts += sorted({key // options.group_size for key in keys})
+        version += 1
+        publish()
+        say(
+            f"v{version}: {time.monotonic() - started:.0f} s, reward {fmean(rewards):.2f}, "
+            f"{sum(batch.total_tokens.values())} tokens, lag {min(lags)} to {max(lags)}"
         )
-    table.finish()  # transport
+        if version % options.checkpoint_every == 0:
+            checkpoint()
+
+    say(f"v{version}: held-out reward {held_out_reward(tokenizer, model, options):.3f}")
+    checkpoint()
+    dropped = sorted({drop["group"] for drop in table.recent_drops()})  # transport
+    redone = table.stats()["redone"] // options.group_size  # transport
+    say(f"trained on {len(prompts)} prompts, rolled out {redone} again, and dropped {dropped}")
 
 
-ROLES = {"trainer": train, "rollout": roll_out, "reward": score}
-
-
-def play(role: str, options: Options) -> None:
-    torch.set_num_threads(options.threads)
-    with rt.connect(options.url or None, options.run) as run:  # transport
-        ROLES[role](run, options)
-
-
-def play_all(options: Options) -> None:
-    with contextlib.ExitStack() as stack:
-        if not (options.url or os.environ.get("RL_TRANSPORT_URL")):
-            options.url = stack.enter_context(rt.local_server()).url  # transport
-        for role in ("rollout", "reward"):
-            worker = multiprocessing.get_context("spawn").Process(target=play, args=(role, options))
-            worker.start()
-            stack.callback(worker.join)
-            stack.callback(worker.terminate)  # it would outlive a failed trainer
-        play("trainer", options)
+ROLES = {"trainer": train, "feeder": feed, "reward": score, "rollout": roll_out}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("role", choices=["all", *ROLES], nargs="?", default="all")
+    parser.add_argument("role", choices=[*ROLES, "worker"])
     for field in dataclasses.fields(Options):
         flag, default = f"--{field.name.replace('_', '-')}", field.default
         parser.add_argument(flag, type=type(default), default=default, help=f"default: {default!r}")
     arguments = vars(parser.parse_args())
     role, options = arguments.pop("role"), Options(**arguments)
-    minimums = {"group_size": 2, "trained_layers": 1, "prompts_per_update": 1, "ahead": 0}
-    for name, least in minimums.items():
-        if arguments[name] < least:
-            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
+    if options.group_size < 2:
+        parser.error("--group-size must be at least 2")
+    if role == "worker":
+        role = {"0": "feeder", "1": "reward"}.get(os.environ["RL_TRANSPORT_WORKER"], "rollout")
 
-    if role == "all":
-        play_all(options)
-    else:
-        play(role, options)
+    torch.set_num_threads(options.threads)
+    if role == "trainer":
+        if options.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+    with rt.connect(role=role) as run:  # transport
+        ROLES[role](run, options)
+    if role == "trainer":
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

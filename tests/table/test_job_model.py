@@ -146,7 +146,9 @@ class Job:
     def check_counters(self):
         stats = self.table.stats()
         assert stats["produced"] == stats["items"] + stats["consumed"] + stats["dropped"]
-        assert stats["in_flight"] == sum(stats[f"leased:{stage}"] for stage in STAGES)
+        # A lease still counts the rows that were dropped from under it.
+        leased = sum(stats[f"leased:{stage}"] for stage in STAGES)
+        assert leased <= stats["in_flight"] <= leased + stats["dropped"]
         assert stats["items"] == sum(stats[f"{s}:train"] for s in ("unready", "waiting", "leased"))
         return stats
 
@@ -170,5 +172,5 @@ def test_every_prompt_is_trained_once_or_dropped_by_name(join, seed):
     dropped = [drop["key"] for drop in job.table.recent_drops()]
     assert sorted(job.trained + dropped) == list(range(PROMPTS * SIZE))
     stats = job.check_counters()
-    assert (stats["items"], stats["bytes"], stats["kept_bytes"]) == (0, 0, 0)
+    assert [stats[name] for name in ("items", "bytes", "kept_bytes", "in_flight")] == [0] * 4
     assert (stats["consumed"], stats["dropped"]) == (len(job.trained), len(dropped))

@@ -11,7 +11,9 @@ import click
 import rl_transport as rt
 from rl_transport._cli.common import Mistake, run_option, url_option
 from rl_transport._cli.demo import display, roles
-from rl_transport._cli.demo.crew import Crew, started_crew
+from rl_transport._cli.launch.supervisor import Supervisor
+
+_LEAVING_SECONDS = 10.0
 
 
 @click.command("demo", context_settings={"show_default": True})
@@ -57,7 +59,10 @@ def run_demo(
             return
         crew = None
         if role != "trainer":
-            crew = stack.enter_context(started_crew(url, run_name, workers))
+            crew = stack.enter_context(Supervisor(url, run_name, {"OMP_NUM_THREADS": "1"}))
+            program = [sys.executable, "-m", "rl_transport", "demo", "--role", "worker"]
+            for index in range(workers):  # without restarts, to show how the others take over
+                crew.add_worker([*program, f"--workers={workers}", f"--worker={index}"], index, 0)
             if role == "worker":
                 _supervise(crew)
                 return
@@ -72,6 +77,8 @@ def run_demo(
                 on_stall=functools.partial(_stalled, crew),
             )
         click.echo(display.summary(record, workers, time.monotonic() - start))
+        if crew is not None:
+            crew.wait(seconds=_LEAVING_SECONDS)
     if not record.solved:
         raise click.ClickException(f"CartPole is not solved after {max_episodes} episodes")
 
@@ -87,13 +94,13 @@ def _check(url: str | None, workers: int, role: str | None, worker: int | None) 
         raise click.ClickException("the demo needs Gymnasium; install the extra [demo]")
 
 
-def _supervise(crew: Crew) -> None:
+def _supervise(crew: Supervisor) -> None:
     crew.wait()
-    if all(process.returncode for process in crew.processes):
+    if all(child.status for child in crew.children):
         raise click.ClickException("every worker has ended before the trainer finished")
 
 
-def _stalled(crew: Crew | None, record: roles.Record, error: rt.TransportError) -> None:
+def _stalled(crew: Supervisor | None, record: roles.Record, error: rt.TransportError) -> None:
     if crew is not None and not crew.is_running:
         raise click.ClickException("every worker has ended before CartPole was solved")
     if isinstance(error, rt.Timeout):

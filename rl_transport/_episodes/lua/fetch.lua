@@ -14,6 +14,7 @@ local Ending = require('delivery.ending')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
+local Presence = require('run.presence')
 local Workers = require('episodes.workers')
 
 if args.round ~= Current.round then return {'restarted', Current.round} end
@@ -111,9 +112,10 @@ if so_far.missing - so_far.never_coming < lacking then
     Demand.unwant({failed_twice})
     return {'failed_twice', failed_twice, notes}
   end
-  if call('ZCOUNT', Demand.VACANT, int(args.opened), '+inf') > 0 then return {'workers_failed'} end
+  local failed_at = call('ZREVRANGEBYSCORE', Demand.VACANT, '+inf', int(args.opened), 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  if failed_at and now() - tonumber(failed_at) >= Presence.replacement_timeout() then return {'workers_failed'} end
   local closed_at = tonumber(state.closed_at or 0)
-  if closed_at >= args.opened and now() - closed_at >= args.grace
+  if closed_at >= args.opened and now() - closed_at >= args.grace and not failed_at
     and call('ZCARD', Demand.VACANT) >= math.max(Current.num_workers, call('SCARD', Workers.WORKERS)) then
     return {'closed'}
   end

@@ -5,6 +5,7 @@
 
 local Entry = require('run.entry')
 local Hooks = require('kind.hooks')
+local Presence = require('run.presence')
 local Review = require('run.review')
 local Seats = require('run.seats')
 
@@ -16,7 +17,11 @@ if call('SISMEMBER', Seats.CATALOG, SCOPE) == 1 then
     return {'behind', SCOPE}
   end
   Entry.conclude({})
-  ARGV[5], at_end.has_jobs = '', false
+  at_end.has_jobs = false
+end
+ARGV[5] = ''
+if ME ~= MEMBER and call('EXISTS', OBJECT .. 'settings') == 0 and Presence.is_alive(MEMBER) then
+  return {'unseated', ''}
 end
 if call('EXISTS', OBJECT .. 'settings', OBJECT .. 'state') > 0 then
   stats = call('HGETALL', OBJECT .. 'stats')

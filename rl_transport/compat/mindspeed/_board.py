@@ -15,17 +15,25 @@ from rl_transport.compat.mindspeed._names import ROLLOUT
 from rl_transport.compat.mindspeed._opening import let_go, open_table, per_process
 
 _CELLS_PER_WRITE = 50_000
+_DELETED = "this dock or topic has been deleted"
+
+
+def _open_layouts(run: rt.Run, name: str) -> rt.Weights:
+    return rt.Weights(run, f"mindspeed/{name}/layout", keep=1, via="redis")
 
 
 class _Handles:
     """One process's handles. They outlive any unpickled dock, and so do its claims."""
 
     def __init__(self, run: rt.Run, name: str) -> None:
+        self.layouts = _open_layouts(run, name)
+        if (first := self.layouts.poll()) is None or first.value is None:
+            self.layouts.delete()  # opening it has made it anew
+            raise ValueError(_DELETED)
+        self._layout: Layout | None = Layout(**first.value)
         self.cells = rt.Table(run, f"mindspeed/{name}/cells")
         self.metrics = open_table(run, f"{name}/metrics")
         self.cursor = open_table(run, f"{name}/cursor")
-        self.layouts = rt.Weights(run, f"mindspeed/{name}/layout", keep=1, via="redis")
-        self._layout: Layout | None = None
         self._lock = threading.Lock()
 
     def layout(self) -> Layout | None:
@@ -46,7 +54,9 @@ class Board:
     def create(cls, site: Site, layout: Layout) -> "Board":
         board = cls(site, uuid.uuid4().hex)
         with open_table(site.connect(), f"{board.name}/cells", layout.consumers) as cells:
-            board.publish(layout, rows=list(cells.allocate(layout.size)), ages=[0] * layout.size)
+            rows = list(cells.allocate(layout.size))
+        with _open_layouts(site.connect(), board.name) as layouts:
+            layouts.publish(vars(dataclasses.replace(layout, rows=rows, ages=[0] * layout.size)))
         return board
 
     @property
@@ -58,20 +68,30 @@ class Board:
         return self._open().metrics
 
     def layout(self) -> Layout:
-        if (layout := self._open().layout()) is None:
-            raise ValueError("this dock or topic has been deleted")
+        with self._unless_deleted():
+            if (layout := self._open().layout()) is None:
+                raise ValueError(_DELETED)
         return layout
+
+    @contextlib.contextmanager
+    def _unless_deleted(self) -> Iterator[None]:
+        try:
+            yield
+        except rt.Gone:
+            let_go(self.site, self.name, _Handles)
+            raise ValueError(_DELETED) from None
 
     def publish(self, layout: Layout, **changes: Any) -> None:
         self._open().layouts.publish(vars(dataclasses.replace(layout, **changes)))
 
     def view(self) -> View:
-        rows = self.table.rows()
+        with self._unless_deleted():
+            rows = self.table.rows()
         return View(self.layout(), rows)
 
     def views(self, timeout: float) -> Iterator[View]:
         """A view now, and another after each change until the time is up."""
-        with contextlib.suppress(rt.Timeout):
+        with contextlib.suppress(rt.Timeout), self._unless_deleted():
             for rows in self.table.watch(timeout=timeout):
                 yield View(self.layout(), rows)
 
@@ -138,10 +158,10 @@ class Board:
             self.table.redo(ROLLOUT, listed)
 
     def delete(self) -> None:
-        handles = self._open()
-        handles.layouts.publish(None)
-        handles.cells.clear()
-        handles.metrics.clear()
+        with contextlib.suppress(ValueError):  # it has been deleted already
+            handles = self._open()
+            for handle in (handles.layouts, handles.cells, handles.metrics, handles.cursor):
+                handle.delete()
         let_go(self.site, self.name, _Handles)
 
     def _open(self) -> _Handles:

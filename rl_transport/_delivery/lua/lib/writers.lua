@@ -2,6 +2,7 @@
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
+local Presence = require('run.presence')
 local M = ...
 
 M.WRITERS = OBJECT .. 'writers' -- seat -> how many `producer()` blocks it is inside
@@ -56,8 +57,8 @@ function M.writer_left(id, seat)
   if not inside then return end
   local process = call('HMGET', PREFIX .. 'member:' .. member_of(id), 'pid', 'host', 'role')
   local role = string.gsub(process[3] or '', '%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end)
-  local note = seat.state ~= 'closed' and (role ~= '' and role .. ', ' or '') .. 'process ' .. (process[1] or '?') .. ' on '
-    .. (process[2] or '?') .. ' (' .. seat.state .. ')\n' .. seat.error
+  local note = seat.state ~= 'closed' and (role ~= '' and role .. ', ' or '') .. 'process ' .. (process[1] or '?')
+    .. ' on ' .. (process[2] or '?') .. ' (' .. seat.state .. ')\n' .. seat.error
   if inside > 0 then
     M.set_producers(id, 0, note, seat.ended)
   elseif note and not is_counting_producers() then
@@ -77,7 +78,7 @@ end
 
 -- Whether the caller's `replacement_timeout` has yet to run out since the latest failure.
 function M.awaits_replacement()
-  local patience = tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'replacement_timeout') or 0) or 0
+  local patience = Presence.replacement_timeout()
   local latest = patience > 0 and call('LINDEX', FAILURES, -1)
   return latest and now() < tonumber(string.match(latest, '^%d+')) + patience
 end

@@ -62,13 +62,16 @@ function M.unsaved(reply)
 end
 
 -- Nothing is done for a member that has ended, or for a seat that it no longer holds, or before the
--- object has caught up.
+-- object has caught up. "unseated" comes with the time at which the object was made, by which the
+-- caller can tell whether its own has been deleted.
 local function refusal()
   if ME == MEMBER then return not Presence.is_alive(ME) and {'fenced', 0} end
   if call('SISMEMBER', PREFIX .. 'member:' .. MEMBER .. ':seats', ME) == 1 then
     return M.is_behind() and {'behind', SCOPE, 0}
   end
-  return {Presence.is_alive(MEMBER) and 'unseated' or 'fenced', 0}
+  if not Presence.is_alive(MEMBER) then return {'fenced', 0} end
+  if call('EXISTS', OBJECT .. 'jobs') == 1 then return {'behind', SCOPE, 0} end -- it may be being deleted
+  return {'unseated', call('HGET', OBJECT .. 'settings', ':born') or '', 0}
 end
 
 -- Entry point for a script that is safe to repeat by its nature.

@@ -23,3 +23,8 @@ function M.is_connected(member)
   local listeners = redis.pcall('PUBSUB', 'SHARDNUMSUB', key)
   if type(listeners) == 'table' and listeners[2] then return listeners[2] > 0 end
 end
+
+-- The microseconds for which the caller waits for a new writer once all have failed.
+function M.replacement_timeout()
+  return tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'replacement_timeout') or 0) or 0
+end

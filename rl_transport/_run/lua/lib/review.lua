@@ -1,5 +1,6 @@
 -- How an object catches up with its stored jobs, and with seats that have ended or fallen silent.
 
+local Deleting = require('run.deleting')
 local Entry = require('run.entry')
 local Hooks = require('kind.hooks')
 local Jobs = require('run.jobs')
@@ -9,6 +10,7 @@ local M = ...
 
 local function step_of(job)
   if job.name == 'upgrade' then return Hooks.upgrade or function() return true end end
+  if job.name == 'delete' then return Deleting.delete_step end
   for _, module in ipairs(Hooks.modules_with_jobs()) do
     if module[job.name .. '_step'] then return module[job.name .. '_step'] end
   end
@@ -38,7 +40,7 @@ end
 function M.catch_up()
   Entry.collect_garbage()
   continue_jobs()
-  if Hooks.on_review then Hooks.on_review() end
+  if Hooks.on_review and call('EXISTS', OBJECT .. 'settings') == 1 then Hooks.on_review() end
   while work_left > 0 and not at_end.has_jobs do
     local id = call('LPOP', OBJECT .. 'left')
     local has_left = id

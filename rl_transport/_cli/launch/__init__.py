@@ -1,0 +1,1 @@
+"""`rl-transport launch`: a server, workers and a trainer from one command."""
