@@ -230,7 +230,7 @@ def summed_loss(model: Any, packed: rt.Packed, options: Options) -> Tensor:
 def backward(model: Any, batch: rt.Batch, options: Options) -> None:
     rows = [by_token(item.value) for item in batch if not item.is_filler]
     parts = rt.pack(rows, max_tokens=options.micro_batch_tokens)  # transport
-    # FSDP needs as many passes on every rank, so a rank with fewer adds some that count for nothing.
+    # FSDP needs as many passes on every rank, so one with fewer adds some that count for nothing.
     passes = torch.tensor(len(parts), device=options.device)
     dist.all_reduce(passes, dist.ReduceOp.MAX)
     idle = rt.pack([by_token(batch[0].value)]) * (int(passes) - len(parts))  # transport
