@@ -19,8 +19,8 @@ from rl_transport._text import duration
 
 _GIVING_BACK_SECONDS = 2.0
 _OVERDUE_SECONDS = 3.0
-_IN_LINE_SECONDS = 5.0
-"""A call that is not the first of its line still tries this often, in case it does differ."""
+_POLLS_IN_LINE = 5
+"""A call that is not the first of its line still tries after so many, in case it does differ."""
 _RESULTS_AT_ONCE = 64
 
 
@@ -91,9 +91,9 @@ class Call(Job, Cancellation):
         self._on_gpu.__exit__(None, None, None)
         left = max(0, deadline - time.monotonic())
         if self.is_first_in_line():
-            signal.wait(seen, min(POLL_SECONDS, left), self)
+            signal.wait(seen, min(signal.poll_seconds, left), self)
         else:
-            self.get(timeout=min(_IN_LINE_SECONDS, left))
+            self.get(timeout=min(_POLLS_IN_LINE * signal.poll_seconds, left))
         self._on_gpu = again
         again.__enter__()
 

@@ -9,7 +9,7 @@ from rl_transport._codec import Frame
 from rl_transport._payload.record import Labels, Location
 
 LARGE_BYTES = 2**20
-_COMMIT_ENTRIES = 1000
+_COMMIT_ENTRIES = 640  # of up to 6 arguments each; some services refuse 4,000 in a request
 _COMMIT_BYTES = 4 * 2**20
 PIPELINED_BYTES = 32 * 2**20
 

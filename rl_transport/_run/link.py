@@ -46,6 +46,7 @@ from rl_transport._text import log, shown
 _UPKEEP_SECONDS = 2.0
 _FAILING_SECONDS = 5.0
 _SUBSCRIBING_SECONDS = 1.0
+_CROWD = 50
 _MAX_TRACEBACK = 8000
 _MOST_GONE = 100  # in one heartbeat, since ending a member takes many commands
 
@@ -285,7 +286,9 @@ class Link:
                 others = set(reply.neighbours) - {member.id.encode()}
                 gone = found[_MOST_GONE:] + presence.ended_among(others)
                 # Beat sooner if another member is nearly overdue, and less often in a large run.
-                pause = min(self.heartbeat_timeout / 10, max(1, reply.members / 300))
+                self.listener.members = reply.members
+                share = 10 if reply.members < _CROWD else 4
+                pause = min(self.heartbeat_timeout / share, max(1, reply.members / _CROWD))
                 pause = max(0.01, min(pause, reply.next_due / 2e6))
                 if reply.news != heard:
                     heard = reply.news
@@ -316,6 +319,7 @@ class Link:
                 while True:
                     self._upkeep_wakeups.get_nowait()
             self._do_tasks()
+            self.server.close_spare_wires()
             member = self.current
             if member is None or self.closed:
                 continue

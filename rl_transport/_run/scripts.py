@@ -96,7 +96,7 @@ class Kind(Scripts):
         self.configure = common.once("configure", "settings", refusals)
         self.delete = common.once("delete")
         self.inspect = common.unguarded(
-            "inspect", "#with_waits", "ok: #now stats settings waits contents"
+            "inspect", "#with_waits", "ok: #now stats settings waits contents #members"
         )
         self.review = common.unguarded("review")
         KINDS[name] = self

@@ -10,6 +10,7 @@ from rl_transport._run.activity import NOTE_SECONDS, add_activities, is_silent
 from rl_transport._run.diagnosis import diagnose
 from rl_transport._run.member import Member, member_of
 from rl_transport._run.settings import stored_settings
+from rl_transport._run.waiting import POLL_SECONDS, poll_seconds
 from rl_transport._server.names import unescape
 from rl_transport._text import duration, printable
 
@@ -47,7 +48,8 @@ def inspect(
     seats = [listed[seat] for seat in sorted(listed) if listed[seat][1]]
     handles = [_handle(now, *seat) for seat in seats]
     waits = [_wait(now, scripts.fields_of(flat)) for flat in found.waits]
-    waits += filter(None, (_noted_wait(now, seat, fields) for seat, fields, *_ in seats))
+    lasts = NOTE_SECONDS * poll_seconds(found.members) / POLL_SECONDS
+    waits += filter(None, (_noted_wait(now, seat, fields, lasts) for seat, fields, *_ in seats))
     stored = stored_settings(scripts.fields_of(found.settings))
     return Inspection(_stats(found.stats), stored, handles, waits, found.contents)
 
@@ -100,10 +102,12 @@ def _wait(now: int, fields: dict[str, str]) -> dict[str, Any]:
     return wait
 
 
-def _noted_wait(now: int, seat: bytes, fields: dict[str, str]) -> dict[str, Any] | None:
+def _noted_wait(
+    now: int, seat: bytes, fields: dict[str, str], lasts: float
+) -> dict[str, Any] | None:
     """What a seat has noted, as "time what [number [name]]", unless that has lapsed."""
     at, what, *details = fields.get("wait", "0 nothing").split()
-    if now - int(at) > NOTE_SECONDS * 1e6 or fields["state"] != "open":
+    if now - int(at) > lasts * 1e6 or fields["state"] != "open":
         return None
     wait: dict[str, Any] = {"for": what, "member": member_of(seat.decode())}
     wait.update(("number", int(number)) for number in details[:1])

@@ -20,9 +20,15 @@ from rl_transport._text import duration, log
 
 POLL_SECONDS = 1.0
 """A waiter tries again after this long even if nothing wakes it, since wake-ups can be lost."""
+_CROWD_POLL_SECONDS = 15.0
 REPORT_SECONDS = 30.0
 GRACE_SECONDS = 2.0
 """How long a call lets others use the server first, even if its own timeout is shorter."""
+
+
+def poll_seconds(members: int) -> float:
+    """In a crowd each member polls less often, or the server would do little else."""
+    return min(max(POLL_SECONDS, members / 30), _CROWD_POLL_SECONDS)
 
 
 class Waiter(Protocol):
@@ -43,6 +49,10 @@ class Signal:
         self._subscribed = False
         self._counter = itertools.count(1)
         self._waiters: set[Waiter] = set()
+
+    @property
+    def poll_seconds(self) -> float:
+        return poll_seconds(1 if self._listener is None else self._listener.members)
 
     def ring(self) -> None:
         self.rings = next(self._counter)
@@ -94,7 +104,7 @@ class Cancellation:
         """For an awaited call: whether it still holds each of the locks that it has taken."""
 
     def wait(self, signal: Signal, seen: int, deadline: float, line: Hashable) -> None:
-        signal.wait(seen, max(0, min(POLL_SECONDS, deadline - time.monotonic())))
+        signal.wait(seen, max(0, min(signal.poll_seconds, deadline - time.monotonic())))
 
     def is_first_in_line(self) -> bool:
         return True
@@ -253,6 +263,6 @@ class Wait:
                 self._reported = now
                 log.warning("still waiting: %s", describe(duration(now - self.started)))
             if cancel is None:
-                signal.wait(seen, min(POLL_SECONDS, self.deadline - now))
+                signal.wait(seen, min(signal.poll_seconds, self.deadline - now))
             else:
                 cancel.wait(signal, seen, self.deadline, line)

@@ -44,6 +44,8 @@ class Listener:
     """Calls back on a message, and whenever a subscription starts, since one may be missed."""
 
     def __init__(self, server: Server, key: bytes) -> None:
+        self.members = 1
+        """How many the run had at the last heartbeat. In a crowd, waits poll less often."""
         self._server = server
         self._key = key
         self._callbacks: dict[bytes, tuple[Callable[[], None], ...]] = {}

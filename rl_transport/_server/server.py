@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from rl_transport import _operations
 from rl_transport._errors import Closed, Full, Overdue, TransportError, Unavailable
 from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import is_interrupt
+from rl_transport._interrupts import ignoring, is_interrupt
 from rl_transport._server.address import Address, Node
 from rl_transport._server.durability import Durability
 from rl_transport._server.script import Script
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 SOCKET_TIMEOUT = 10.0
 _IDLE_WIRES = 8
+_SPARE_SECONDS = 2.0
+_SHARING_SECONDS = 0.25
+_MOST_SHARES_A_SECOND = 8
 _PASSING = (
     "ASK ",
     "BUSY ",
@@ -59,6 +62,8 @@ class Server:
         self.topology = Topology(address)
         self._idle: defaultdict[Node, deque[Wire]] = defaultdict(deque)
         self._wires: weakref.WeakSet[Wire] = weakref.WeakSet()
+        self._in_a_script: Wire | None = None
+        self._shared_at: deque[float] = deque(maxlen=_MOST_SHARES_A_SECOND)
         self._away_since: float | None = None
         self._last_failure = 0.0
         self.last_silence = -math.inf
@@ -139,19 +144,49 @@ class Server:
         try:
             wire = self._idle[node].pop()
         except IndexError:
-            wire = Wire(self.address, node, timeout)
+            wire = self._await_wire(node) or Wire(self.address, node, timeout)
             self._wires.add(wire)
         wire.set_timeout(timeout)
         return wire
+
+    def _await_wire(self, node: Node) -> Wire | None:
+        """A member's threads share one connection, unless they keep getting in each other's way.
+
+        A script is short, so it is worth waiting for: a crowd's connections are scarce.
+        """
+        now, times = time.monotonic(), self._shared_at
+        if self._away_since or (len(times) == times.maxlen and now - times[0] < 1):
+            return None
+        pause, limit = 0.0001, now + _SHARING_SECONDS
+        while (busy := self._in_a_script) and busy.node == node and time.monotonic() < limit:
+            if pause == 0.0001:
+                times.append(now)
+            time.sleep(pause := min(2 * pause, 0.02))
+            with ignoring(IndexError):
+                return self._idle[node].pop()
+        return None
+
+    def close_spare_wires(self) -> None:
+        for wires in list(self._idle.values()):
+            with ignoring(IndexError):
+                while len(wires) > 1 and time.monotonic() - wires[0].idle_since > _SPARE_SECONDS:
+                    self.discard(wires.popleft())
 
     def give_back(self, wire: Wire) -> None:
         """Only for a wire whose replies have all been read."""
         if self._closed or len(self._idle[wire.node]) >= _IDLE_WIRES:
             self.discard(wire)
         else:
+            wire.idle_since = time.monotonic()
             self._idle[wire.node].append(wire)
+            self._note_free(wire)
+
+    def _note_free(self, wire: Wire) -> None:
+        if self._in_a_script is wire:
+            self._in_a_script = None
 
     def discard(self, wire: Wire) -> None:
+        self._note_free(wire)
         self._wires.discard(wire)
         wire.close()
 
@@ -196,6 +231,8 @@ class Server:
         along: Along | None = None,
     ) -> Any:
         def talk(wire: Wire) -> Any:
+            if along is None:
+                self._in_a_script = wire
             command = pack_words([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments])
             if along is not None and (pieces := along.pieces) is not None:
                 along.pieces = None
@@ -260,5 +297,6 @@ class Server:
     def _after_fork(self) -> None:
         for wire in list(self._wires):
             wire.close()
+        self._in_a_script = None
         self._wires.clear()
         self._idle.clear()

@@ -64,6 +64,7 @@ class Wire:
         self, address: Address, node: Node, timeout: float, *, to_sentinel: bool = False
     ) -> None:
         self.node = node
+        self.idle_since = 0.0
         self._timeout = timeout
         # redis-py would swallow some interrupts, and looking up a name has no timeout of its own.
         opening = functools.partial(_open_socket, address, node, timeout, to_sentinel)

@@ -24,6 +24,8 @@ SMALL, LARGE = 1000, 4_000_000
 """The mean sizes of items, in bytes."""
 ITERATION = 1000
 PROCESSES = 10
+MOST_MEMBERS = 5000
+"""In a larger crowd, two publishers share a member, or the machine would run out of threads."""
 # Each thread that waits for the GIL wakes this often. At the usual 5 ms, a crowd does little else.
 SWITCH_SECONDS = 0.5
 
@@ -76,11 +78,17 @@ def play(publisher: rt.RolloutPublisher, size: int) -> None:
         publisher.store(item(size, number), number=number)
 
 
+def members_for(publishers: int) -> int:
+    return publishers if publishers <= MOST_MEMBERS else -(-publishers // 2)
+
+
 def publish(pipe: Connection, url: str, first: int, count: int, size: int) -> None:
-    """Each publisher is a member with connections of its own, as a process would be."""
+    """Each member has connections and threads of its own, as a process would have."""
     sys.setswitchinterval(SWITCH_SECONDS)
-    for worker in range(first, count, PROCESSES):
-        publisher = rt.RolloutPublisher(rt.connect(url), worker, count, via="redis")
+    for number, worker in enumerate(range(first, count, PROCESSES)):
+        if members_for(count) == count or number % 2 == 0:
+            run = rt.connect(url)
+        publisher = rt.RolloutPublisher(run, worker, count, via="redis")
         threading.Thread(target=play, args=(publisher, size), daemon=True).start()
     pipe.send("ready")
     pipe.recv()
@@ -92,8 +100,8 @@ def crowd(url: str, count: int, size: int, iteration: int) -> Iterator[Callable[
     with clean_slate(url), rt.connect(url) as run, contextlib.ExitStack() as stack:
         children = (child(publish, url, first, count, size) for first in range(PROCESSES))
         for pipe in [stack.enter_context(each) for each in children]:
-            answer(pipe)
-        batches = rt.TrainerFetcher(run).batches(iteration, timeout=120)
+            answer(pipe, 900)
+        batches = rt.TrainerFetcher(run).batches(iteration, timeout=600)
 
         def iterate() -> None:
             next(batches).ack()
@@ -107,14 +115,21 @@ def repeated(action: Callable[[], None], times: int) -> Callable[[], object]:
 
 
 def episodes(url: str, count: int, iterations: int, idle_seconds: float) -> dict[str, float]:
-    with redis.Redis.from_url(url, protocol=2) as client, crowd(url, count, SMALL, ITERATION) as go:
+    members, size = members_for(count), max(ITERATION, count)
+    with redis.Redis.from_url(url, protocol=2) as client, crowd(url, count, SMALL, size) as go:
         started = time.perf_counter()
-        busy = work_of(client, repeated(go, iterations)).per(iterations * ITERATION)
-        rate = iterations * ITERATION / (time.perf_counter() - started)
-        wake_ups = wake_ups_of(client, go) / ITERATION
-        time.sleep(1.5)  # until every member has settled into its idle rhythm
-        idle = work_of(client, lambda: time.sleep(idle_seconds)).per(idle_seconds * count)
+        busy = work_of(client, repeated(go, iterations)).per(iterations * size)
+        rate = iterations * size / (time.perf_counter() - started)
+        busy_clients = client.info("clients")["connected_clients"]
+        wake_ups = wake_ups_of(client, go) / size
+        time.sleep(min(10, 1.5 + count / 100))  # until all have settled into their idle rhythm
+        idle = work_of(client, lambda: time.sleep(idle_seconds)).per(idle_seconds * members)
         clients, memory = client.info("clients"), client.info("memory")
+        with rt.Observer(url, timeout=60) as observer:
+            started = time.perf_counter()
+            states = [member["state"] for member in observer.status()["members"]]
+            status_seconds = time.perf_counter() - started
+        assert states == ["alive"] * (members + 1), "a member was taken for dead"
     return {
         "server us per episode": busy.microseconds,
         "commands per episode": busy.commands,
@@ -123,8 +138,11 @@ def episodes(url: str, count: int, iterations: int, idle_seconds: float) -> dict
         "episodes per second": rate,
         "idle: server us per member and second": idle.microseconds,
         "idle: scripts per member and second": idle.scripts,
-        "connections per member": clients["connected_clients"] / count,
-        "server KB per member": memory["used_memory"] / count / 1000,
+        "members": members,
+        "connections per member, just after work": (busy_clients - 1) / (members + 1),
+        "connections per member, idle": (clients["connected_clients"] - 1) / (members + 1),
+        "server KB per member": memory["used_memory"] / members / 1000,
+        "seconds for status": status_seconds,
     }
 
 
@@ -150,12 +168,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--publishers", nargs=2, type=int, default=[10, 1000])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--iterations", type=int, default=4, help=f"of {ITERATION} episodes")
-    parser.add_argument("--idle-seconds", type=float, default=3.0)
+    parser.add_argument(
+        "--iterations",
+        type=int,
+        default=4,
+        help=f"of {ITERATION} episodes, or one for each publisher",
+    )
+    parser.add_argument("--idle-seconds", type=float, default=15.0)
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with redis_server() as url:
+    with redis_server(most_clients=most_files - 100) as url:
         measure = functools.partial(
             episodes, url, iterations=options.iterations, idle_seconds=options.idle_seconds
         )

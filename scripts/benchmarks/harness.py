@@ -70,13 +70,14 @@ def label(name: str, options: Mapping[str, object]) -> str:
 
 
 @contextlib.contextmanager
-def redis_server(*more_addresses: str) -> Iterator[str]:
+def redis_server(*more_addresses: str, most_clients: int = 10_000) -> Iterator[str]:
     """A real server on loopback TCP, without persistence. Yields its URL."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     program = shutil.which("redis-server") or shutil.which("valkey-server") or "redis-server"
     command = [program, "--bind", "127.0.0.1", *more_addresses, "--port", str(port), "--save", ""]
+    command += ["--maxclients", str(most_clients)]
     with (
         tempfile.TemporaryDirectory() as directory,
         subprocess.Popen(command, cwd=directory, stdout=subprocess.DEVNULL) as process,

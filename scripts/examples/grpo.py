@@ -381,7 +381,11 @@ def main() -> None:
     if role == "trainer":
         if options.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+        # torchrun keeps its store over a restart, and the dead ranks' addresses are still in it.
+        store, rank, world_size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        backend = "nccl" if options.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     with rt.connect(role=role) as run:  # transport
         ROLES[role](run, options)
     if role == "trainer":

@@ -31,4 +31,4 @@ if call('EXISTS', OBJECT .. 'settings', OBJECT .. 'state') > 0 then
 end
 local waits = args.with_waits == 1 and Hooks.waits and Hooks.waits() or {}
 local contents = args.with_waits == 1 and Hooks.contents and Hooks.contents() or {}
-return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), waits, contents}
+return {'ok', int(now()), stats, call('HGETALL', OBJECT .. 'settings'), waits, contents, call('ZCARD', Presence.ALIVE)}

@@ -23,7 +23,11 @@ def all_scripts() -> list[Script]:
 def unused_files(scripts: list[Script]) -> set[str]:
     """The Lua files that are neither one of these scripts nor a module that they require."""
     found = {path.relative_to(_ROOT).as_posix() for path in _ROOT.rglob("*.lua")}
-    used = {"_run/lua/prelude.lua", "_payload/lua/lib/short_write.lua"}
+    used = {
+        "_run/lua/prelude.lua",
+        "_payload/lua/lib/short_write.lua",
+        "_weights/lua/lib/short_read.lua",
+    }
     for script in scripts:
         for ending in ("", "_short"):
             used.add("_{}/lua/{}{}.lua".format(*script.name.split("."), ending))

@@ -1,9 +1,13 @@
 """Workloads of weights, of environments, and of runs with many members and handles."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 import rl_transport as rt
+from rl_transport._cli.launch.leftovers import clear_shared_memory
 from rl_transport._run.member import Member
 from rl_transport._run.run import link_of
 from rl_transport._run.scripts import JOIN
@@ -15,6 +19,7 @@ from scripts.benchmarks.long_calls.site import (
     check_stats,
     raises,
     value,
+    values,
     workload,
 )
 
@@ -29,6 +34,50 @@ def weights_lowered_keep(site: Site) -> None:
     weights.configure(keep=2)
     assert weights.latest(timeout=PATIENCE).value == value(site.many)
     check_stats(weights, items=2, consumed=site.many - 2)
+
+
+@workload
+def weights_in_pieces(site: Site) -> None:
+    """Each of many retained versions is a delta of the one before."""
+    trainer, reader = rt.Weights(site.run, via="redis", delta=True), rt.Weights(site.run)
+    model = {"changing": np.zeros(2**15), "frozen": np.ones(5 * 2**20)}
+    for version in range(1, 13):
+        model["changing"][version] = version
+        trainer.retain(trainer.publish(model))
+    assert reader.versions() == list(range(1, 13))
+    assert reader.get(6, timeout=PATIENCE).value["changing"].max() == 6
+    for version in range(1, 13):
+        trainer.release(version)
+
+
+@workload
+def weights_of_ranks(site: Site) -> None:
+    count = min(site.ranks, 32)
+    ranks = [rt.Weights(site.run, rank=n, world_size=count, via="shm") for n in range(count)]
+
+    def publish(rank: int) -> int:
+        return ranks[rank].publish({f"layer {rank}": np.full(2**16, rank)}, timeout=PATIENCE)
+
+    with ThreadPoolExecutor(count) as pool:
+        assert set(pool.map(publish, range(count))) == {1}
+    ranks[0].retain(1)
+    assert len(rt.Weights(site.run).latest(timeout=PATIENCE).value) == count
+
+
+def put_in_shared_memory(run: rt.Run, count: int) -> None:
+    HELD.append(queue := rt.Queue(run, "queue", via="shm"))
+    queue.put_many(values(range(count)))
+
+
+@workload
+def run_object_is_rescued_and_deleted(site: Site) -> None:
+    handles = [rt.Queue(site.run, "queue") for _ in range(min(site.many, 1500))]
+    with site.process(put_in_shared_memory, min(site.many, 1500)):
+        pass
+    clear_shared_memory(site.url, site.run.name)
+    assert {item.via for item in handles[0].get(100, timeout=PATIENCE)} == {"redis"}
+    handles[0].delete()
+    assert site.run.status()["objects"] == []
 
 
 class Adder:

@@ -338,3 +338,40 @@ def table_clear(site: Site) -> None:
     check_stats(table, items=0, bytes=0)
     with raises(rt.Gone):
         table.read(rows[-1:], ["prompt"], timeout=PATIENCE)
+
+
+@workload
+def table_token_budget(site: Site) -> None:
+    stages, rows = ONE_STAGE, range(site.size)
+    tables = [rt.Table(site.run, "table", stages=stages, rank=n, world_size=2) for n in range(2)]
+    for piece in pieces(rows, MAX_CELLS):
+        assert tables[0].add_groups(piece, {"prompt": list(map(tokens, piece))}) == list(piece)
+    options = {"max_tokens": 9 * site.size, "token_columns": ["prompt"]}
+    batches = [take(table, "train", site.size, **options) for table in tables]
+    taken = sorted(key for batch in batches for key in batch.keys)
+    assert taken == list(range(len(taken)))
+    assert all(0 <= 9 * site.size - batch.tokens["prompt"] <= 40 for batch in batches)
+    tables[0].configure(lease_timeout=0.001)
+    check_stats(tables[0], in_flight=0)
+    tables[0].clear()
+    assert tables[0].add_groups(rows[-5:], {"prompt": [0] * 5}) == []
+
+
+@workload
+def table_redo(site: Site) -> None:
+    stages = {"log": ["reward"], **TWO_STAGES}
+    table, rows = own_table(site, site.cells // 8 * 8, stages, group_size=8)
+    scorer = rt.Table(site.run, "table")
+    batch = take(scorer, "score", len(rows))
+    scorer.write(rows, {"reward": values(rows)}, completes=batch, version=9)
+    logged = take(table, "log", len(rows))
+    assert not take(table, "train", 8, at_least=0, max_version=5, redo="score")
+    check_stats(table, redone=len(rows), in_flight=0)
+    with raises(rt.LeaseLost):
+        logged.ack()
+    table.finish()
+    scorer.close()
+    with raises(rt.Finished):
+        take(table, "train", 8, redo="score")
+    assert table.recent_drops()[-1]["reason"] == "stale"
+    check_stats(table, dropped_stale=len(rows))
