@@ -32,6 +32,7 @@ class Proxy:
 
     def __init__(self, port):
         self.rule = lambda command: None
+        self.rewrite = lambda reply: reply
         self.cuts = 0
         self._port = port
         self._is_down = False
@@ -41,7 +42,8 @@ class Proxy:
         self._clients = set()
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut_once(self, where, matches):
@@ -51,11 +53,11 @@ class Proxy:
     def deliver_late(self):
         """Let the commands that were held back reach the server. Returns their replies."""
         replies = []
-        for command in self._late:
+        while self._late:
+            command = self._late.pop(0)
             with socket.create_connection(("127.0.0.1", self._port)) as server:
                 server.sendall(hiredis.pack_command(tuple(command)))
                 replies.append(server.recv(2**16))
-        self._late.clear()
         return replies
 
     def go_down(self):
@@ -143,5 +145,5 @@ class Proxy:
                 if doomed.is_set() and not data.startswith(b"-NOSCRIPT"):
                     break
                 if not self._ignores(client):
-                    client.sendall(data)
+                    client.sendall(self.rewrite(data))
         _hang_up(client, server)

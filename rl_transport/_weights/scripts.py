@@ -24,7 +24,7 @@ PIN = KIND.repeatable(
 )
 CHAIN = KIND.repeatable("chain", "upload shortcut #most", "ok: chain shortcut checksum")
 UNPIN = KIND.repeatable("unpin", "read has on_host")
-UNPIN.is_counted = True
+UNPIN.is_counted = UNPIN.stores = True
 DROP = KIND.once("drop", "serial outcome")
 RETAIN = KIND.once("retain", "label")
 IN_SLOTS = KIND.repeatable("in_slots", "label", "ok: locations")

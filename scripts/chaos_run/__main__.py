@@ -16,13 +16,12 @@ from scripts.chaos_run import sabotage
 from scripts.chaos_run.audit import audit
 from scripts.chaos_run.checker import check
 from scripts.chaos_run.client import DRAINING, STOPPING, Client
-from scripts.chaos_run.crew import RUN, Clock, Crew, Setup
+from scripts.chaos_run.crew import Clock, Crew, Setup
 from scripts.chaos_run.faults import Faults
 from scripts.chaos_run.history import History, Journal, read_journals
 from scripts.chaos_run.report import report
 from scripts.chaos_run.roles import open_objects
-from scripts.chaos_run.server import Server
-from tests.proxy import Proxy
+from scripts.chaos_run.server import RUN, Server
 
 
 def parse() -> argparse.Namespace:
@@ -31,6 +30,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, help="strike for at least this long (default 60)")
     parser.add_argument("--faults", type=int, default=0, help="and until this many have landed")
     parser.add_argument("--items", type=int, default=0, help="and until this many are confirmed")
+    parser.add_argument("--pace", type=float, default=0.15, help="mean seconds between faults")
+    parser.add_argument("--cluster", action="store_true", help="on a Cluster, with failovers")
     parser.add_argument("--without", choices=sabotage.EDITS, help="take a safeguard out")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -38,6 +39,8 @@ def parse() -> argparse.Namespace:
         options.seconds = 0 if options.faults or options.items else 60
     if not (0 <= options.seconds < 1e9 and options.faults >= 0 and options.items >= 0):
         parser.error("--seconds, --faults and --items must be finite and not negative")
+    if not 0 < options.pace < 60:
+        parser.error("--pace must be between 0 and 60")
     if options.without and (missing := sabotage.unmatched(options.without)):
         parser.error(f"the library's Lua no longer has {missing}; update {sabotage.__file__}")
     return options
@@ -63,17 +66,18 @@ def play(options: argparse.Namespace, directory: Path, history: History) -> floa
     """Returns for how long faults have struck."""
     clock, shm = Clock(), directory / "shm"
     with contextlib.ExitStack() as stack:
-        server = Server(directory)
-        stack.callback(server.kill)
-        while not server.answers():
-            clock.tick()
+        server = Server(directory, is_cluster=options.cluster)
+        stack.callback(server.close)
+        server.start()
         budget_episodes(server, "1MB")
-        proxy = stack.enter_context(Proxy(server.port))
-        crew = Crew(Setup(proxy.url, directory, options.seed, options.without), clock)
+        replicas = int(options.cluster)
+        crew = Crew(
+            Setup(server.proxied_url, directory, options.seed, options.without, replicas), clock
+        )
         stack.callback(crew.close)
         for post in crew.posts:
             crew.start(post)
-        faults = Faults(options.seed, clock, crew, server, proxy, options.inside and shm)
+        faults = Faults(options.seed, options.pace, clock, crew, server, options.inside and shm)
         started = clock.now
         while not crew.hangs and (
             clock.now - started < options.seconds

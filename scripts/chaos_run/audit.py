@@ -8,17 +8,17 @@ from typing import TypeVar
 import rl_transport as rt
 from scripts.chaos_run import deltas, trajectories
 from scripts.chaos_run.client import Client
-from scripts.chaos_run.crew import RUN, Clock
+from scripts.chaos_run.crew import Clock
 from scripts.chaos_run.history import History
 from scripts.chaos_run.roles import open_objects, publish, read_weights
-from scripts.chaos_run.server import Server
+from scripts.chaos_run.server import RUN, Server
 
 T = TypeVar("T")
 
 _SWEEP_SECONDS = 20.0
 _HOLDS_SOMETHING = re.compile(
     r":chunk:|:holds:|:(payloads|areas|garbage|doomed|leases|marks|facts|index|pins|limbo|reads)$"
-    r"|:draft:|:(uploads|upload_uses|open_drafts)$"
+    r"|:draft:|:(uploads|upload_uses|open_drafts)$|:table:[^:]*:(versions|redone|leased_at:.*)$"
 )
 
 
@@ -31,8 +31,7 @@ def _once_gone(clock: Clock, find: Callable[[], list[T]]) -> list[T]:
 
 
 def audit(server: Server, shm: Path, client: Client, clock: Clock, history: History) -> None:
-    def keys() -> list[str]:
-        return [key.decode() for key in server.client.scan_iter(count=1000)]
+    keys = server.keys
 
     def files() -> list[str]:
         return [path.name for path in shm.iterdir()]

@@ -171,8 +171,8 @@ class Client:
         else:
             self.confirmed(len(pieces), known)
 
-    def confirmed(self, count: int, keys: list[int]) -> None:
-        self.journal.outcome(OK, keys=keys)
+    def confirmed(self, count: int, keys: list[int], **fields: Any) -> None:
+        self.journal.outcome(OK, keys=keys, **fields)
         self._board.items[self._slot] += count
         self.succeeded()
 

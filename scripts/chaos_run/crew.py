@@ -19,8 +19,8 @@ from scripts.chaos_run import sabotage
 from scripts.chaos_run.client import Board, Client, patiently
 from scripts.chaos_run.history import Journal
 from scripts.chaos_run.roles import ROLES, Role
+from scripts.chaos_run.server import RUN
 
-RUN = "chaos"
 HEARTBEAT_SECONDS = 2.0
 HANG_SECONDS = 60.0
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -44,6 +44,7 @@ class Setup(NamedTuple):
     logs: Path
     seed: int
     without: str | None
+    confirm_replicas: int
 
 
 @dataclass
@@ -79,6 +80,7 @@ def _live(setup: Setup, board: Board, post: Post, life: int) -> None:
     options: dict[str, Any] = {
         "heartbeat_timeout": HEARTBEAT_SECONDS,
         "reconnect_timeout": patience,
+        "confirm_replicas": setup.confirm_replicas,
     }
     try:
         with patiently(partial(rt.connect, setup.url, RUN, **options)) as run:

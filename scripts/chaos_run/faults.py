@@ -13,15 +13,16 @@ from typing import Any
 import redis
 
 from scripts.chaos_run.crew import HEARTBEAT_SECONDS, Clock, Crew, Post
-from scripts.chaos_run.server import MAXMEMORY, Server
-from tests.proxy import AFTER, BEFORE, LATE, Proxy
+from scripts.chaos_run.server import MAXMEMORY, Node, Server
+from tests.proxy import AFTER, BEFORE, LATE
 from tests.support import cut_off
 
 Fault = Generator[float, None, Any]
 """Yields the seconds for which it lasts until its next step. Returns False if it has missed."""
 
-_PACE_SECONDS = 0.15
-_BALLAST = "ballast"
+_BALLAST = "ballast{chaos}"  # on the shard of the run's records
+_LEAST_UPTIME = 4.0
+_OF_THE_SERVER = ("Redis killed", "master killed and replaced", "planned failover", "Redis filled")
 _TARGETS: tuple[Callable[[list[bytes]], bool], ...] = (
     lambda command: True,
     lambda command: command[0] in (b"SET", b"MGET"),
@@ -36,10 +37,10 @@ class Faults:
     """The seed fixes the order of the kinds. Whom they meet also depends on timing."""
 
     def __init__(
-        self, seed: int, clock: Clock, crew: Crew, server: Server, proxy: Proxy, tmpfs: Path | None
+        self, seed: int, pace: float, clock: Clock, crew: Crew, server: Server, tmpfs: Path | None
     ) -> None:
         self._order, self._random = random.Random(seed), random.Random(f"{seed} targets")
-        self._clock, self._crew, self._server, self._proxy = clock, crew, server, proxy
+        self._clock, self._crew, self._server, self._pace = clock, crew, server, pace
         self._tmpfs = tmpfs
         self._kinds: dict[str, tuple[Callable[[], Fault], int]] = {
             "client killed": (self._kill, 6),
@@ -50,31 +51,39 @@ class Faults:
             "cut after a command": (partial(self._cut, AFTER), 6),
             "command delivered late": (self._delay, 2),
             "Redis killed": (self._restart, 1),
+            "master killed and replaced": (self._replace_master, int(server.is_cluster)),
+            "planned failover": (self._hand_over, int(server.is_cluster)),
             "scripts flushed": (self._flush_scripts, 2),
             "Redis filled": (self._fill_redis, 1),
             "shared memory filled": (self._fill_shm, 2 if tmpfs else 0),
         }
-        self.landed = Counter(dict.fromkeys(self._kinds, 0))
+        self.landed = Counter({kind: 0 for kind, (_, share) in self._kinds.items() if share})
         self.pauses: list[str] = []
         self._deck: list[str] = []
         self._lasting: list[tuple[float, str, Fault]] = []
         self._cuts: list[tuple[str, Callable[[list[bytes]], bool]]] = []
         self._next_at = 0.0
-        proxy.rule = self._rule
+        self._whole_since = 0.0
+        for proxy in server.proxies:
+            proxy.rule = self._rule
 
     @property
     def healed(self) -> bool:
         return not self._lasting
 
     def strike(self) -> None:
-        if self._clock.now < self._next_at or not self._crew.busy() or not self._server.answers():
+        if self._clock.now < self._next_at or not self._crew.busy():
             return
         if not self._deck:
             self._deck = [kind for kind, (_, n) in self._kinds.items() for _ in range(n)]
             self._order.shuffle(self._deck)
         kind = self._deck.pop()
-        self._next_at = self._clock.now + self._order.uniform(0, 2 * _PACE_SECONDS)
+        self._next_at = self._clock.now + self._order.uniform(0, 2 * self._pace)
         overlaps = any(kind == other for _, other, _ in self._lasting)
+        if kind in _OF_THE_SERVER:  # Two at once could lose data whatever the library does.
+            overlaps = any(other in _OF_THE_SERVER for _, other, _ in self._lasting)
+            overlaps = overlaps or self._clock.now < self._whole_since + _LEAST_UPTIME
+            overlaps = overlaps or not self._server.answers()
         if not overlaps or kind.startswith(("client", "cut")):
             self._step(kind, self._kinds[kind][0]())
 
@@ -88,6 +97,8 @@ class Faults:
             self._lasting.append((self._clock.now + next(fault), kind, fault))
         except StopIteration as end:
             self.landed[kind] += end.value is not False
+            if kind in _OF_THE_SERVER:
+                self._whole_since = self._clock.now
 
     def _victim(self) -> Post:
         """Often one that holds a lease, since that is when there is most to go wrong."""
@@ -112,7 +123,7 @@ class Faults:
         post.signal(signal.SIGSTOP)
         if as_if_cut_off:  # otherwise the others see that it runs, and it only loses its leases
             with contextlib.suppress(redis.RedisError, ProcessLookupError):
-                cut_off(self._server.url, post.process.pid)
+                cut_off(self._server.master().url, post.process.pid)
         yield HEARTBEAT_SECONDS * self._random.uniform(1.2, 2)
         post.signal(signal.SIGCONT)
         post.paused = False
@@ -151,24 +162,57 @@ class Faults:
     def _delay(self) -> Fault:
         landed = yield from self._cut(LATE, slice(2, None))
         yield from self._server_back()
-        self._proxy.deliver_late()
+        for proxy in self._server.proxies:
+            with contextlib.suppress(OSError):  # its node has just been killed
+                proxy.deliver_late()
         return landed
 
     def _restart(self) -> Fault:
-        self._server.kill()
+        node = self._server.master(self._server.some_shard(self._random))
+        node.kill()
         yield self._random.choice([0, 0, 0.5, 1.25 * HEARTBEAT_SECONDS])
-        self._server.start()
+        node.start()
         yield from self._server_back()
+
+    def _master_and_replica(self) -> tuple[Node, Node]:
+        shard = self._server.some_shard(self._random)
+        master = self._server.master(shard)
+        return master, shard[1 - shard.index(master)]
+
+    def _replace_master(self) -> Fault:
+        master, replica = self._master_and_replica()
+        master.kill()
+        for _ in range(100):
+            replica.cluster("FAILOVER", "FORCE")
+            yield 0.3
+            if has_landed := replica.is_master:
+                break
+        master.start()
+        yield from self._server_back()
+        return has_landed
+
+    def _hand_over(self) -> Fault:
+        _, replica = self._master_and_replica()
+        replica.cluster("FAILOVER")
+        for _ in range(60):  # Redis gives it up after five seconds
+            yield 0.1
+            if has_landed := replica.is_master:
+                break
+        yield from self._server_back()
+        return has_landed
 
     def _flush_scripts(self) -> Fault:
-        self._server.client.script_flush()
         yield 0
+        try:
+            self._server.master().client.script_flush()
+        except redis.RedisError:
+            return False
 
     def _fill_redis(self) -> Fault:
-        self._server.client.setrange(_BALLAST, MAXMEMORY, b"x")
+        self._server.master().client.setrange(_BALLAST, MAXMEMORY, b"x")
         yield self._random.uniform(0.2, 1.0)
         yield from self._server_back()
-        self._server.client.delete(_BALLAST)
+        self._server.master().client.delete(_BALLAST)
 
     def _fill_shm(self) -> Fault:
         assert self._tmpfs is not None

@@ -73,7 +73,7 @@ class Journal(logging.Handler):
         self._line(op=op, stream=stream, started=time.monotonic(), **fields)
 
     def outcome(self, outcome: str, **fields: Any) -> None:
-        """Of the latest attempt or, with `calls`, of that many."""
+        """Of the latest attempt or, with `calls`, of that many. `back` passes over later ones."""
         self._line(outcome=outcome, ended=time.monotonic(), **fields)
 
     def note(self, level: str, text: str) -> None:
@@ -95,7 +95,8 @@ def read_journals(directory: Path, history: History) -> None:
             if "op" in fields:
                 history.calls.append(Call(path.stem, **fields))
             elif "outcome" in fields:
-                for call in history.calls[-fields.pop("calls", 1) :]:
+                end = len(history.calls) - fields.pop("back", 0)
+                for call in history.calls[end - fields.pop("calls", 1) : end]:
                     vars(call).update(fields)
             else:
                 history.notes.append(Note(path.stem, **fields))

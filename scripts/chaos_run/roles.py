@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rl_transport as rt
-from scripts.chaos_run import deltas, trajectories
+from scripts.chaos_run import deltas, environments, groups, others, trajectories
 from scripts.chaos_run.client import (
     DRAINING,
     EXPECTED,
@@ -46,6 +46,7 @@ def open_objects(run: rt.Run) -> dict[str, Any]:
         "weights": rt.Weights(run, keep=2),
         deltas.NAME: rt.Weights(run, deltas.NAME, keep=2, delta=True),
         trajectories.NAME: trajectories.open_buffer(run),
+        groups.NAME: groups.open_table(run),
         **{name: rt.TrainerFetcher(run, name=name) for name in WORKERS},
     }
 
@@ -252,4 +253,11 @@ ROLES = (
     Role("delta-reader", deltas.reader, 2),
     Role("trajectory-actor", trajectories.actor, 2),
     Role("trajectory-learner", trajectories.learner, 1),
+    Role("group-feeder", groups.feeder, 1),
+    Role("group-rollout", groups.rollout, 2, drains=True),
+    Role("group-rank", groups.rank, groups.RANKS, drains=True, takes_leases=True),
+    Role("env-server", environments.server, environments.SERVERS),
+    Role("env-pool", environments.pool, 1),
+    Role("awaited-writer", others.writer, 1),
+    Role("deleter", others.deleter, 1),
 )
