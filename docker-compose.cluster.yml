@@ -51,7 +51,7 @@ services:
       redis-server --port 7000 --cluster-port 17000
       --cluster-enabled yes --cluster-announce-ip 127.0.0.1
       --dir /data --appendonly yes --save "" --requirepass "${REDIS_PASSWORD:-}"
-      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction
+      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction --protected-mode no
     volumes:
       - shard-0:/data
 
@@ -61,7 +61,7 @@ services:
       redis-server --port 7001 --cluster-port 17001
       --cluster-enabled yes --cluster-announce-ip 127.0.0.1
       --dir /data --appendonly yes --save "" --requirepass "${REDIS_PASSWORD:-}"
-      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction
+      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction --protected-mode no
     volumes:
       - shard-1:/data
 
@@ -71,7 +71,7 @@ services:
       redis-server --port 7002 --cluster-port 17002
       --cluster-enabled yes --cluster-announce-ip 127.0.0.1
       --dir /data --appendonly yes --save "" --requirepass "${REDIS_PASSWORD:-}"
-      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction
+      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction --protected-mode no
     volumes:
       - shard-2:/data
 

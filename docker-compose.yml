@@ -65,6 +65,9 @@ services:
       - ${REDIS_MAXMEMORY:-4gb}
       - --maxmemory-policy
       - noeviction
+      # Otherwise a server without a password refuses the other containers, and the published port.
+      - --protected-mode
+      - "no"
       - --requirepass
       - ${REDIS_PASSWORD:-}
     environment:
