@@ -1,17 +1,17 @@
 """Ape-X DQN: actors explore, each with its own epsilon, and one learner samples by priority.
 
-    python apex_dqn.py learner
-    python apex_dqn.py actor --worker 0
-    python apex_dqn.py actor --worker 1
+    rl-transport launch --workers 2 --trainer "python apex_dqn.py learner" \\
+        -- python apex_dqn.py actor
 
-Start them in any order. `--game Pong` plays Atari instead of CartPole. Each line that uses
-rl_transport ends in `# transport`.
+The parts can also be started by hand, in any order. `--game Pong` plays Atari instead of CartPole.
+Each line that uses rl_transport ends in `# transport`.
 """
 
 import argparse
 import contextlib
 import copy
 import dataclasses
+import os
 import sys
 from dataclasses import dataclass
 from statistics import fmean
@@ -28,9 +28,10 @@ import rl_transport as rt
 @dataclass
 class Options:
     url: str = ""  # else $RL_TRANSPORT_URL, else local port 6379
-    run: str = "apex"
-    num_workers: int = 2
-    worker: int = 0
+    # `rl-transport launch` sets these variables.
+    run: str = os.environ.get("RL_TRANSPORT_RUN", "apex")
+    num_workers: int = int(os.environ.get("RL_TRANSPORT_NUM_WORKERS", 2))
+    worker: int = int(os.environ.get("RL_TRANSPORT_WORKER", 0))
     device: str = "cpu"  # the learner's
     seed: int = 0
 

@@ -1,14 +1,15 @@
 """PPO on CartPole, with the trainer and its workers as separate processes.
 
-    python ppo_cartpole.py trainer
-    python ppo_cartpole.py worker --worker 0
-    python ppo_cartpole.py worker --worker 1
+    rl-transport launch --workers 2 --trainer "python ppo_cartpole.py trainer" \\
+        -- python ppo_cartpole.py worker
 
-Start them in any order. Each line that uses rl_transport ends in `# transport`.
+The parts can also be started by hand, in any order. Each line that uses rl_transport
+ends in `# transport`.
 """
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -28,9 +29,10 @@ import rl_transport as rt
 @dataclass
 class Options:
     url: str = ""  # else $RL_TRANSPORT_URL, else local port 6379
-    run: str = "ppo-cartpole"
-    num_workers: int = 2
-    worker: int = 0
+    # `rl-transport launch` sets these variables.
+    run: str = os.environ.get("RL_TRANSPORT_RUN", "ppo-cartpole")
+    num_workers: int = int(os.environ.get("RL_TRANSPORT_NUM_WORKERS", 2))
+    worker: int = int(os.environ.get("RL_TRANSPORT_WORKER", 0))
     device: str = "cpu"
     seed: int = 0
 
