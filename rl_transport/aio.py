@@ -10,6 +10,7 @@ import concurrent.futures
 import functools
 import inspect
 import sys
+import time
 import typing
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from typing import Any
@@ -29,7 +30,8 @@ from rl_transport import (
     Unavailable,
     WorkerFailed,
 )
-from rl_transport._awaiting.calls import awaited, in_background
+from rl_transport._awaiting.calls import awaited, in_background, is_time
+from rl_transport._awaiting.joining import ALONE, write_joined
 from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
 from rl_transport._queue.slots import Slot
 from rl_transport._run.block import Block
@@ -173,7 +175,7 @@ class _Iteration:
             in_background(self._submit, self._running.pop().close)
 
 
-def _awaited(name: str, method: Any) -> Any:
+def _awaited(name: str, method: Any, joins: bool) -> Any:
     returns = inspect.signature(method).return_annotation
 
     def bound(self: "_Wrapper", arguments: Any, keywords: Any) -> Callable[[], Any]:
@@ -185,6 +187,22 @@ def _awaited(name: str, method: Any) -> Any:
         work, timeout = bound(self, arguments, keywords), keywords.get("timeout")
         return _wrapped(await awaited(self._submit, work, _give_back, timeout))
 
+    async def write(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
+        if not self._opened.done():
+            await self
+        options = keywords.copy()
+        timeout, confirm = options.pop("timeout", None), options.pop("confirm", True)
+        if confirm is True and len(arguments) == 1 and (timeout is None or is_time(timeout)):
+            started, value = time.monotonic(), unwrap(arguments[0])
+            result = await write_joined(
+                self._submit, self._opened.result(), value, options, timeout
+            )
+            if result is not ALONE:
+                return result
+            if timeout is not None:
+                keywords["timeout"] = max(0, timeout - (time.monotonic() - started))
+        return await call(self, *arguments, **keywords)
+
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
         return _Iteration(self, bound(self, arguments, keywords), keywords.get("timeout"))
 
@@ -194,7 +212,7 @@ def _awaited(name: str, method: Any) -> Any:
     if typing.get_origin(returns) is Iterator:
         return functools.wraps(method)(iterate)
     is_block = isinstance(returns, type) and issubclass(returns, Block | TrajectoryWriter)
-    return functools.wraps(method)(enter if is_block else call)
+    return functools.wraps(method)(enter if is_block else write if joins else call)
 
 
 class _Wrapper:
@@ -203,14 +221,21 @@ class _Wrapper:
     _submit: Any
 
     def __init_subclass__(
-        cls, wraps: Any = None, plain: Sequence[str] = (), submit: Submit = _COMMON.submit
+        cls,
+        wraps: Any = None,
+        plain: Sequence[str] = (),
+        submit: Submit = _COMMON.submit,
+        joins: str = "",
     ) -> None:
-        """Takes over the public methods of `wraps`, apart from those that never block."""
+        """Takes over the public methods of `wraps`, apart from those that never block.
+
+        `joins` names the write whose concurrent calls go to the server together.
+        """
         cls._wraps, cls.__doc__ = wraps, wraps.__doc__
         cls._submit = staticmethod(submit)
         for name, method in inspect.getmembers(wraps, inspect.isfunction):
             if not name.startswith("_") and name not in plain:
-                setattr(cls, name, _awaited(name, method))
+                setattr(cls, name, _awaited(name, method, name == joins))
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self._opened = in_background(self._submit, lambda: _apply(self._wraps, arguments, keywords))
@@ -252,7 +277,7 @@ class Run(_Wrapper, wraps=rt.Run):
         return wrap, (self._opened.result(),)
 
 
-class RolloutPublisher(_Wrapper, wraps=rt.RolloutPublisher):
+class RolloutPublisher(_Wrapper, wraps=rt.RolloutPublisher, joins="store"):
     pass
 
 
@@ -264,7 +289,7 @@ class Weights(_Wrapper, wraps=rt.Weights, submit=_FOR_WEIGHTS.submit):
     pass
 
 
-class Queue(_Wrapper, wraps=rt.Queue):
+class Queue(_Wrapper, wraps=rt.Queue, joins="put"):
     pass
 
 
@@ -272,7 +297,7 @@ class Table(_Wrapper, wraps=rt.Table):
     pass
 
 
-class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer):
+class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer, joins="add"):
     pass
 
 
@@ -292,7 +317,7 @@ class _OpenVersion(_Wrapper, wraps=OpenVersion, submit=_FOR_WEIGHTS.submit):
     pass
 
 
-class _Block(_Wrapper, wraps=Slot):
+class _Block(_Wrapper, wraps=Slot, joins="put"):
     pass
 
 

@@ -262,7 +262,7 @@ def test_a_cancelled_read_loses_nothing(proxy, join, phase, options, iterating):
 def test_a_rank_that_reads_on_before_its_cancelled_read_has_ended_skips_no_step(
     proxy, join, monkeypatch, kind, phase
 ):
-    monkeypatch.setattr(awaiting, "_GIVING_BACK_SECONDS", 0)
+    monkeypatch.setattr(awaiting, "GIVING_BACK_SECONDS", 0)
     values = [bytes([number]) * 100_000 for number in range(8)]
     rt.Queue(join(), "q").put_many(values)
     with rt.RolloutPublisher(join(), 0, 1) as publisher:

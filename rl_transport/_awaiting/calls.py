@@ -3,32 +3,39 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
 import time
-import weakref
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from rl_transport._awaiting.loops import desk_of
 from rl_transport._awaiting.threads import Job, Submit
 from rl_transport._codec import gpu
 from rl_transport._errors import Closed, Timeout, TransportError, Unavailable
 from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
-from rl_transport._text import duration
 
-_GIVING_BACK_SECONDS = 2.0
-_OVERDUE_SECONDS = 3.0
+GIVING_BACK_SECONDS = 2.0
+OVERDUE_SECONDS = 3.0
 _POLLS_IN_LINE = 5
 """A call that is not the first of its line still tries after so many, in case it does differ."""
-_RESULTS_AT_ONCE = 64
+
+
+_BUSY = (
+    "other awaited calls of this process keep its threads busy. They may be waiting for "
+    "Redis to answer"
+)
+
+
+def not_begun() -> Timeout:
+    return Timeout(f"this call has not begun within its timeout: {_BUSY}")
 
 
 class _Shared:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.lines: dict[Hashable, dict[Call, None]] = {}
-        self.outboxes: weakref.WeakKeyDictionary[Any, _Outbox] = weakref.WeakKeyDictionary()
 
 
 _shared = _Shared()
@@ -131,34 +138,6 @@ class Call(Job, Cancellation):
             del error
 
 
-class _Outbox:
-    """Tells a loop's tasks that their calls have ended, with one wake-up for many."""
-
-    def __init__(self) -> None:
-        self._ended: deque[asyncio.Future[Any]] = deque()
-        self._is_announced = False
-
-    def add(self, ended: "asyncio.Future[Any]") -> None:
-        self._ended.append(ended)
-        if not self._is_announced:
-            self._is_announced, loop = True, ended.get_loop()
-            try:
-                loop.call_soon_threadsafe(self._deliver, loop)
-            except RuntimeError:  # the loop is closed
-                self._ended.clear()
-                self._is_announced = False
-
-    def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
-        """A few at a time, so that the loop also gets to its timers and sockets."""
-        for _ in range(min(_RESULTS_AT_ONCE, len(self._ended))):
-            if not (ended := self._ended.popleft()).done():
-                ended.set_result(None)
-        self._is_announced = False
-        if self._ended:
-            self._is_announced = True
-            loop.call_soon(self._deliver, loop)
-
-
 def in_background(submit: Submit, work: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
@@ -179,8 +158,7 @@ class _Awaited:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.ended: asyncio.Future[None] = loop.create_future()
         self.timer: asyncio.TimerHandle | None = None
-        outbox = _shared.outboxes.get(loop) or _shared.outboxes.setdefault(loop, _Outbox())
-        self.tell = outbox.add
+        self.desk = desk_of(loop)
         self._has_ended = False
         self._afterwards: Callable[[], object] | None = None
 
@@ -188,7 +166,7 @@ class _Awaited:
         with _shared.lock:
             self._has_ended = True
         if self._afterwards is None:
-            self.tell(self.ended)
+            self.desk.tell(self.ended)
         else:
             self._afterwards()
 
@@ -199,28 +177,29 @@ class _Awaited:
                 return
         action()
 
-    def check_overdue(self, call: Call, started: float) -> None:
+    def check_overdue(self, call: Call) -> None:
         """A call watches its own timeout, but not while other calls keep it from running."""
         now = time.monotonic()
         error: TransportError | None = None
         busy_since = call.thread and call.parked_until and call.thread.busy_since
-        cause = (
-            f"for {duration(now - started)}, other awaited calls of this process have kept its "
-            "threads busy. They may be waiting for Redis to answer"
-        )
         if self.ended.done():
             return
         if call.withdraw():
-            error = Timeout(f"this call has not begun: {cause}")
-        elif busy_since and now - busy_since > _OVERDUE_SECONDS - POLL_SECONDS:
+            error = not_begun()
+        elif busy_since and now - busy_since > OVERDUE_SECONDS - POLL_SECONDS:
             error = Unavailable(
-                f"this call cannot go on, and a write may have been stored: {cause}"
+                f"this call cannot go on, and a write may have been stored: {_BUSY}"
             )
         if error is None:
             loop = self.ended.get_loop()
-            self.timer = loop.call_later(POLL_SECONDS, self.check_overdue, call, started)
+            self.timer = loop.call_later(POLL_SECONDS, self.check_overdue, call)
         else:
             self.ended.set_exception(error)
+
+
+def is_time(timeout: Any) -> bool:
+    """Anything else is for the call itself to judge."""
+    return type(timeout) in (int, float) and 0 <= timeout < 1e8
 
 
 async def awaited(
@@ -233,10 +212,10 @@ async def awaited(
     loop = asyncio.get_running_loop()
     state = _Awaited(loop)
     call = Call(work, state.note_end, asyncio.current_task())
-    if isinstance(timeout, int | float) and 0 <= timeout < 1e8:
-        delay = timeout + _OVERDUE_SECONDS
-        state.timer = loop.call_later(delay, state.check_overdue, call, time.monotonic())
-    submit(call)
+    if is_time(timeout):
+        delay = timeout + OVERDUE_SECONDS
+        state.timer = loop.call_later(delay, state.check_overdue, call)
+    state.desk.start(loop, functools.partial(submit, call))
     try:
         await state.ended
     except (asyncio.CancelledError, Unavailable) as error:
@@ -249,9 +228,9 @@ async def awaited(
                     call.undo()
                     give_back(call.take_outcome())
 
-        state.after_the_end(lambda: submit(Call(clean_up, lambda _: state.tell(given_back))))
+        state.after_the_end(lambda: submit(Call(clean_up, lambda _: state.desk.tell(given_back))))
         if isinstance(error, asyncio.CancelledError):
-            await asyncio.wait([given_back], timeout=_GIVING_BACK_SECONDS)
+            await asyncio.wait([given_back], timeout=GIVING_BACK_SECONDS)
         raise
     finally:
         if state.timer is not None:

@@ -90,27 +90,46 @@ class RolloutPublisher(Handle):
         raises `Finished` once the trainer has finished. With `confirm=False` it returns before
         the server has the episode; `flush` and `close` confirm it.
         """
-        labels, length = self._plain_labels, b"-"
+        entry = self._entry_for(episode, number, steps, version)
+        if number is None and confirm:
+            self._numbering.store_next(self._writer, entry, entry.extras[-1], Wait(timeout))
+        elif number is None:
+            self._numbering.store_next_later(self._writer, entry, entry.extras[-1], timeout)
+        elif confirm:
+            self._writer.write([entry], Wait(timeout))
+        else:
+            Wait(timeout)  # it limits the whole call
+            self._writer.write_later(entry, timeout)
+        return self._result_of_joined(entry)
+
+    def _entry_for(
+        self, episode: Any, number: int | None, steps: int | None, version: int | None
+    ) -> Entry:
+        labels, length, origin = self._plain_labels, b"-", b""
         if steps is not None or version is not None:
             steps = None if steps is None else integer("steps", steps)
             labels = Labels(self._worker, version_label(version), steps)
             length = b"-" if steps is None else b"%d" % steps
         if number is not None:
-            number, origin = integer("number", number), b""
+            number = integer("number", number)
             self._numbering.is_outdated = True
             if claim := self._claims.here.get(number):
                 origin, labels = claim.origin, labels._replace(attempt=claim.attempt)
-        entry = Entry(self._writer.encode(episode), labels, (), number)
-        if number is None and confirm:
-            self._numbering.store_next(self._writer, entry, length, Wait(timeout))
-        elif number is None:
-            self._numbering.store_next_later(self._writer, entry, length, timeout)
-        else:
-            entry.extras, wait = (padded(number), origin, length), Wait(timeout)
-            if confirm:
-                self._writer.write([entry], wait, may_join=True)
-            else:
-                self._writer.write_later(entry, timeout)
+        extras = b"" if number is None else padded(number), origin, length
+        return Entry(self._writer.encode(episode), labels, extras, number)
+
+    def _entry_to_join(
+        self,
+        episode: Any,
+        *,
+        number: int | None = None,
+        steps: int | None = None,
+        version: int | None = None,
+    ) -> Entry | None:
+        """Stores without a number take turns, since each gets the next one."""
+        return None if number is None else self._entry_for(episode, number, steps, version)
+
+    def _result_of_joined(self, entry: Entry) -> int:
         if claim := self._claims.here.get(entry.key):
             claim.stored = True
         return entry.key  # type: ignore[no-any-return]

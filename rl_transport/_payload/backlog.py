@@ -67,6 +67,10 @@ class Backlog:
             self._waiting.append(entry)
             return True
 
+    @property
+    def is_clear(self) -> bool:
+        return self._finished == self._added and not (self.losses.untold or self._stop.requested)
+
     def drain(self, wait: Wait) -> None:
         """Wait for all that was added before the call. Raises if the caller has lost writes."""
         self.await_sender(wait)

@@ -28,13 +28,12 @@ from rl_transport._payload import chunks
 from rl_transport._payload.backlog import Backlog
 from rl_transport._payload.carriers import MAX_INLINE_BYTES, Carriers, checked_via
 from rl_transport._payload.entry import LARGE_BYTES, PIPELINED_BYTES, Entry, front
-from rl_transport._payload.joining import Joining
 from rl_transport._payload.losses import Losses
 from rl_transport._payload.record import pack_record
 from rl_transport._run.connection import Connection, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.scripts import Call
-from rl_transport._run.waiting import Signal, Wait, cancellation
+from rl_transport._run.waiting import Signal, Wait
 from rl_transport._server.script import Reply
 from rl_transport._text import amount, log
 
@@ -69,7 +68,7 @@ class Writer(Part):
         self._warned: set[str] = set()
         self._carriers: Carriers | None = None
         self._room: Signal | None = None
-        self._backlog, self._joining = self._new_backlog(), Joining()
+        self._backlog = self._new_backlog()
         self._cautious_writes = 1
         """For how many more writes it asks for room before it stages large payloads."""
         connection.attach(self)
@@ -77,7 +76,6 @@ class Writer(Part):
 
     def _after_fork(self) -> None:
         self._carriers, self._room, self._backlog = None, None, self._new_backlog()
-        self._joining = Joining()
 
     def _new_backlog(self) -> Backlog:
         connection, noun = self._connection, self._connection.type.noun
@@ -111,30 +109,11 @@ class Writer(Part):
         entry.frame.detach()
         self._backlog.add(entry, timeout, self.write_now)
 
-    def write(
-        self,
-        entries: list[Entry],
-        wait: Wait,
-        *,
-        lists_unconfirmed: bool = False,
-        may_join: bool = False,
-    ) -> None:
-        """Write after all that came before. An error can list the keys of what was not stored.
-
-        With `may_join`, an awaited call's one small entry may share a commit with other calls'.
-        """
+    def write(self, entries: list[Entry], wait: Wait, *, lists_unconfirmed: bool = False) -> None:
+        """Write after all that came before. An error can list the keys of what was not stored."""
         self._connection.as_writer(wait.deadline)
         self._backlog.drain(wait)
         try:
-            if (
-                may_join
-                and (call := cancellation.get())
-                and call.is_awaited
-                and _is_one_small(entries)
-            ):
-                self._joining.write(entries[0], wait, call, self._try_once)
-                if entries[0].confirmed:
-                    return
             self.write_now(entries, wait)
         except TransportError as error:
             if lists_unconfirmed:
@@ -153,8 +132,15 @@ class Writer(Part):
         """Wait for the backlog. Raises if anybody's writes have been lost."""
         self._backlog.flush(wait)
 
-    def _try_once(self, entries: list[Entry], wait: Wait) -> None:
-        self.write_now(entries, wait, waits_for_room=False)
+    @operation
+    def write_what_fits(self, entries: list[Entry], wait: Wait) -> None:
+        """For the entries of several calls. Those left unconfirmed must be written by themselves.
+
+        It takes none while there are unconfirmed writes, which must go first or be reported.
+        """
+        if self._backlog.is_clear:
+            self._connection.as_writer(wait.deadline)
+            self.write_now(entries, wait, waits_for_room=False)
 
     @operation
     def write_now(self, entries: list[Entry], wait: Wait, *, waits_for_room: bool = True) -> None:
@@ -374,13 +360,6 @@ def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
     if topic not in warned:
         warned.add(topic)
         log.warning("%s: %s", title, message)
-
-
-def _is_one_small(entries: list[Entry]) -> bool:
-    """GPU tensors are left out, since they must be copied on their own caller's stream."""
-    return len(entries) == 1 and not (
-        entries[0].frame.size > LARGE_BYTES or entries[0].frame.gpu_parts
-    )
 
 
 def _is_large(entries: list[Entry]) -> bool:

@@ -19,6 +19,7 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._items import Batch, Item
 from rl_transport._operations import operation
 from rl_transport._payload.carriers import checked_via
+from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, reading
 from rl_transport._payload.writer import Writer
 from rl_transport._queue import scripts
@@ -109,6 +110,14 @@ class Queue(LeasingHandle):
         confirm it. An error then lists the unconfirmed ones, counted from the handle's first.
         """
         return self._producer.put(labels_of(worker, version), b"", value, confirm, timeout)
+
+    def _entry_to_join(
+        self, value: Any, *, version: int | None = None, worker: int | None = None
+    ) -> Entry:
+        return self._producer.entry_for(labels_of(worker, version), b"", value)
+
+    def _result_of_joined(self, entry: Entry) -> Any:
+        return entry.result
 
     @operation
     def put_many(

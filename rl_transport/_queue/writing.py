@@ -72,15 +72,18 @@ class Producer:
     def put(
         self, labels: Labels, reservation: bytes, value: Any, confirm: bool, timeout: float | None
     ) -> int:
-        frame = self._writer.encode(value)
+        entry = self.entry_for(labels, reservation, value)
         if confirm:
-            return self.put_now([entry_of(frame, labels, 0, reservation)], Wait(timeout))
-        serial = next(self._counts.here.serials)
-        self._writer.write_later(entry_of(frame, labels, serial, reservation), timeout)
+            return self.put_now([entry], Wait(timeout))
+        entry.key = next(self._counts.here.serials)
+        self._writer.write_later(entry, timeout)
         return 0
 
+    def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> Entry:
+        return entry_of(self._writer.encode(value), labels, 0, reservation)
+
     def put_now(self, entries: list[Entry], wait: Wait) -> int:
-        self._writer.write(entries, wait, lists_unconfirmed=True, may_join=True)
+        self._writer.write(entries, wait, lists_unconfirmed=True)
         return sum([entry.result for entry in entries])
 
     def reserve(self, version: int | Callable[[], int | None] | None, wait: Wait) -> Slot:
@@ -122,9 +125,9 @@ class Producer:
                 raise Outdated(describe("now"))
         label = reply.version
         put = functools.partial(self.put, Labels(None, label), reservation.encode())
-        return Slot(
-            label, put, functools.partial(self._cancel, reservation), self._connection.link.cleanup
-        )
+        entry_for = functools.partial(self.entry_for, Labels(None, label), reservation.encode())
+        cancel = functools.partial(self._cancel, reservation)
+        return Slot(label, put, entry_for, self._writer, cancel, self._connection.link.cleanup)
 
     def enter(self) -> Block:
         self._connection.as_writer()

@@ -133,15 +133,22 @@ class ReplayBuffer(Handle):
 
         With `confirm=False` it returns None at once; `flush` and `close` confirm it.
         """
+        entry = self._entry_to_join(value, priority=priority, version=version)
+        if confirm:
+            return self._add_now([entry], Wait(timeout))[0]
+        entry.key = next(self._serials.here)
+        self._writer.write_later(entry, timeout)
+        return None
+
+    def _entry_to_join(
+        self, value: Any, *, priority: float | None = None, version: int | None = None
+    ) -> Entry:
         if priority is not None:
             priority = real("priority", priority, high=MAX_PRIORITY)
-        frame = self._writer.encode(value)
-        if confirm:
-            return self._add_now([entry_of(frame, priority, version, 0)], Wait(timeout))[0]
-        self._writer.write_later(
-            entry_of(frame, priority, version, next(self._serials.here)), timeout
-        )
-        return None
+        return entry_of(self._writer.encode(value), priority, version, 0)
+
+    def _result_of_joined(self, entry: Entry) -> Any:
+        return entry.result
 
     @operation
     def add_many(
@@ -242,5 +249,5 @@ class ReplayBuffer(Handle):
         self._connection.call(scripts.FINISH)
 
     def _add_now(self, entries: list[Entry], wait: Wait) -> list[int]:
-        self._writer.write(entries, wait, lists_unconfirmed=True, may_join=True)
+        self._writer.write(entries, wait, lists_unconfirmed=True)
         return [entry.result for entry in entries]

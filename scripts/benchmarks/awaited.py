@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import statistics
 import threading
@@ -113,9 +114,12 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=1000, help="a multiple of 100")
     parser.add_argument("--each", type=int, default=5, help="items for each task")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-freeze", action="store_true", help="leave out gc.freeze()")
     options, items = parser.parse_args(), prompts()
     values = [list(itertools.islice(items, options.each)) for _ in range(options.tasks)]
     loads = {"plain put": None, "awaited put": put, "put, get, ack": get, "reserve, put": reserve}
+    if not options.no_freeze:  # or each full collection goes through all that has been imported
+        gc.freeze()
     with redis_server() as url:
         turns = {name: lambda load=load: measure(url, load, values) for name, load in loads.items()}
         found = in_turn(turns, options.rounds)

@@ -1,0 +1,174 @@
+"""Sending the confirmed writes of concurrent tasks in one commit.
+
+While one commit is under way, the next writes line up, and one call then sends them all. A write
+that is not taken, say for lack of room or for a bad argument, is afterwards made as an ordinary
+call. So each gets the wait or the error that is its own.
+"""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from rl_transport._awaiting.calls import GIVING_BACK_SECONDS, OVERDUE_SECONDS, Call, not_begun
+from rl_transport._awaiting.loops import Desk, desk_of
+from rl_transport._awaiting.threads import Submit
+from rl_transport._codec import gpu
+from rl_transport._errors import Closed, TransportError, Unavailable
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.writer import Writer
+from rl_transport._run.waiting import Wait
+
+ALONE = object()
+"""The outcome of a write that has certainly not been stored."""
+_MOST_WRITES = 256
+_SAME_DEADLINE_SECONDS = 0.25
+
+
+class Joinable(Protocol):
+    """A handle whose write of one value has these two halves."""
+
+    _writer: Writer
+    _entry_to_join: Callable[..., Entry | None]
+
+    def _result_of_joined(self, entry: Entry) -> Any: ...
+
+
+class _Write:
+    __slots__ = (
+        "deadline",
+        "desk",
+        "ended",
+        "error",
+        "handle",
+        "has_ended",
+        "options",
+        "result",
+        "value",
+    )
+
+    def __init__(
+        self, handle: Joinable, value: Any, options: dict[str, Any], deadline: float
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        self.handle, self.value, self.options, self.deadline = handle, value, options, deadline
+        self.desk: Desk = desk_of(loop)
+        self.ended: asyncio.Future[None] = loop.create_future()
+        self.has_ended = False
+        self.result: Any = ALONE
+        self.error: BaseException | None = None
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.waiting: dict[Hashable, dict[_Write, None]] = {}
+        """A line exists for as long as a call is sending it."""
+
+    def withdraw(self, key: Hashable, write: _Write) -> bool:
+        with self.lock:
+            return self.waiting.get(key, {}).pop(write, True) is None
+
+
+_lines = _Lines()
+os.register_at_fork(after_in_child=_lines.__init__)  # type: ignore[misc]
+
+
+async def write_joined(
+    submit: Submit, handle: Joinable, value: Any, options: dict[str, Any], timeout: float | None
+) -> Any:
+    """The write's result, or `ALONE`."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    write, timer, cuda = _Write(handle, value, options, deadline), None, gpu.started_cuda()
+    # GPU tensors must be copied on their own caller's stream.
+    key = handle._writer, timeout, cuda and cuda.current_stream()
+    with _lines.lock:
+        is_first = key not in _lines.waiting
+        _lines.waiting.setdefault(key, {})[write] = None
+    if is_first:
+        _send_soon(submit, key)
+    if timeout is not None:
+        timer = write.ended.get_loop().call_later(timeout + OVERDUE_SECONDS, _expire, key, write)
+    try:
+        await write.ended
+    except asyncio.CancelledError:
+        with _lines.lock:
+            is_being_sent = not (_lines.withdraw(key, write) or write.has_ended)
+            write.ended = asyncio.get_running_loop().create_future()
+        if is_being_sent:  # its value is still being read
+            await asyncio.wait([write.ended], timeout=GIVING_BACK_SECONDS)
+        raise
+    finally:
+        if timer is not None:
+            timer.cancel()
+    if write.error is not None:
+        raise write.error
+    return write.result
+
+
+def _expire(key: Hashable, write: _Write) -> None:
+    if not write.ended.done() and _lines.withdraw(key, write):
+        write.ended.set_exception(not_begun())
+
+
+def _send_soon(submit: Submit, key: Hashable) -> None:
+    submit(Call(functools.partial(_send_some, submit, key), lambda call: None))
+
+
+def _send_some(submit: Submit, key: Hashable) -> None:
+    writes: list[_Write] = []
+    with _lines.lock:
+        for write in (line := _lines.waiting[key]):
+            is_later = writes and write.deadline > writes[0].deadline + _SAME_DEADLINE_SECONDS
+            if is_later or len(writes) == _MOST_WRITES:
+                break
+            writes.append(write)
+        for write in writes:
+            del line[write]
+    try:
+        _send(writes)
+    finally:
+        with _lines.lock:
+            for write in writes:
+                write.has_ended = True
+                write.desk.tell(write.ended)
+            if not (has_more := bool(line)):
+                del _lines.waiting[key]
+        if has_more:
+            _send_soon(submit, key)
+
+
+def _send(writes: list[_Write]) -> None:
+    entries: dict[_Write, Entry] = {}
+    for write in writes:
+        with contextlib.suppress(Exception):  # the ordinary call will raise it again
+            if (entry := write.handle._entry_to_join(write.value, **write.options)) is not None:
+                entries[write] = entry
+    if not entries:
+        return
+    failure = None
+    try:
+        wait = Wait(
+            None
+            if writes[0].deadline == math.inf
+            else max(0, writes[0].deadline - time.monotonic())
+        )
+        writes[0].handle._writer.write_what_fits(list(entries.values()), wait)
+    except BaseException as error:
+        is_refusal = isinstance(error, TransportError | Closed) and not isinstance(
+            error, Unavailable
+        )
+        failure = None if is_refusal else error
+    for write, entry in entries.items():
+        if entry.confirmed:
+            write.result = write.handle._result_of_joined(entry)
+        elif failure is not None:  # it may have been stored, so it must not be made again
+            write.error = copy.copy(failure)
+            if isinstance(write.error, TransportError):
+                write.error.unconfirmed = [entry.key]

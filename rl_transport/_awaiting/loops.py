@@ -1,0 +1,71 @@
+"""Handing calls from an event loop to threads and their results back, without holding the loop up.
+
+A loop runs all the tasks that are ready before it looks at its timers and sockets. So when a
+thousand tasks call at once, or a thousand calls end at once, they are passed on a few at a time.
+"""
+
+import asyncio
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+_AT_ONCE = 32
+
+
+class Desk:
+    """One for each loop. It must not refer to its loop, which it would keep alive."""
+
+    def __init__(self) -> None:
+        self._to_start: deque[Callable[[], object]] = deque()
+        self._started = 0
+        """In this turn of the loop."""
+        self._ended: deque[asyncio.Future[Any]] = deque()
+        self._is_announced = False
+
+    def start(self, loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
+        """On the loop: do something now or, if much else is being started, soon."""
+        if not self._started:
+            loop.call_soon(self._start_more, loop)
+        self._started += 1
+        if self._started > _AT_ONCE:
+            self._to_start.append(action)
+        else:
+            action()
+
+    def _start_more(self, loop: asyncio.AbstractEventLoop) -> None:
+        actions = [self._to_start.popleft() for _ in range(min(_AT_ONCE, len(self._to_start)))]
+        self._started = _AT_ONCE if self._to_start else 0
+        if self._to_start:
+            loop.call_soon(self._start_more, loop)
+        for action in actions:
+            action()
+
+    def tell(self, ended: "asyncio.Future[Any]") -> None:
+        """From any thread: complete a future, with one wake-up of the loop for many."""
+        self._ended.append(ended)
+        if not self._is_announced:
+            self._is_announced, loop = True, ended.get_loop()
+            try:
+                loop.call_soon_threadsafe(self._deliver, loop)
+            except RuntimeError:  # the loop is closed
+                self._ended.clear()
+                self._is_announced = False
+
+    def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
+        for _ in range(min(_AT_ONCE, len(self._ended))):
+            if not (ended := self._ended.popleft()).done():
+                ended.set_result(None)
+        self._is_announced = False
+        if self._ended:
+            self._is_announced = True
+            loop.call_soon(self._deliver, loop)
+
+
+_desks: weakref.WeakKeyDictionary[Any, Desk] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_desks.clear)
+
+
+def desk_of(loop: asyncio.AbstractEventLoop) -> Desk:
+    return _desks.get(loop) or _desks.setdefault(loop, Desk())
