@@ -31,6 +31,7 @@ from rl_transport import (
     WorkerFailed,
 )
 from rl_transport._awaiting.calls import awaited, in_background, is_time
+from rl_transport._awaiting.gates import likeness, through_gate
 from rl_transport._awaiting.joining import ALONE, write_joined
 from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
 from rl_transport._queue.slots import Slot
@@ -70,6 +71,7 @@ __all__ = [
 # Loading a model takes seconds, so those calls must not use up the threads of the short ones.
 # Environments run the user's code and watch a connection of their own, so they share no thread.
 _COMMON, _FOR_WEIGHTS = Pool(8), Pool(4)
+_GATED = ("get", "take", "reserve", "sample")
 _END = object()
 
 
@@ -175,6 +177,11 @@ class _Iteration:
             in_background(self._submit, self._running.pop().close)
 
 
+def _with_time_left(keywords: dict[str, Any], started: float) -> dict[str, Any]:
+    timeout, spent = keywords.get("timeout"), time.monotonic() - started
+    return {**keywords, "timeout": max(0, timeout - spent)} if is_time(timeout) else keywords  # type: ignore[operator]
+
+
 def _awaited(name: str, method: Any, joins: bool) -> Any:
     returns = inspect.signature(method).return_annotation
 
@@ -199,20 +206,29 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
             )
             if result is not ALONE:
                 return result
-            if timeout is not None:
-                keywords["timeout"] = max(0, timeout - (time.monotonic() - started))
+            keywords = _with_time_left(keywords, started)
         return await call(self, *arguments, **keywords)
+
+    async def read(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
+        timeout, started = keywords.get("timeout"), time.monotonic()
+        return await through_gate(
+            (id(self), name, likeness(arguments, keywords)),
+            timeout if timeout is None or is_time(timeout) else 0,
+            lambda: call(self, *arguments, **_with_time_left(keywords, started)),
+        )
+
+    start = write if joins else read if name in _GATED else call
 
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
         return _Iteration(self, bound(self, arguments, keywords), keywords.get("timeout"))
 
     def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
-        return _Entering(call(self, *arguments, **keywords))
+        return _Entering(start(self, *arguments, **keywords))
 
     if typing.get_origin(returns) is Iterator:
         return functools.wraps(method)(iterate)
     is_block = isinstance(returns, type) and issubclass(returns, Block | TrajectoryWriter)
-    return functools.wraps(method)(enter if is_block else write if joins else call)
+    return functools.wraps(method)(enter if is_block else start)
 
 
 class _Wrapper:

@@ -372,7 +372,7 @@ def test_a_hundred_waiting_reads_do_not_starve_a_write(join):
     async def main():
         queue = await aio.Queue(join(), "q")
         reads = [asyncio.create_task(queue.get()) for _ in range(100)]
-        await asyncio.to_thread(eventually, lambda: calls_in_progress() >= 100)
+        await asyncio.to_thread(eventually, lambda: calls_in_progress() >= 16)
         await queue.put_many(range(100))
         assert sorted(batch[0].value for batch in await asyncio.gather(*reads)) == list(range(100))
 

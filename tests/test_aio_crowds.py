@@ -53,7 +53,7 @@ def test_an_arrival_does_not_make_every_waiting_read_ask_again(start_redis, join
         queue = await aio.Queue(join(server.url), "queue")
         reads = {asyncio.create_task(queue.get()) for _ in range(500)}
         pair = asyncio.create_task(queue.get(2, group="other"))
-        await until(lambda: parked() == 501)
+        await until(lambda: parked() > 16)
         before = scripts_run(server)
         for number in range(5):
             await queue.put(number)

@@ -90,6 +90,7 @@ class CellWriter:
         self._connection = connection
         self._writer = writer
         self._consumer = consumer
+        self._frozen_size: int | None = None
 
     def write(
         self,
@@ -145,8 +146,13 @@ class CellWriter:
         return [index for index in groups if b"%d" % index in added]
 
     def _group_size(self, wait: Wait) -> int:
+        """It freezes at the first write, and need not be asked for again after that."""
+        if self._frozen_size is not None:
+            return self._frozen_size
         found = self._connection.inspect(wait.deadline)
-        return int(found.settings["group_size"])
+        size = int(found.settings["group_size"])
+        self._frozen_size = size if found.stats["produced"] else None
+        return size
 
     def _entries(
         self,

@@ -89,14 +89,13 @@ function M.lacks(id, stage)
   return missing
 end
 
+-- `tallied` has, by stage and status, how many rows this script has added.
 function M.rows_in(stage, status)
-  local field = (status or 'u') .. ' ' .. stage
-  return M.tallied[field] or recall(field)
+  return recall((status or 'u') .. ' ' .. stage) + (M.tallied[stage] and M.tallied[stage][status or 'u'] or 0)
 end
 function M.add_rows(stage, status, amount)
-  if status == M.DONE then return end
-  local field = (status or 'u') .. ' ' .. stage
-  M.tallied[field] = (M.tallied[field] or recall(field)) + amount
+  local added = M.tallied[stage] or {u = 0, w = 0, l = 0, d = 0}
+  M.tallied[stage], added[status or 'u'] = added, added[status or 'u'] + amount
 end
 
 M.queued = {} -- stage -> row -> its new score among the waiting, or false
@@ -137,9 +136,11 @@ end
 function M.has_finished(group, stage) return group.absent[stage] == 0 and group.waiting[stage] == 0 end
 
 function M.set_status(id, stage, status)
-  local row, name = M.entry(id), M.group_of(id)
-  local before, group = row.stages[stage], M.entry(name)
+  local row = M.loaded[id] or M.entry(id)
+  local before = row.stages[stage]
   if before == status then return end
+  local name = group_names[id] or M.group_of(id)
+  local group = M.loaded[name] or M.entry(name)
   row.stages[stage], M.changed[id], M.changed[name] = status, true, true
   Waiters.note_arrival(stage)
   M.add_rows(stage, before, -1)
@@ -167,7 +168,8 @@ end
 
 local NEVER = {'*'}
 local function is_ready(id, stage)
-  local own, shared, columns = M.entry(id).cells, M.entry(M.group_of(id)).cells, M.needs(stage) or NEVER
+  local own, shared = M.entry(id).cells, M.entry(group_names[id] or M.group_of(id)).cells
+  local columns = M.needed[stage] or M.needs(stage) or NEVER
   for i = 1, #columns do
     local cell = own[columns[i]] or shared[columns[i]]
     if not cell or (cell[M.UNFINISHED] ~= '' and cell[M.UNFINISHED] ~= stage) then return false end
@@ -176,10 +178,10 @@ local function is_ready(id, stage)
 end
 
 function M.reconsider(id, stage)
-  local status = M.entry(id).stages[stage]
-  if status == M.UNREADY or status == M.WAITING then
-    M.set_status(id, stage, is_ready(id, stage) and M.WAITING or M.UNREADY)
-  end
+  local status = (M.loaded[id] or M.entry(id)).stages[stage]
+  if status ~= M.UNREADY and status ~= M.WAITING then return end
+  local due = is_ready(id, stage) and M.WAITING or M.UNREADY
+  if due ~= status then M.set_status(id, stage, due) end
 end
 
 local released = {} -- source -> how many of its cells have gone in this script
@@ -276,7 +278,11 @@ function at_end.object()
   end
   in_pieces('HSET', M.ROWS, stored)
   in_pieces('HDEL', M.ROWS, deleted)
-  for field, rows in pairs(M.tallied) do remember(field, rows) end
+  for stage, added in pairs(M.tallied) do
+    for status, rows in pairs(added) do
+      if rows ~= 0 and status ~= M.DONE then remember(status .. ' ' .. stage, M.rows_in(stage, status)) end
+    end
+  end
   if longest > 0 and longest > recall('longest_row') then remember('longest_row', longest) end
   if has_dropped then wake('cells') end
   if state.judges and next(M.changed) and Ending.is_finished() and not Supply.has_rows_to_judge() then wake('data') end
