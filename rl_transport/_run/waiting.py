@@ -52,7 +52,7 @@ class Signal:
 
     @property
     def poll_seconds(self) -> float:
-        return poll_seconds(1 if self._listener is None else self._listener.members)
+        return POLL_SECONDS if self._listener is None else self._listener.poll_seconds
 
     def ring(self) -> None:
         self.rings = next(self._counter)

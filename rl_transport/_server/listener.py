@@ -44,8 +44,6 @@ class Listener:
     """Calls back on a message, and whenever a subscription starts, since one may be missed."""
 
     def __init__(self, server: Server, key: bytes) -> None:
-        self.members = 1
-        """How many the run had at the last heartbeat. In a crowd, waits poll less often."""
         self._server = server
         self._key = key
         self._callbacks: dict[bytes, tuple[Callable[[], None], ...]] = {}
@@ -53,6 +51,10 @@ class Listener:
         self._closed = False
         self._bell: tuple[socket.socket, socket.socket] | None = None
         self._thread: threading.Thread | None = None
+
+    @property
+    def poll_seconds(self) -> float:
+        return self._server.poll_seconds
 
     def add(self, channels: Iterable[bytes], callback: Callable[[], None]) -> None:
         """Adding the same callback again changes nothing."""
@@ -115,7 +117,7 @@ class Listener:
         leaving: set[bytes] = set()
         hearing = Hearing(self._server, wire)
         while not self._closed:
-            ready = dict(poller.poll(2000))
+            ready = dict(poller.poll(1000 * max(2, self.poll_seconds)))
             if not ready and wire.node != self._server.topology.node_for(self._key):
                 return
             if bell.fileno() in ready:

@@ -26,7 +26,6 @@ T = TypeVar("T")
 SOCKET_TIMEOUT = 10.0
 _IDLE_WIRES = 8
 _SPARE_SECONDS = 2.0
-_SHARING_SECONDS = 0.25
 _MOST_SHARES_A_SECOND = 8
 _PASSING = (
     "ASK ",
@@ -68,6 +67,8 @@ class Server:
         self._last_failure = 0.0
         self.last_silence = -math.inf
         """When the server last let a socket time out."""
+        self.poll_seconds = 1.0
+        """How often this member looks for what nobody has told it of. It grows with the run."""
         self._warned = 0.0
         self._closed = False
         reset_in_children(self)
@@ -144,12 +145,12 @@ class Server:
         try:
             wire = self._idle[node].pop()
         except IndexError:
-            wire = self._await_wire(node) or Wire(self.address, node, timeout)
+            wire = self._await_wire(node, timeout) or Wire(self.address, node, timeout)
             self._wires.add(wire)
         wire.set_timeout(timeout)
         return wire
 
-    def _await_wire(self, node: Node) -> Wire | None:
+    def _await_wire(self, node: Node, timeout: float) -> Wire | None:
         """A member's threads share one connection, unless they keep getting in each other's way.
 
         A script is short, so it is worth waiting for: a crowd's connections are scarce.
@@ -157,11 +158,13 @@ class Server:
         now, times = time.monotonic(), self._shared_at
         if self._away_since or (len(times) == times.maxlen and now - times[0] < 1):
             return None
-        pause, limit = 0.0001, now + _SHARING_SECONDS
+        # The server of a crowd answers late when all call at once. More connections would not help.
+        most = min(self.poll_seconds**2, timeout * 2) / 4
+        pause, limit = 0.0001, now + most
         while (busy := self._in_a_script) and busy.node == node and time.monotonic() < limit:
             if pause == 0.0001:
                 times.append(now)
-            time.sleep(pause := min(2 * pause, 0.02))
+            time.sleep(pause := min(2 * pause, most / 10))
             with ignoring(IndexError):
                 return self._idle[node].pop()
         return None

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import resource
 import statistics
 import sys
@@ -85,6 +86,9 @@ def members_for(publishers: int) -> int:
 def publish(pipe: Connection, url: str, first: int, count: int, size: int) -> None:
     """Each member has connections and threads of its own, as a process would have."""
     sys.setswitchinterval(SWITCH_SECONDS)
+    # Among thousands of threads, the server would get a thousandth of a core. It gets its own.
+    os.nice(19)
+    os.sched_setaffinity(0, sorted(cores := os.sched_getaffinity(0))[1:] or cores)
     for number, worker in enumerate(range(first, count, PROCESSES)):
         if members_for(count) == count or number % 2 == 0:
             run = rt.connect(url)
