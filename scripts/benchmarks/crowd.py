@@ -119,7 +119,8 @@ def repeated(action: Callable[[], None], times: int) -> Callable[[], object]:
 
 
 def episodes(url: str, count: int, iterations: int, idle_seconds: float) -> dict[str, float]:
-    members, size = members_for(count), max(ITERATION, count)
+    members, size = members_for(count), ITERATION
+    iterations = max(iterations, 2 * count // size)  # every publisher plays at least twice
     with redis.Redis.from_url(url, protocol=2) as client, crowd(url, count, SMALL, size) as go:
         started = time.perf_counter()
         busy = work_of(client, repeated(go, iterations)).per(iterations * size)
@@ -176,7 +177,7 @@ def main() -> None:
         "--iterations",
         type=int,
         default=4,
-        help=f"of {ITERATION} episodes, or one for each publisher",
+        help=f"of {ITERATION} episodes",
     )
     parser.add_argument("--idle-seconds", type=float, default=15.0)
     options = parser.parse_args()
