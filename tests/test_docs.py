@@ -37,3 +37,36 @@ def test_a_block_runs_by_itself(program, launch, start_redis, tmp_path):
     command = launch(sys.executable, path, RL_TRANSPORT_URL=start_redis().url)
     command.ends()
     assert "Traceback" not in command.errors
+
+
+def test_the_tutorials_job_learns_the_same_as_its_loop(launch, start_redis, tmp_path):
+    """Its two hosts are two directories of shared memory."""
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    sources = re.findall(r"^```py(?:thon)?\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    for name, source in zip(("cartpole", "train", "roll_out"), sources, strict=True):
+        (tmp_path / f"{name}.py").write_text(source)
+    expected = launch(sys.executable, tmp_path / "cartpole.py").ends().splitlines()
+    assert float(expected[-1].split()[-1]) > 400
+
+    where = {"RL_TRANSPORT_URL": start_redis().url, "RL_TRANSPORT_RUN": "cartpole"}
+    (tmp_path / "other").mkdir()
+    on_head, on_other = re.findall(r"^rl-transport launch --num-workers.*", text, re.MULTILINE)
+    other = launch(
+        "sh",
+        "-c",
+        f"cd {tmp_path} && {on_other}",
+        RL_TRANSPORT_SHM_DIR=str(tmp_path / "other"),
+        **where,
+    )
+    head = launch("sh", "-c", f"cd {tmp_path} && {on_head}", **where)
+    assert head.ends().splitlines() == [f"[trainer] {line}" for line in expected]
+    other.ends()
+
+
+def test_the_readmes_job_runs_by_its_command(launch, tmp_path):
+    text = (ROOT / "README.md").read_text()
+    (tmp_path / "job.py").write_text(re.search(r"```py\n(.*?)```", text, re.DOTALL)[1])
+    (line,) = re.findall(r"^rl-transport launch .*", text, re.MULTILINE)
+    command = launch("sh", "-c", f"cd {tmp_path} && {line}")
+    command.ends()
+    assert "Traceback" not in command.errors and "restart" not in command.errors
