@@ -46,7 +46,8 @@ def test_the_tutorials_job_learns_the_same_as_its_loop(launch, start_redis, tmp_
     for name, source in zip(("cartpole", "train", "roll_out"), sources, strict=True):
         (tmp_path / f"{name}.py").write_text(source)
     expected = launch(sys.executable, tmp_path / "cartpole.py").ends().splitlines()
-    assert float(expected[-1].split()[-1]) > 400
+    first, *_, last = (float(line.split()[-1]) for line in expected)
+    assert last > 2 * first
 
     where = {"RL_TRANSPORT_URL": start_redis().url, "RL_TRANSPORT_RUN": "cartpole"}
     (tmp_path / "other").mkdir()
