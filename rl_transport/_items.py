@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType, TracebackType
 from typing import Any, TypeVar, overload
@@ -98,11 +99,14 @@ class Batch(Sequence[Item]):
         """
         self._end_once(self._put_back or self._release)
 
+    def _ending(self) -> AbstractContextManager[Any]:
+        return self._lock
+
     def _end_once(self, action: Callable[[], object] | None) -> bool:
         """Returns whether this was the call that decides."""
         if self._pid != os.getpid():
             return False
-        with self._lock:
+        with self._ending():
             is_open = bool(self._ack or self._release or self._put_back)
             if action is not None and is_open:
                 action()

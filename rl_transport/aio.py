@@ -148,6 +148,11 @@ class _Iteration:
         return self
 
     async def __anext__(self) -> Any:
+        if (result := await self._advance()) is _END:
+            raise StopAsyncIteration
+        return result
+
+    async def _advance(self) -> Any:
         running = self._running
         await self._owner
 
@@ -164,8 +169,6 @@ class _Iteration:
         except (asyncio.CancelledError, Unavailable):
             self._running = []
             raise
-        if result is _END:
-            raise StopAsyncIteration
         return _wrapped(result)
 
     async def aclose(self) -> None:
@@ -175,6 +178,25 @@ class _Iteration:
     def __del__(self) -> None:
         if self._running and not sys.is_finalizing():  # closing may talk to the server
             in_background(self._submit, self._running.pop().close)
+
+
+class _ResumedIteration(_Iteration):
+    """For one that claims nothing. A cancelled step goes on, and the next one gets its result."""
+
+    _step: "asyncio.Task[Any] | None" = None
+
+    async def __anext__(self) -> Any:
+        step = self._step = self._step or asyncio.ensure_future(self._advance())
+        await asyncio.wait([step])
+        self._step = None
+        if (result := step.result()) is _END:
+            raise StopAsyncIteration
+        return result
+
+    async def aclose(self) -> None:
+        if self._step is not None:
+            await asyncio.gather(self._step, return_exceptions=True)
+        await super().aclose()
 
 
 def _with_time_left(keywords: dict[str, Any], started: float) -> dict[str, Any]:
@@ -220,7 +242,8 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
     start = write if joins else read if name in _GATED else call
 
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
-        return _Iteration(self, bound(self, arguments, keywords), keywords.get("timeout"))
+        kind = _ResumedIteration if name in ("scan", "tensors") else _Iteration
+        return kind(self, bound(self, arguments, keywords), keywords.get("timeout"))
 
     def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
         return _Entering(start(self, *arguments, **keywords))

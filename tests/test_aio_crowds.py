@@ -178,3 +178,45 @@ def test_timeouts_hold_while_every_thread_waits_for_a_silent_server(start_redis,
         assert {type(error) for error in await outcomes(stuck)} == {rt.Unavailable}
 
     run_on_a_loop(main)
+
+
+def test_writes_that_complete_a_batch_hold_no_thread_while_they_wait_for_room(join):
+    async def main():
+        table = await aio.Table(join(), "table", stages={"a": ["x"]}, max_rows=24)
+        await table.write(await table.allocate(24), {"x": [1] * 24})
+
+        async def fan_out():
+            batch = await table.take("a", 1)
+            await table.write(await table.allocate(1), {"x": [2]}, completes=batch)
+
+        tasks = [asyncio.create_task(fan_out()) for _ in range(12)]
+        await until(lambda: parked() == 12)
+        await (await table.take("a", 12)).ack()
+        await asyncio.gather(*tasks)
+
+    run_on_a_loop(main)
+
+
+def test_a_slot_takes_one_of_several_concurrent_puts(join):
+    async def main():
+        queue = await aio.Queue(join(), "queue", max_lag=0, per_version=1)
+        async with queue.reserve(version=0) as slot:
+            found = await outcomes(map(slot.put, range(4)))
+        assert [type(each) for each in found] == [int, *[ValueError] * 3]
+        assert (await queue.stats())["items"] == 1
+
+    run_on_a_loop(main)
+
+
+def test_a_scan_goes_on_after_a_cancelled_step(join):
+    async def main():
+        buffer = await aio.ReplayBuffer(join(), "replay")
+        await buffer.add_many(range(5))
+        scan = buffer.scan(2)
+        seen = (await anext(scan)).values
+        step = asyncio.ensure_future(anext(scan))
+        await asyncio.sleep(0)
+        step.cancel()
+        assert seen + [item.value async for batch in scan for item in batch] == list(range(5))
+
+    run_on_a_loop(main)

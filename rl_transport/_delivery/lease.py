@@ -7,7 +7,7 @@ from typing import Any
 from rl_transport._interrupts import WithTarget, forget_watch
 from rl_transport._items import Batch, Item
 from rl_transport._run.cleanup import Cleanup
-from rl_transport._run.waiting import note_lock
+from rl_transport._run.waiting import Turn, Turns, Wait
 
 NO_LEASE = b"-"
 
@@ -65,10 +65,15 @@ class LeasedBatch(GuardedBatch):
     _lease: Lease
     _title: str
     """Of the object that it has come from."""
+    _turns: Turns
+
+    def _ending(self) -> Turn:
+        """A write that completes it may wait for room, so this lock must not block a thread."""
+        return self._turns.take(Wait(None))
 
 
 def with_lease(batch: LeasedBatch, lease: Lease, title: str) -> LeasedBatch:
-    batch._lease, batch._title = lease, title
+    batch._lease, batch._title, batch._turns = lease, title, Turns("ending a batch")
     return batch
 
 
@@ -78,5 +83,4 @@ def is_from(batch: object, title: str) -> bool:
 
 def end_with(batch: Any, action: Callable[[Lease], object]) -> bool:
     """End a batch by another action than its own. False if it has already ended."""
-    note_lock(batch._lock.locked)
     return bool(batch._end_once(lambda: action(batch._lease)))

@@ -24,6 +24,7 @@ class Slot(Block):
     ) -> None:
         super().__init__(cancel, cleanup)
         self.version = version
+        self._has_joined = False
         self._put, self._entry_for, self._writer = put, entry_for, writer
 
     @operation
@@ -46,9 +47,11 @@ class Slot(Block):
         if self._end is None:
             raise ValueError("a slot takes one item, inside its block; call reserve() for another")
 
-    def _entry_to_join(self, value: Any, *, version: int | None = None) -> Entry:
+    def _entry_to_join(self, value: Any, *, version: int | None = None) -> Entry | None:
+        """Only its first put is joined, or one commit could hold several."""
         self._check(version)
-        return self._entry_for(value)
+        is_first, self._has_joined = not self._has_joined, True
+        return self._entry_for(value) if is_first else None
 
     def _result_of_joined(self, entry: Entry) -> Any:
         self._mark_ended()

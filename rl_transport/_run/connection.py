@@ -249,7 +249,7 @@ class Connection:
 
     def inspect(self, deadline: float = math.inf) -> Inspection:
         seat = self.seat(deadline)
-        context = {"seat": seat.id, "waited": self._time_waited()}
+        context = {"seat": seat.id, "born": seat.fields["born"], "waited": self._time_waited()}
         try:
             return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
         except Gone:

@@ -32,11 +32,20 @@ class Inspection:
 
 
 def inspect(
-    member: Member, scope: str, *, with_seats: bool, deadline: float = math.inf, **context: Any
+    member: Member,
+    scope: str,
+    *,
+    with_seats: bool,
+    deadline: float = math.inf,
+    born: str = "",
+    **context: Any,
 ) -> Inspection:
+    """With `born`, raises `Gone` unless the object is the one that was made at that time."""
     script = scripts.KINDS[scope.partition(":")[0]].inspect
     found = member.call(script, scope=scope, deadline=deadline, with_waits=with_seats, **context)
-    if found.status == b"unseated":
+    if found.status == b"unseated" or (
+        born and scripts.fields_of(found.settings).get(":born", born) != born
+    ):
         raise Gone("the object has been deleted")
     now = found.now
     listed: dict[bytes, Any] = {}

@@ -133,7 +133,7 @@ def stop_if_cancelled(undo: Callable[[], object]) -> None:
         raise Cancelled
 
 
-def note_lock(is_held: Callable[[], bool]) -> None:
+def _note_lock(is_held: Callable[[], bool]) -> None:
     """An awaited call must keep its thread while it holds a lock that blocks other threads.
 
     Otherwise the next call on that thread could wait for the lock, and neither could go on.
@@ -213,7 +213,7 @@ class Mutex:
         while True:
             seen = self._free.rings
             if turn.try_to_take():
-                note_lock(turn.is_held)
+                _note_lock(turn.is_held)
                 return turn
             now = time.monotonic()
             limit = limit or max(min(deadline, _operations.deadline()), now + GRACE_SECONDS)

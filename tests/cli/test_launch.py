@@ -1,10 +1,12 @@
 """`rl-transport launch`."""
 
+import contextlib
 import os
 import shlex
 import signal
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -153,3 +155,10 @@ def test_descendants_end_too_though_they_have_a_session_of_their_own(job, sent, 
 def test_a_mistake_gets_one_line(words, cause):
     result = CliRunner().invoke(main, ["launch", *map(str, words)])
     assert result.exit_code == 2 and cause in result.output and result.output.count("\n") == 1
+
+
+def test_a_descendant_with_an_environment_of_its_own_ends_too(job):
+    command = job(trainer="print(subprocess.Popen(['/bin/sleep', '100'], env={}).pid)")
+    stat = Path("/proc", command.ends().split()[-1], "stat")
+    with contextlib.suppress(FileNotFoundError):
+        assert stat.read_text().split()[2] == "Z"

@@ -45,8 +45,9 @@ def test_all_of_it_goes_and_nothing_else(join, server, run_name, background, kin
     fresh = kind(run)
     assert fresh.handle.stats()["produced"] == 0
     fresh.write(0, "new")
-    with pytest.raises(rt.Gone):
-        idle.read(0)
+    for call in (idle.handle.stats, lambda: idle.read(0)):
+        with pytest.raises(rt.Gone):
+            call()
     assert fresh.read(0) == "new"
 
 

@@ -201,3 +201,25 @@ def test_in_a_full_table_a_group_that_is_sent_back_needs_no_company(open_table):
 def test_bad_arguments(table, options, words):
     with pytest.raises(ValueError, match=words):
         table.take("train", 2, timeout=0, **options)
+
+
+def test_a_stage_that_names_itself_gets_no_stale_rows(table):
+    feed(table, 0)
+    play(table, 0)
+    assert not ready(table, "train", min_version=5, redo="train")
+    assert counters(table, "dropped_stale", "redone") == (2, 0)
+
+
+def test_nobody_waits_for_rows_that_ranks_cannot_share(table, open_table):
+    ranks = [open_table(rank=rank, world_size=2) for rank in range(2)]
+    feed(table, 0, 1, 2)
+    play(table, 0)
+    table.finish()
+    for rank in ranks:
+        rank.take("train", 2, redo="rollout").ack()
+    with pytest.raises(rt.Finished) as end:
+        ranks[0].take("train", 2, redo="rollout")
+    assert end.value.remainder == 2
+    for stage in ("rollout", "reward"):
+        with pytest.raises(rt.Finished):
+            table.take(stage, 2, timeout=0)

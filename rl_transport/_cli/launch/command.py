@@ -178,6 +178,14 @@ def _passing_signals_to(supervisor: Supervisor) -> Iterator[list[tuple[int, floa
 
 def _with_trainer(supervisor: Supervisor, trainer: Child) -> int:
     """The trainer may take as long as it likes to end, since it may be saving a checkpoint."""
+    workers = [child for child in supervisor.children if child is not trainer]
+
+    def have_all_failed() -> bool:
+        return bool(workers) and supervisor.may_restart and all(each.status for each in workers)
+
+    supervisor.wait(lambda: trainer.status is not None or have_all_failed())
+    if trainer.status is None:
+        say("every worker here has failed, so the trainer may wait in vain; Ctrl-C ends the job")
     supervisor.wait(lambda: trainer.status is not None)
     supervisor.may_restart = False
     if not trainer.status:  # the workers have probably been told to finish

@@ -49,6 +49,7 @@ class Supervisor:
     def __init__(self, url: str, run_name: str, more: Mapping[str, str] | None = None) -> None:
         self.children: list[Child] = []
         self.may_restart = True
+        self._leaderless: set[int] = set()
         self._mark = secrets.token_hex(8)
         named = {variable_of("url"): url, variable_of("run"): run_name}
         self._environment = {"PYTHONUNBUFFERED": "1", **os.environ, **named, **(more or {})}
@@ -86,10 +87,20 @@ class Supervisor:
             child.status = 127
             return
         assert process.stdout is not None and process.stderr is not None
+        self._tell_reaper(process.pid)
         self._output.follow(process.stdout, child.role, 1)
         self._output.follow(process.stderr, child.role, 2)
 
+    def _tell_reaper(self, group: int) -> None:
+        assert self._reaper.stdin is not None
+        with contextlib.suppress(OSError):
+            os.write(self._reaper.stdin.fileno(), b"%d\n" % group)
+
     def poll(self) -> None:
+        # A group's number may be given to a stranger once its last process has gone.
+        for group in [each for each in self._leaderless if not reaper.is_in_use(each)]:
+            self._leaderless.remove(group)
+            self._tell_reaper(-group)
         for child in self.children:
             if child.restart_at is not None and not self.may_restart:
                 child.restart_at, child.status = None, 1
@@ -99,14 +110,14 @@ class Supervisor:
                 self._note_end(child, code)
 
     def _note_end(self, child: Child, code: int) -> None:
-        if code:  # its own children, such as simulators, would be in its successor's way
-            self._signal(child, signal.SIGTERM)
-        child.process = None
+        assert child.process is not None
+        group, child.process = child.process.pid, None
+        self._leaderless.add(group)
         if code and self.may_restart and child.restarts < child.most_restarts:
             pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(child.restarts, 10))
             child.restarts, child.restart_at = child.restarts + 1, time.monotonic() + pause
             say(f"{child.role} {_how(code)}; restart {child.restarts} of {child.most_restarts}")
-            reaper.end_marked(child.mark)
+            reaper.end_marked(child.mark, {group})  # its simulators would be in its successor's way
             return
         child.status = code if code >= 0 else 128 - code
         if code and self.may_restart:

@@ -22,6 +22,7 @@ elseif call('EXISTS', Rows.ROWS) == 1 then -- indices come in any order, and tho
   Jobs.start_job('free_cleared', ByNumber.free_cleared_step, job)
 end
 for _, stage in ipairs(Items.groups()) do
+  remember('remainder ' .. stage, nil)
   call('UNLINK', Rows.waiting_rows(stage), Rows.whole_groups(stage))
   for _, status in ipairs({'u', Rows.WAITING, Rows.LEASED}) do remember(status .. ' ' .. stage, nil) end
 end

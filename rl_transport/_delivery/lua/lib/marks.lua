@@ -13,6 +13,7 @@
 --   finishing(page, ids)          those of the acknowledged items that the group is really done with
 --   suppliers(group)              the `supplies` function for Writers.failures_since
 --   may_return(group)             whether items that the group is done with may yet come back to it
+--   note_end(group)               a reader is being told that the group has finished
 --   lease_timeout(group)          the seconds for which a lease lasts, or nil
 
 local Items = require('kind.items')

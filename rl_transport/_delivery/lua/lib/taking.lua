@@ -26,6 +26,7 @@ local function without_items(job)
   -- not wait if the caller holds items too, since two such readers would wait for each other for ever.
   if job.closing and (job.team or recall('leased ' .. group) == 0 or call('EXISTS', Leases.holds(ME)) == 1)
     and not (job.complete and Items.may_return and Items.may_return(group)) then
+    if job.complete and Items.note_end then Items.note_end(group) end
     return (job.complete and 'finished ' or 'workers_failed ') .. Items.ready(group)
   end
   if job.least == 0 then return 'ok 0' .. string.rep(' -', job.ranks) end

@@ -26,6 +26,8 @@ function M.coming(stage) return Rows.needs(stage) and Rows.rows_in(stage, Rows.U
 
 function M.may_return(stage) return Supply.may_get_rows_back(stage) end
 
+function M.note_end(stage) Supply.note_remainder(stage) end
+
 function M.lease_timeout(stage)
   local text = settings_json.lease_timeout or 'null'
   return tonumber(text) or (text ~= 'null' and tonumber(cjson.decode(text)[stage] or '')) or nil

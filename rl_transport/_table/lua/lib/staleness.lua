@@ -54,15 +54,18 @@ end
 -- It cannot if the row would be offered again as it is, only without its version.
 local function can_redo(job, name, ids)
   local source = last_source_before(job, Rows.entry(name))
-  for _, id in ipairs(job.redo ~= job.group and ids or {}) do
+  for _, id in ipairs(ids) do
     local waits = false
+    for _, cell in pairs(job.redo == job.group and Rows.entry(id).cells or {}) do
+      if is_later(cell, source) then return true end -- a partial rollout starts again
+    end
     for _, column in ipairs(Rows.needs(job.group) or {}) do
       local cell = Rows.cell_of(id, column)
       waits = waits or not cell or is_later(cell, source)
     end
-    if not waits then return false end
+    if not waits and job.redo ~= job.group then return false end
   end
-  return true
+  return job.redo ~= job.group
 end
 
 local function erase_later_cells(id, source)

@@ -2,6 +2,7 @@
 
 local Items = require('table.items')
 local Leases = require('delivery.leases')
+local Marks = require('delivery.marks')
 local Rows = require('table.rows')
 local Writers = require('delivery.writers')
 local M = ...
@@ -28,9 +29,26 @@ function M.has_reader(stage)
   return Writers.awaits_replacement()
 end
 
+-- Rows that a stage's ranks could not share evenly stay stored for good, and nobody should wait for them.
+function M.note_remainder(stage)
+  if not is_among('judges', stage) or recall('remainder ' .. stage) == Items.ready(stage) then return end
+  remember('remainder ' .. stage, Items.ready(stage))
+  wake('data')
+end
+
+local function remainder_of(stage)
+  return recall('remainder ' .. stage) == Items.ready(stage) and Items.ready(stage) or 0
+end
+
+local function is_empty_but_for_remainders()
+  local most = 0
+  for _, stage in ipairs(split(state.judges)) do most = math.max(most, remainder_of(stage)) end
+  return counter('items') <= most and call('EXISTS', Marks.RETAINED) == 0
+end
+
 function M.has_rows_to_judge()
   for _, stage in ipairs(split(state.judges)) do
-    local ready = Items.ready(stage)
+    local ready = Items.ready(stage) - remainder_of(stage)
     if ready + Rows.rows_in(stage, Rows.UNREADY) + Rows.rows_in(stage, Rows.LEASED) > 0 then return true end
   end
   return false
@@ -40,7 +58,7 @@ end
 -- is named and the one that names it must stay as well, or a group that is sent back would never return.
 function M.may_get_rows_back(stage)
   if not state.judges or Items.ready(stage) > 0 then return false end
-  if is_among('repeaters', stage) then return call('EXISTS', Rows.ROWS) == 1 end
+  if is_among('repeaters', stage) then return not is_empty_but_for_remainders() end
   return not is_among('judges', stage) and M.has_rows_to_judge()
 end
 
