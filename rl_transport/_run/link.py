@@ -37,7 +37,7 @@ from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.member import Member, Service
 from rl_transport._run.presence import Presence
 from rl_transport._run.upgrade import RUN_FORMAT, upgrade
-from rl_transport._run.waiting import Cancelled, Mutex, Signal, Wait, poll_seconds
+from rl_transport._run.waiting import Cancelled, Mutex, Signal, Wait, crowd_factor
 from rl_transport._server import bulk, names
 from rl_transport._server.listener import Listener
 from rl_transport._server.server import Server
@@ -286,7 +286,7 @@ class Link:
                 others = set(reply.neighbours) - {member.id.encode()}
                 gone = found[_MOST_GONE:] + presence.ended_among(others)
                 # Beat sooner if another member is nearly overdue, and less often in a large run.
-                self.server.poll_seconds = poll_seconds(reply.members)
+                self.server.crowd_factor = crowd_factor(reply.members)
                 share = 10 if reply.members < _CROWD else 4
                 pause = min(self.heartbeat_timeout / share, max(1, reply.members / _CROWD))
                 # In a crowd somebody is always about to beat, and all hurrying would be a flood.
@@ -317,7 +317,7 @@ class Link:
     def _run_upkeep(self) -> None:
         while not self.closed:
             with contextlib.suppress(Empty):
-                self._upkeep_wakeups.get(timeout=max(_UPKEEP_SECONDS, self.server.poll_seconds))
+                self._upkeep_wakeups.get(timeout=max(_UPKEEP_SECONDS, self.server.crowd_factor))
                 while True:
                     self._upkeep_wakeups.get_nowait()
             self._do_tasks()

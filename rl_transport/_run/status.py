@@ -10,7 +10,7 @@ from rl_transport._run.activity import NOTE_SECONDS, add_activities, is_silent
 from rl_transport._run.diagnosis import diagnose
 from rl_transport._run.member import Member, member_of
 from rl_transport._run.settings import stored_settings
-from rl_transport._run.waiting import POLL_SECONDS, poll_seconds
+from rl_transport._run.waiting import crowd_factor
 from rl_transport._server.names import unescape
 from rl_transport._text import duration, printable
 
@@ -57,7 +57,7 @@ def inspect(
     seats = [listed[seat] for seat in sorted(listed) if listed[seat][1]]
     handles = [_handle(now, *seat) for seat in seats]
     waits = [_wait(now, scripts.fields_of(flat)) for flat in found.waits]
-    lasts = NOTE_SECONDS * poll_seconds(found.members) / POLL_SECONDS
+    lasts = NOTE_SECONDS * crowd_factor(found.members)
     waits += filter(None, (_noted_wait(now, seat, fields, lasts) for seat, fields, *_ in seats))
     stored = stored_settings(scripts.fields_of(found.settings))
     return Inspection(_stats(found.stats), stored, handles, waits, found.contents)

@@ -20,15 +20,14 @@ from rl_transport._text import duration, log
 
 POLL_SECONDS = 1.0
 """A waiter tries again after this long even if nothing wakes it, since wake-ups can be lost."""
-_CROWD_POLL_SECONDS = 15.0
 REPORT_SECONDS = 30.0
 GRACE_SECONDS = 2.0
 """How long a call lets others use the server first, even if its own timeout is shorter."""
 
 
-def poll_seconds(members: int) -> float:
+def crowd_factor(members: int) -> float:
     """In a crowd each member polls less often, or the server would do little else."""
-    return min(max(POLL_SECONDS, members / 30), _CROWD_POLL_SECONDS)
+    return min(max(1, members / 30), 15)
 
 
 class Waiter(Protocol):
@@ -52,7 +51,7 @@ class Signal:
 
     @property
     def poll_seconds(self) -> float:
-        return POLL_SECONDS if self._listener is None else self._listener.poll_seconds
+        return POLL_SECONDS * (1 if self._listener is None else self._listener.crowd_factor)
 
     def ring(self) -> None:
         self.rings = next(self._counter)
@@ -119,6 +118,7 @@ cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextV
     "cancellation", default=None
 )
 os.register_at_fork(after_in_child=lambda: cancellation.set(None))
+_UNCANCELLED = Cancellation()
 
 
 def if_cancelled(undo: Callable[[], object]) -> None:
@@ -140,6 +140,11 @@ def _note_lock(is_held: Callable[[], bool]) -> None:
     """
     if (cancel := cancellation.get()) is not None and cancel.is_awaited:
         cancel.holds = [*(held for held in cancel.holds if held()), is_held]
+
+
+def sleep_on(signal: Signal, seen: int, until: float, line: Hashable = None) -> None:
+    """Until the signal rings, or that time, or the next poll. An awaited call frees its thread."""
+    (cancellation.get() or _UNCANCELLED).wait(signal, seen, until, line)
 
 
 def caller() -> Any:
@@ -262,7 +267,4 @@ class Wait:
             if now - self._reported >= REPORT_SECONDS and is_first:
                 self._reported = now
                 log.warning("still waiting: %s", describe(duration(now - self.started)))
-            if cancel is None:
-                signal.wait(seen, min(signal.poll_seconds, self.deadline - now))
-            else:
-                cancel.wait(signal, seen, self.deadline, line)
+            sleep_on(signal, seen, self.deadline, line)

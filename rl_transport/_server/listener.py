@@ -53,8 +53,8 @@ class Listener:
         self._thread: threading.Thread | None = None
 
     @property
-    def poll_seconds(self) -> float:
-        return self._server.poll_seconds
+    def crowd_factor(self) -> float:
+        return self._server.crowd_factor
 
     def add(self, channels: Iterable[bytes], callback: Callable[[], None]) -> None:
         """Adding the same callback again changes nothing."""
@@ -117,7 +117,7 @@ class Listener:
         leaving: set[bytes] = set()
         hearing = Hearing(self._server, wire)
         while not self._closed:
-            ready = dict(poller.poll(1000 * max(2, self.poll_seconds)))
+            ready = dict(poller.poll(1000 * max(2, self.crowd_factor)))
             if not ready and wire.node != self._server.topology.node_for(self._key):
                 return
             if bell.fileno() in ready:

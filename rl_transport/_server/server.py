@@ -67,8 +67,8 @@ class Server:
         self._last_failure = 0.0
         self.last_silence = -math.inf
         """When the server last let a socket time out."""
-        self.poll_seconds = 1.0
-        """How often this member looks for what nobody has told it of. It grows with the run."""
+        self.crowd_factor = 1.0
+        """How many times longer this member waits between polls. It grows with the run."""
         self._warned = 0.0
         self._closed = False
         reset_in_children(self)
@@ -159,7 +159,7 @@ class Server:
         if self._away_since or (len(times) == times.maxlen and now - times[0] < 1):
             return None
         # The server of a crowd answers late when all call at once. More connections would not help.
-        most = min(self.poll_seconds**2, timeout * 2) / 4
+        most = min(self.crowd_factor**2, timeout * 2) / 4
         pause, limit = 0.0001, now + most
         while (busy := self._in_a_script) and busy.node == node and time.monotonic() < limit:
             if pause == 0.0001:

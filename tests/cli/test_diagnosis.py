@@ -168,7 +168,7 @@ def test_waits_for_rows_samples_weights_and_pace(join, background):
     says(run, "a reader waits for column value of row 1 of table rows")
     table.write([1], {"value": [1]})
     waiting.result(60)
-    table.close()
+    table.delete()
 
     with rt.ReplayBuffer(run, "memory") as replay:
         waiting = background(replay.sample, 1, timeout=60)

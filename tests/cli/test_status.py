@@ -27,7 +27,7 @@ def test_status_shows_every_object(server, join, run_name):
     assert re.match(r"jobs queue 2 .* 3 0 [\d.]+ s 1 overflow inline", line_with("jobs", output))
     assert line_with("log", output) == "log group 2"
     assert line_with("reward", output) == "reward stage 2 no reader"
-    assert line_with("train stage", output) == "train stage 0 2 unready"
+    assert line_with("train stage", output) == "train stage 0 no reader, 2 unready"
     assert line_with("memory", output).startswith("memory replay 1 ")
     assert line_with("policy", output).endswith(" v1")
     (status,) = as_json(server.url, "status", "--run", run_name)["runs"]

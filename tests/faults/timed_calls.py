@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import tempfile
 
 import gymnasium
@@ -185,12 +186,17 @@ READS_THAT_NEVER_WAIT = {
     "Queue.dead_letters": ("queue", lambda h, t: h.dead_letters(timeout=t)),
     "ReplayBuffer.scan": ("replay", lambda h, t: next(h.scan(timeout=t))),
 }
+_INDICES = itertools.count(100)
 WRITES = {
     "RolloutPublisher.store": ("publisher", lambda h, t: h.store(VALUE, timeout=t)),
     "Weights.publish": ("weights", lambda h, t: h.publish(VALUE, timeout=t)),
     "Queue.put": ("queue", lambda h, t: h.put(VALUE, timeout=t)),
     "Queue.put_many": ("queue", lambda h, t: h.put_many([VALUE] * 2, timeout=t)),
     "Table.write": ("table", lambda h, t: h.write([20], {"cell": [VALUE]}, timeout=t)),
+    "Table.add_groups": (
+        "table",
+        lambda h, t: h.add_groups([next(_INDICES)], {"cell": [VALUE]}, timeout=t),
+    ),
     "ReplayBuffer.add": ("replay", lambda h, t: h.add(VALUE, timeout=t)),
     "ReplayBuffer.add_many": ("replay", lambda h, t: h.add_many([VALUE] * 2, timeout=t)),
 }

@@ -89,8 +89,11 @@ def test_a_short_path_does_what_the_general_script_does(
     def outcome():
         server = start_redis()
         with rt.connect(server.url, "run") as run:
-            results = list(play(run, via, random.Random(0)))
+            steps = play(run, via, random.Random(0))
+            results, handles = [next(steps)], dict(steps.gi_frame.f_locals)
+            results += steps
             found = contents(server.client)
+            del handles  # until now, or their seats would be given up in the background
         for name in [key for key in found if key.endswith((b"stats", b"areas", b"payloads"))]:
             found[name] = [each for each in found[name] if b"wait_us" not in each]
         # Only the general scripts read whole hashes.

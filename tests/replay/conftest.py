@@ -27,10 +27,10 @@ def asleep(background, monkeypatch, no_polling):
             call(timeout=0.1)  # subscribing wakes a first wait
         sleeping, wait = threading.Event(), waiting.Signal.wait
 
-        def note(signal, seen, timeout):
+        def note(signal, seen, timeout, waiter=None):
             if timeout > 100:
                 sleeping.set()
-            wait(signal, seen, timeout)
+            wait(signal, seen, timeout, waiter)
 
         monkeypatch.setattr(waiting.Signal, "wait", note)
         future = background(call)

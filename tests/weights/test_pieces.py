@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import gc
 import resource
@@ -314,7 +315,12 @@ def test_a_full_server_gets_advice_that_fits_weights(start_redis, join):
     assert result["level"] != "ok" and "lower keep from 4" in result["fix"]
     trainer.configure(keep=1)
     trainer.release(1)
-    trainer.publish(weights)
+
+    def has_room():  # Redis frees large keys and its own buffers in the background
+        with contextlib.suppress(rt.Full):
+            return trainer.publish(weights)
+
+    eventually(has_room)
     assert bits_of(trainer.latest().value) == bits_of(weights)
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import redis
 
 import rl_transport as rt
 from rl_transport._cli.launch.leftovers import clear_shared_memory
@@ -48,6 +49,12 @@ def weights_in_pieces(site: Site) -> None:
     assert reader.get(6, timeout=PATIENCE).value["changing"].max() == 6
     for version in range(1, 13):
         trainer.release(version)
+    with raises(rt.CodecError):
+        trainer.publish(iter([*model.items(), ("odd", object())]))
+    with redis.Redis.from_url(site.url) as client:
+        client.delete(*client.keys(f"rlt:{site.run.name}:chunk:*"))
+    with raises(rt.TransportError):
+        rt.Weights(site.run).latest(timeout=0)
 
 
 @workload

@@ -39,7 +39,10 @@ end
 local open_rows, any_retained = {}, nil
 local function is_open(job, id)
   local group = job.added and Rows.entry(Rows.group_of(id))
-  if group then return group.born == job.born end
+  if group then
+    Marks.spend_on(1)
+    return group.born == job.born
+  end
   if open_rows[id] == nil then
     if any_retained == nil then any_retained = call('EXISTS', Marks.RETAINED) == 1 end
     if Rows.entry(Rows.group_of(id)) then
