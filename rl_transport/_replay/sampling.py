@@ -18,7 +18,7 @@ from rl_transport._operations import on_interrupt
 from rl_transport._payload.reader import Reader, Reading, drop_reason
 from rl_transport._replay import scripts
 from rl_transport._run.connection import Connection, Seat
-from rl_transport._run.waiting import POLL_SECONDS, Mutex, Wait
+from rl_transport._run.waiting import Mutex, Wait, sleep_on
 from rl_transport._server.script import Reply
 from rl_transport._text import log
 
@@ -128,8 +128,8 @@ class Sampler:
             seen = signal.rings
             if (reply := self._connection.with_seat(ask, wait.deadline)).status != b"waiting":
                 break
-            if 0 < (cooling := reply.cooling / 1e6) < POLL_SECONDS:
-                signal.wait(seen, max(0.0, min(cooling, wait.deadline - time.monotonic())))
+            if 0 < (cooling := reply.cooling / 1e6) < signal.poll_seconds:
+                sleep_on(signal, seen, min(time.monotonic() + cooling, wait.deadline))
                 signal.ring()
         if reply.status == b"finished":
             raise Finished(

@@ -51,10 +51,11 @@ def weights_in_pieces(site: Site) -> None:
         trainer.release(version)
     with raises(rt.CodecError):
         trainer.publish(iter([*model.items(), ("odd", object())]))
+    (small := rt.Weights(site.run, "small", via="redis")).publish(np.ones(10_000))
     with redis.Redis.from_url(site.url) as client:
         client.delete(*client.keys(f"rlt:{site.run.name}:chunk:*"))
     with raises(rt.TransportError):
-        rt.Weights(site.run).latest(timeout=0)
+        rt.Weights(site.run, small.name).latest(timeout=0)
 
 
 @workload
