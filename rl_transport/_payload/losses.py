@@ -52,7 +52,8 @@ class Losses:
             self._keep_alive(True)
             self.untold = [*self.untold, loss]
         # The program may not call this handle again for days.
-        log.warning("%s: %s", self._title, self._error([loss]))
+        text = str(self._error([loss]))
+        log.warning("%s", text if self._title in text else f"{self._title}: {text}")
 
     def report(self, *, of_all: bool) -> None:
         """Raise for what the caller must hear of."""
