@@ -48,6 +48,7 @@ def test_solves_cartpole_on_its_own_server_and_leaves_nothing(launch, shm, has_r
     assert not list(shm.iterdir())
 
 
+@pytest.mark.slow
 def test_runs_again_under_one_name_and_learns_the_same_when_a_worker_is_killed(demo, join, shm):
     undisturbed = demo("--workers", 2).ends()
     assert_solved(undisturbed, workers=2)
@@ -66,6 +67,7 @@ def test_runs_again_under_one_name_and_learns_the_same_when_a_worker_is_killed(d
     assert not list(shm.iterdir())
 
 
+@pytest.mark.slow
 def test_roles_start_in_either_order(demo, join, shm):
     with join() as run:
         trainer = demo("--role", "trainer", "--workers", 2)
@@ -111,7 +113,14 @@ def test_fails_when_every_worker_is_killed(demo, join):
 
 
 @pytest.mark.parametrize(
-    ("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+    ("sent", "code"),
+    [
+        (signal.SIGINT, 130),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [(signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+        ),
+    ],
 )
 def test_a_signal_leaves_nothing(launch, shm, sent, code):
     command = launch(*DEMO, "--workers", 2)

@@ -65,6 +65,7 @@ def test_elements_of_no_size_take_no_memory_in_a_large_frame(dtype):
     ],
     ids=["void", "empty field", "within a field"],
 )
+@pytest.mark.slow
 def test_countless_elements_of_no_size_do_not_hang_the_reader(spawn, dtype, count, size):
     tree = [layout.LIST, [[layout.ARRAY, dtype, [count]], [layout.BYTES, MIB]]]
     assert spawn(decode_in_child, with_header(tree, bytes(size + MIB))).receive() == (count,)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,6 +30,7 @@ def test_the_check_names_the_packages_that_are_missing(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_s_logic_runs_on_the_stand_in(machine):
     options = ["--megabytes", "1", "2", "--seconds", "0", "--rounds", "1"]
     result = run(

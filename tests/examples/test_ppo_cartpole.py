@@ -9,6 +9,7 @@ def mean_return(line):
     return float(line.split()[-1])
 
 
+@pytest.mark.slow
 def test_learns_and_resumes_from_an_older_checkpoint(launch, server, run_name, tmp_path):
     options = ("--url", server.url, "--run", run_name, "--checkpoints", tmp_path / "saved")
     options += ("--checkpoint-every", 2, "--goal", 150)

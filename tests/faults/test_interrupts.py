@@ -84,6 +84,7 @@ def test_handles_carry_on_after_ctrl_c(strike, workload):
 
 
 @pytest.mark.parametrize("workload", ONE_OF_EACH_OBJECT)
+@pytest.mark.slow
 def test_an_alarms_error_reaches_the_caller_as_itself(strike, workload):
     strike(workload, 50, *ALARM)
 

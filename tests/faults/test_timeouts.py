@@ -217,6 +217,7 @@ def channels_lost_to_deafness(server, join, background, name, waiter, least):
         return lost
 
 
+@pytest.mark.slow
 def test_deaf_subscriptions_are_made_again(server, join, background, run_name):
     check = partial(channels_lost_to_deafness, server, join, background)
     with ThreadPoolExecutor() as side_by_side:

@@ -42,6 +42,7 @@ def finish(fetcher, threads):
     eventually(lambda: not any(thread.is_alive() for thread in threads), 60)
 
 
+@pytest.mark.slow
 def test_an_episode_takes_at_most_twice_the_commands_with_100_times_the_publishers(server, join):
     def commands(count):
         run = join(run=f"crowd-{count}")

@@ -54,11 +54,11 @@ def costs_of(server, name, sizes):
 
 # The others take several minutes at this size. They all run at the small size, in the next test.
 USUAL = (
-    *("episodes_fetch_shuffled", "episodes_worker_leaves", "weights_lowered_keep", "envs_many_ids"),
+    *("episodes_fetch_shuffled", "weights_lowered_keep", "envs_many_ids"),
     *("run_many_members", "run_object_is_rescued_and_deleted", "trajectories_evicted_and_cleared"),
-    *("queue_get_release_ack", "queue_resume", "queue_paced_get", "queue_clear"),
+    *("queue_get_release_ack", "queue_paced_get"),
     *("replay_prioritized", "replay_lowered_limit"),
-    *("table_write_scalars", "table_token_budget", "table_redo"),
+    *("table_token_budget", "table_redo"),
 )
 
 
