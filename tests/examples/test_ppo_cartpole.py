@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from tests.commands import ROOT
 
 PPO = (sys.executable, ROOT / "scripts/examples/ppo_cartpole.py")
