@@ -92,8 +92,6 @@ def _apply(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) ->
 
 
 def _wrapped(result: Any) -> Any:
-    if result is None or type(result) is int:
-        return result
     for wrapper in _Wrapper.__subclasses__():
         if isinstance(result, Block if wrapper is _Block else wrapper._wraps):
             instance = object.__new__(wrapper)
@@ -185,13 +183,11 @@ class _ResumedIteration(_Iteration):
 
     _step: "asyncio.Task[Any] | None" = None
 
-    async def __anext__(self) -> Any:
-        step = self._step = self._step or asyncio.ensure_future(self._advance())
+    async def _advance(self) -> Any:
+        step = self._step = self._step or asyncio.ensure_future(super()._advance())
         await asyncio.wait([step])
         self._step = None
-        if (result := step.result()) is _END:
-            raise StopAsyncIteration
-        return result
+        return step.result()
 
     async def aclose(self) -> None:
         if self._step is not None:

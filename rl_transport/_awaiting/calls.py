@@ -129,7 +129,7 @@ class Call(Job, Cancellation):
         """The call may be referred to for a while yet, and must not keep these alive."""
         result, error = self.result, self.error
         self.result = self.error = self.task = self.signal = None
-        self.holds, self.undo = [], bool
+        self.holds, self.undo = [], lambda: None
         try:
             if error is not None:
                 raise error

@@ -1,6 +1,6 @@
 """Letting only a few of many equal reads begin at a time.
 
-The others would only wait too. On the loop they cost a tenth of the memory of a parked call, which
+The others would only wait too. Waiting on the loop takes fewer objects than a parked call, which
 keeps the garbage collector's pauses short.
 """
 

@@ -34,7 +34,7 @@ class Limits:
             arguments=lambda seat, first: {"token": connection.token},
             on_reply=check,
             room_topics=lambda: ("room", f"room:{connection.token}"),
-            is_fair=True,
+            waits_in_line=True,
             describe_wait=lambda entry, wait, elapsed: (
                 f"{self._title} has had no room for {elapsed}. {self.usage(wait)}"
             ),

@@ -264,9 +264,8 @@ class Payloads:
         """Move into Redis the object's payloads that ended members have left on this host."""
         for page in scan(self.member.call, scripts.STRANDED, scope=scope):
             for place in page.locations:
-                if (
-                    frame := self._frame_at(location := parse_location(place.decode()))
-                ) is not None:
+                location = parse_location(place.decode())
+                if (frame := self._frame_at(location)) is not None:
                     self._move(location, frame, scope)
 
     def retire(self) -> None:

@@ -53,7 +53,7 @@ class Destination(NamedTuple):
     describe_wait: Callable[[Entry, Wait, str], str] | None = None
     is_atomic: bool = False
     """Whether all the entries of a write must go in one commit."""
-    is_fair: bool = False
+    waits_in_line: bool = False
     """Whether an entry that has to wait for room means that any other of its size has to."""
 
 
@@ -181,7 +181,7 @@ class Writer(Part):
             return (self._destination.describe_wait or self._describe)(pending[0], wait, elapsed)
 
         size = sum([entry.frame.size for entry in pending]).bit_length()
-        line = (len(pending), size) if self._destination.is_fair else None
+        line = (len(pending), size) if self._destination.waits_in_line else None
         for attempt, _ in enumerate(wait.rounds(signal, describe, line)):
             is_worth_trying = attempt > 0 or signal.rings != rings
             if is_worth_trying and self._write_while_room(pending, True, wait.deadline):

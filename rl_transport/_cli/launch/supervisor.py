@@ -129,7 +129,7 @@ class Supervisor:
         self.poll()
         return any(child.status is None for child in self.children)
 
-    def wait(self, is_over: Callable[[], bool] = bool, seconds: float = math.inf) -> None:
+    def wait(self, is_over: Callable[[], bool] = lambda: False, seconds: float = math.inf) -> None:
         """Until all have ended, or `is_over()`, or the time is up."""
         limit = time.monotonic() + seconds
         while self.is_running and not is_over() and time.monotonic() < limit:
@@ -137,12 +137,9 @@ class Supervisor:
 
     def send(self, number: int) -> None:
         for child in self.children:
-            self._signal(child, number)
-
-    def _signal(self, child: Child, number: int) -> None:
-        if (process := child.process) is not None:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, number)
+            if (process := child.process) is not None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, number)
 
     def __enter__(self) -> "Supervisor":
         return self

@@ -12,7 +12,7 @@ Leases.clear_all()
 Rows.loaded, Rows.changed, Rows.tallied, Rows.queued, Rows.versions = {}, {}, {}, {}, {}
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)
-for _, field in ipairs({'has_rows', 'judges', 'repeaters'}) do remember(field, nil) end
+for _, field in ipairs({'has_rows', 'redo_takers', 'redo_targets'}) do remember(field, nil) end
 if state.numbering ~= 'indexed' then
   call('UNLINK', Ranges.FREED)
   if recall('next') > 0 then Ranges.mark_freed(0, recall('next') - 1) end

@@ -285,7 +285,7 @@ function at_end.object()
   end
   if longest > 0 and longest > recall('longest_row') then remember('longest_row', longest) end
   if has_dropped then wake('cells') end
-  if state.judges and next(M.changed) and Ending.is_finished() and not Supply.has_rows_to_judge() then wake('data') end
+  if state.redo_takers and next(M.changed) and Ending.is_finished() and not Supply.may_send_back() then wake('data') end
   M.changed, M.tallied, has_dropped = {}, {}, false
   M.save_waiting()
   M.save_versions()

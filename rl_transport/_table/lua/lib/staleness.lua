@@ -51,21 +51,28 @@ local function stages_to_repeat(job, group)
   return stages
 end
 
--- It cannot if the row would be offered again as it is, only without its version.
+local function has_later_cell(ids, source)
+  for _, id in ipairs(ids) do
+    for _, cell in pairs(Rows.entry(id).cells) do
+      if is_later(cell, source) then return true end
+    end
+  end
+  return false
+end
+
+-- Sending a group back is of no use if its rows would be offered again as they are, only without their version.
 local function can_redo(job, name, ids)
   local source = last_source_before(job, Rows.entry(name))
+  if job.redo == job.group then return has_later_cell(ids, source) end -- a partial rollout starts again
   for _, id in ipairs(ids) do
     local waits = false
-    for _, cell in pairs(job.redo == job.group and Rows.entry(id).cells or {}) do
-      if is_later(cell, source) then return true end -- a partial rollout starts again
-    end
     for _, column in ipairs(Rows.needs(job.group) or {}) do
       local cell = Rows.cell_of(id, column)
       waits = waits or not cell or is_later(cell, source)
     end
-    if not waits and job.redo ~= job.group then return false end
+    if not waits then return false end
   end
-  return job.redo ~= job.group
+  return true
 end
 
 local function erase_later_cells(id, source)

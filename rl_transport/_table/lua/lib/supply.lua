@@ -7,7 +7,7 @@ local Rows = require('table.rows')
 local Writers = require('delivery.writers')
 local M = ...
 
--- `state.judges` lists the stages that have taken with `redo`, and `state.repeaters` the stages that they have named.
+-- `state.redo_takers` lists the stages that have taken with `redo`, and `state.redo_targets` those that they named.
 local function is_among(field, stage)
   return string.find(' ' .. (state[field] or '') .. ' ', ' ' .. stage .. ' ', 1, true)
 end
@@ -16,9 +16,9 @@ local function enlist(field, stage)
   if not is_among(field, stage) then remember(field, (state[field] or '') .. ' ' .. stage) end
 end
 
-function M.note_redo(judge, repeater)
-  enlist('judges', judge)
-  enlist('repeaters', repeater)
+function M.note_redo(taker, target)
+  enlist('redo_takers', taker)
+  enlist('redo_targets', target)
 end
 
 function M.has_reader(stage)
@@ -31,7 +31,7 @@ end
 
 -- Rows that a stage's ranks could not share evenly stay stored for good, and nobody should wait for them.
 function M.note_remainder(stage)
-  if not is_among('judges', stage) or recall('remainder ' .. stage) == Items.ready(stage) then return end
+  if not is_among('redo_takers', stage) or recall('remainder ' .. stage) == Items.ready(stage) then return end
   remember('remainder ' .. stage, Items.ready(stage))
   wake('data')
 end
@@ -42,12 +42,13 @@ end
 
 local function is_empty_but_for_remainders()
   local most = 0
-  for _, stage in ipairs(split(state.judges)) do most = math.max(most, remainder_of(stage)) end
+  for _, stage in ipairs(split(state.redo_takers)) do most = math.max(most, remainder_of(stage)) end
   return counter('items') <= most and call('EXISTS', Marks.RETAINED) == 0
 end
 
-function M.has_rows_to_judge()
-  for _, stage in ipairs(split(state.judges)) do
+-- Whether a stage that takes with `redo` still has rows, any of which it might send back.
+function M.may_send_back()
+  for _, stage in ipairs(split(state.redo_takers)) do
     local ready = Items.ready(stage) - remainder_of(stage)
     if ready + Rows.rows_in(stage, Rows.UNREADY) + Rows.rows_in(stage, Rows.LEASED) > 0 then return true end
   end
@@ -57,9 +58,9 @@ end
 -- Whether a stage that has no rows left must stay, since `redo` may yet give it some. The stages between the one that
 -- is named and the one that names it must stay as well, or a group that is sent back would never return.
 function M.may_get_rows_back(stage)
-  if not state.judges or Items.ready(stage) > 0 then return false end
-  if is_among('repeaters', stage) then return not is_empty_but_for_remainders() end
-  return not is_among('judges', stage) and M.has_rows_to_judge()
+  if not state.redo_takers or Items.ready(stage) > 0 then return false end
+  if is_among('redo_targets', stage) then return not is_empty_but_for_remainders() end
+  return not is_among('redo_takers', stage) and M.may_send_back()
 end
 
 function M.has_no_room()
@@ -81,13 +82,13 @@ function M.is_stuck(job)
   return true
 end
 
--- In a full table, a group that was sent back may never get the company that its stage's readers wait for. They then
--- take a short batch, and the stage that waits for that group tells them so.
+-- In a full table, a group that was sent back may be too small for the batch that its stage's readers ask for, and no
+-- more can come. Those readers then get a short batch. The stage that is waiting for the group wakes them.
 function M.must_take_short(job)
-  if not (state.judges and M.is_stuck(job)) then return false end
-  if not is_among('judges', job.group) then return true end
+  if not (state.redo_takers and M.is_stuck(job)) then return false end
+  if not is_among('redo_takers', job.group) then return true end
   for _, stage in ipairs(Items.groups()) do
-    if Items.ready(stage) > 0 and not is_among('judges', stage) then wake('data:' .. stage) end
+    if Items.ready(stage) > 0 and not is_among('redo_takers', stage) then wake('data:' .. stage) end
   end
   return false
 end
