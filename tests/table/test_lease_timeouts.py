@@ -1,10 +1,13 @@
 """Leases that run out, and seeing who holds one."""
 
 import os
+import re
 
 import pytest
+from click.testing import CliRunner
 
 import rl_transport as rt
+from rl_transport._cli import main
 from tests.support import eventually
 from tests.table.support import STAGES, TRAIN, add, counters, ready
 
@@ -78,3 +81,23 @@ def test_status_names_the_holder_of_the_oldest_lease_and_stages_without_a_reader
     assert 0 < lease["seconds"] < 20 and stages["rollout"]["readers"] == 2
     held[0].ack()
     assert watcher.status()["objects"][0]["stages"]["rollout"]["oldest_lease"]["role"] == "new"
+
+
+def test_the_commands_show_the_holder_and_a_stage_without_a_reader(join, server, run_name):
+    table = rt.Table(join(role="sampler"), "samples", stages={"rollout": ["x"], "train": ["x"]})
+    add(table, 2)
+
+    def output(*words):
+        wide = {"COLUMNS": "160"}  # on a narrow terminal, top leaves out the notes
+        result = CliRunner(env=wide).invoke(main, [*words, "--url", server.url, "--run", run_name])
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    with table.take("rollout", 1):
+        pages = output("status"), output("top", "--count", "1")
+        metrics = output("metrics", "--once")
+    for page in pages:
+        assert f"held by sampler {os.getpid()}@" in page and "no reader" in page
+    lease = rf'_oldest_lease_seconds{{.*pid="{os.getpid()}",role="sampler",.*stage="rollout"}}'
+    assert re.search(lease, metrics)
+    assert re.search(r'_readers{.*stage="train"} 0\.0', metrics)
