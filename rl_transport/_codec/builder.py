@@ -95,13 +95,18 @@ class Builder:
             array: Any = np.ndarray(shape, dtype, self.data, start)
         except Exception as error:  # the writer's NumPy may allow more axes
             blame_reader(error, f"making an array with NumPy {np.__version__}")
+        return self.handed_out(array, start, size)
+
+    def handed_out(self, array: Any, start: int, size: int) -> Any:
+        """What a user gets for an array that views these bytes of the frame."""
         if self.shared:
-            array.flags.writeable = False
+            array.setflags(write=False)
         elif self.host_size > SPLIT_ABOVE and 0 < size <= 2**16 and self._copied < 4 * 2**20:
             # Someone who keeps only the rewards should not thereby keep the pixels. It is copied
             # as bytes, since a field can have countless empty elements.
             self._copied += size
-            return np.ndarray(shape, dtype, np.ndarray(size, np.uint8, self.data, start).copy())
+            own = np.ndarray(size, np.uint8, self.data, start).copy()
+            return np.ndarray(array.shape, array.dtype, own)
         return array
 
     def scalar(self, dtype: Any, raw: Any) -> Any:
@@ -217,11 +222,12 @@ def _is_plain(description: Any) -> bool:
 
 
 def _is_shape(shape: Any) -> bool:
-    return (
-        type(shape) in (tuple, list)
-        and len(shape) <= 64
-        and all(type(length) is int and 0 <= length < 2**64 for length in shape)
-    )
+    if type(shape) not in (tuple, list) or len(shape) > 64:
+        return False
+    for length in shape:  # noqa: SIM110 (a generator is slower, and this runs for every array)
+        if type(length) is not int or not 0 <= length < 2**64:
+            return False
+    return True
 
 
 def element_count(shape: Any) -> int:

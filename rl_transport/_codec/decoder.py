@@ -34,7 +34,7 @@ def decode(
         return value
     reader = HeaderReader(data)
     if shared or len(data) > SPLIT_ABOVE:
-        reader.shared, reader.makes_plain_views = shared, False
+        reader.shared, reader.are_views_final = shared, False
     if allow_pickle or device is not None or gpu_data is not None:
         reader.allow_pickle, reader.device, reader.gpu_data = allow_pickle, device, gpu_data
     return read(data, reader)

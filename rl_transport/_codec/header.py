@@ -85,8 +85,10 @@ _TAGS = {
 
 
 class HeaderReader(Builder):
-    makes_plain_views = True
-    """Whether arrays need none of the care that `Builder.array` takes."""
+    makes_views = True
+    """Whether every array lies in the frame. A subclass that overrides `array` turns this off."""
+    are_views_final = True
+    """Whether `Builder.handed_out` would leave them as they are."""
     _open_tags = 0
 
     def value(self, header: Any, flags: int) -> Any:
@@ -132,14 +134,16 @@ class HeaderReader(Builder):
         if (dtype := _ARRAY_DTYPES.get(code)) is not None:
             if (unpack_shape := _UNPACK_SHAPE.get(len(data))) is None:
                 raise malformed("an array has no valid shape")
-            if self.makes_plain_views:
+            if self.makes_views:
                 # NumPy checks that the array lies within the data.
                 start = self.end + 15 & -16
                 array: Any = _ndarray(unpack_shape(data), dtype, self.data, start)
                 size = array.nbytes
-                if size < 4096 or not start & 63:
-                    self.end = start + size
-                    return array
+                if size >= 4096 and start & 63:
+                    start = start + 63 & -64
+                    array = _ndarray(array.shape, dtype, self.data, start)
+                self.end = start + size
+                return array if self.are_views_final else self.handed_out(array, start, size)
             return self.array(dtype, unpack_shape(data))
         if (dtype := _SCALAR_DTYPES.get(code)) is not None:
             (scalar,) = _frombuffer(data, dtype)

@@ -47,7 +47,7 @@ class Deferred:
 
 
 class _Completer(HeaderReader):
-    makes_plain_views = False
+    makes_views = False
     left_out: Callable[[int], Any]
 
     def registered(self, name: Any, state: Any) -> Any:

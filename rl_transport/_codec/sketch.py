@@ -28,7 +28,7 @@ class StandIn:
 class Sketch(HeaderReader):
     """If `data` is None, it reads the header alone, and all that has a buffer is a stand-in."""
 
-    makes_plain_views = has_pickle = False
+    makes_views = has_pickle = False
     shared = True
     guessed_dtype: str | None = None
     """A torch dtype whose width is a guess, so that a wrong size of frame proves nothing."""

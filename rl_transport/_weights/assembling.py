@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,8 +19,12 @@ from rl_transport._containers import is_tensor, tensor_dict_in
 from rl_transport._weights import manifest as m
 from rl_transport._weights.cutting import PIECE_BYTES, start_of
 from rl_transport._weights.downloading import Download
-from rl_transport._weights.mapping import Patchwork
+from rl_transport._weights.mapping import Mapped, Patchwork
+from rl_transport._weights.parallel import in_parallel
 from rl_transport._weights.shards import Scattered
+
+_SMALL_BYTES = 2**16
+"""Such a tensor gets memory of its own: whoever keeps it should not thereby keep much more."""
 
 
 class Use(enum.Enum):
@@ -42,8 +47,10 @@ class Assembler:
         self._room: Bytes | None = None
 
     def value(self, fields: list[m.Field]) -> Any:
-        if self._use is Use.KEEP:  # One large allocation is far faster to touch than many.
+        if self._use is Use.KEEP:
             leaves = [leaf for field in fields for leaf in field.leaves]
+            self._copy_whole_pieces(leaves)
+            # One large allocation is far faster to touch than many.
             sizes = [leaf.size + SECTION_ALIGNMENT for leaf in leaves if not self._is_own(leaf)]
             self._room = buffers.allocate(sum(sizes))
         dicts: dict[tuple[Any, ...], Any] = {}
@@ -56,6 +63,21 @@ class Assembler:
             if field.form == m.DICT:
                 dicts[keys] = value
         return whole
+
+    def _copy_whole_pieces(self, leaves: list[m.Leaf]) -> None:
+        """Where the leaves can then view them. One long copy bypasses the CPU's cache, which
+        makes it much faster than a copy for each leaf."""
+        pieces, private = self._download.pieces, self._download.private
+        viewable: Counter[int] = Counter()
+        for box, size in {leaf.boxes[0]: leaf.size for leaf in leaves if _can_view(leaf)}.items():
+            viewable[box.piece] += size
+
+        def make_private(number: int) -> None:
+            pieces[number] = Mapped(buffers.copy_of(pieces[number].data))
+            private.add(number)
+
+        on_host = (n for n in viewable.keys() - private if isinstance(pieces[n].data, np.ndarray))
+        in_parallel(make_private, [n for n in on_host if viewable[n] > 0.9 * len(pieces[n].data)])
 
     def keys(self, field: m.Field) -> tuple[Any, ...]:
         return tuple(loads(field.path, allow_pickle=self._allow_pickle))
@@ -70,7 +92,7 @@ class Assembler:
 
     def _is_own(self, leaf: m.Leaf) -> bool:
         """Whether it lies whole in a piece that this reader may keep."""
-        return len(leaf.boxes) == 1 and leaf.boxes[0].piece in self._download.private
+        return _can_view(leaf) and leaf.boxes[0].piece in self._download.private
 
     def _leaf(self, leaf: m.Leaf) -> Any:
         use, key = self._use, (*leaf[:-1], *leaf.boxes)
@@ -139,11 +161,14 @@ class Assembler:
         return flat
 
     def _allocate(self, size: int) -> Bytes:
-        # Someone who keeps only a small tensor should not thereby keep the model.
-        if self._room is None or not 2**16 < size <= len(self._room):
+        if self._room is None or not _SMALL_BYTES < size <= len(self._room):
             return np.empty(size, np.uint8)
         flat, self._room = self._room[:size], self._room[size + -size % SECTION_ALIGNMENT :]
         return flat
+
+
+def _can_view(leaf: m.Leaf) -> bool:
+    return len(leaf.boxes) == 1 and leaf.size > _SMALL_BYTES
 
 
 def _is_stretch(leaf: m.Leaf, box: m.Box) -> bool:

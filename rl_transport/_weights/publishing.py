@@ -35,6 +35,9 @@ from rl_transport._weights.room import advice_on_room
 from rl_transport._weights.uploading import Draft, DraftLost, Uplink
 
 _LARGE_BYTES = 16 * 2**20
+_LOCAL_FACTOR = 6
+"""A record may be this many times as large if all its readers are on the publisher's host. They
+download nothing, so up to that size pieces would only cost time."""
 _DELTA_BYTES = 64 * 2**10
 """With deltas, a version is worth its pieces from this size on. Also in publish.lua."""
 
@@ -102,8 +105,12 @@ class Publisher:
 
     def _as_one_record(self, value: Any, label: int | None, wait: Wait) -> int | None:
         """None if it is too large."""
-        most = self._most_in_a_record
-        if self._writer.via != "inline" and estimated_size(value) > most:
+        most, size = self._most_in_a_record, estimated_size(value)
+        if most == _LARGE_BYTES and most < size <= most * _LOCAL_FACTOR:
+            self._connection.as_writer(wait.deadline)
+            _, all_are_here = self._uplink.find_readers(wait)
+            most *= _LOCAL_FACTOR if all_are_here else 1
+        if self._writer.via != "inline" and size > most:
             return None
         if (frame := self._writer.encode(value)).size > most:
             return None

@@ -31,7 +31,7 @@ from rl_transport._weights.patches import make_patch
 # all of these, so that they do not all fall due in the same version.
 _CHAIN_SHARE, _CHAIN_LENGTH = 0.5, 64
 _SHORTCUT_SHARE = 1 / 8
-_CACHED_BYTES = 2**20
+_CACHED_BYTES = 2**18
 
 _random = random.SystemRandom()
 
@@ -103,6 +103,15 @@ class Uplink:
         self.losses = 0
         """How many versions the server had found unreadable when the bases were last checked."""
 
+    def find_readers(self, wait: Wait) -> tuple[bool, bool]:
+        """Whether some readers get versions through this host's memory, and whether all do."""
+        if self.via not in ("auto", "cuda"):
+            return self.via == "shm", self.via == "shm"
+        member = self.connection.seat(wait.deadline).member
+        _, readers = Payloads.of(member).readers(self.connection.scope, wait.deadline)
+        are_here = [finds_token(member, each) for each in readers]
+        return any(are_here), any(are_here) and all(are_here)
+
 
 class Draft:
     """One process's pieces of one version. The server holds them until that is published."""
@@ -114,7 +123,7 @@ class Draft:
         self._uplink, self._wait, self._warn = uplink, wait, warn
         self._sent: dict[bytes, int] = {}
         self._twins: dict[int, int] = {}
-        connection, via = uplink.connection, uplink.via
+        connection = uplink.connection
         state = connection.call(scripts.BEGIN, deadline=wait.deadline, draft=name)
         self.has_deltas = bool(state.has_deltas)
         if state.losses != uplink.losses or not self.has_deltas:
@@ -124,10 +133,8 @@ class Draft:
         payloads = Payloads.of(member)
         if payloads.holds_slots:
             payloads.reclaim(wait.deadline)
-        _, readers = payloads.readers(connection.scope, wait.deadline)
-        are_here = [via in ("auto", "cuda") and finds_token(member, each) for each in readers]
-        self._stays_here = via == "shm" or (any(are_here) and all(are_here))
-        self._leaves_copies = any(are_here) and not self._stays_here
+        some_are_here, self._stays_here = uplink.find_readers(wait)
+        self._leaves_copies = some_are_here and not self._stays_here
         self._host = HostStore(member, connection.scope)
         self._marker = self._host.draft_marker(state.newest)
         if self._leaves_copies:

@@ -249,3 +249,20 @@ def test_an_older_version_is_downloaded_once_too(server, join, shm):
             assert bits_of(reader.get(version - 1).value) == earlier
         assert version < 3 or bytes_out(server) - before < size_of(weights) / 20
         assert shared_bytes(shm) < 2.1 * size_of(weights)
+
+
+def test_a_middling_version_is_one_record_only_while_all_readers_are_here(
+    join, worker, far_readers, far, monkeypatch
+):
+    monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", PIECE)
+    trainer = rt.Weights(join())
+    worker.poll()
+    trainer.publish(weights := model(layers=2))
+    assert PIECE < size_of(weights) < 6 * PIECE and worker.poll().via == "shm"
+    readers = far_readers(1)
+    assert read_all(readers) == [("redis", bits_of(weights))]
+    assert not host_files(far)
+
+    trainer.publish(step(weights, share=1))
+    assert read_all(readers) == [("redis", bits_of(weights))]
+    assert host_files(far)

@@ -334,3 +334,14 @@ def test_peek_shows_the_names_without_reading_the_pieces(server, run_name, train
     ]
     assert [child["type"] for child in both["children"]] == ["ndarray", "int"]
     assert part["bytes"] == pytest.approx(16 * PIECE, rel=0.01)
+
+
+def test_a_copied_piece_is_the_readers_own_and_a_small_tensor_does_not_keep_it(trainer, worker):
+    worker.poll()
+    large = np.arange(PIECE // 8 - 16, dtype=np.float64)
+    trainer.publish({"large": large, "tied": large, "small": np.ones(4)})
+    first = worker.latest().value
+    first["large"][:] = 0
+    assert np.array_equal(first["tied"], large)
+    assert np.array_equal(worker.latest().value["large"], large)
+    assert first["small"].base.nbytes == first["small"].nbytes
