@@ -5,6 +5,7 @@ import os
 import threading
 
 import rl_transport as rt
+from rl_transport._environment import run_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,16 +13,18 @@ class Site:
     """The arguments of `connect`. It pickles and forks freely, as it holds no connection."""
 
     url: str | None = dataclasses.field(default=None, repr=False)  # it may hold a password
-    run: str = "default"
+    run: str | None = None
     allow_pickle: bool = False
     heartbeat_timeout: float = 30.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.url, str | None):
             raise TypeError(f"url must be a str or None, not {type(self.url).__name__}")
-        if not isinstance(self.run, str):
+        if not isinstance(self.run, str | None):
             raise TypeError(f"run must be the run's name, not a {type(self.run).__name__}")
-        if self.url is None:  # the process that unpickles this may have another environment
+        # The process that unpickles this may have another environment.
+        object.__setattr__(self, "run", run_name(self.run))
+        if self.url is None:
             object.__setattr__(self, "url", os.environ.get("RL_TRANSPORT_URL") or None)
 
     def connect(self) -> rt.Run:

@@ -39,7 +39,7 @@ _budget: dict[str, Any] = {}
 
 def install(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     allow_pickle: bool = False,
     *,
     max_bytes: int | str | None = None,

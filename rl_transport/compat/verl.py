@@ -23,7 +23,7 @@ _budget: dict[str, Any] = {}
 
 def install(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     allow_pickle: bool = False,
     *,
     max_bytes: int | str | None = None,
@@ -186,7 +186,7 @@ class MessageQueueClient(_Methods):
     def connect(
         cls,
         url: str | None = None,
-        run: str = "default",
+        run: str | None = None,
         max_queue_size: int = 1000,
         *,
         samples_per_step: int = 1,

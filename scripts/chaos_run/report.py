@@ -21,7 +21,8 @@ def report(history: History, findings: list[Finding], seconds: float) -> Iterato
         yield (
             f"  {stream.name:<10}{len(stream.confirmed):>10,} confirmed, "
             f"{len(stream.confirmed - stream.seen):,} of them never read; "
-            f"{len(stream.doubtful):,} in doubt. Read via {_listed(dict(sorted(vias.items())))}"
+            f"{len(stream.doubtful):,} in doubt"
+            + (f". Read via {_listed(dict(sorted(vias.items())))}" if vias else "")
         )
         total += 0 if stream.name == "scores" else len(stream.confirmed)  # a row counts once
     yield f"{total:,} confirmed items"

@@ -59,6 +59,14 @@ def test_equal_sites_share_one_connection_until_it_is_closed(server, run_name):
     site.disconnect()
 
 
+def test_a_site_takes_its_default_run_along(monkeypatch):
+    monkeypatch.setenv("RL_TRANSPORT_RUN", "launched")
+    pickled = pickle.dumps(Site())
+    assert Site(run="named").run == "named"
+    monkeypatch.delenv("RL_TRANSPORT_RUN")
+    assert (pickle.loads(pickled).run, Site().run) == ("launched", "default")
+
+
 def test_a_site_takes_its_default_server_along(server, run_name, join, spawn, monkeypatch):
     monkeypatch.setenv("RL_TRANSPORT_URL", server.url)
     assert Installation().current() == Site(server.url, "default")

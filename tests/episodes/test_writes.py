@@ -97,7 +97,7 @@ def test_a_failure_interrupts_the_current_call_and_lists_what_is_unconfirmed(
             congested.flush()
         error = raised.value
     assert list(error.unconfirmed) == list(range(3, 10))
-    assert "Unconfirmed episodes: 3" in str(error)
+    assert "Unconfirmed episodes, by number: 3" in str(error)
     assert successor.store("small", timeout=PATIENCE) == 3
 
 

@@ -34,8 +34,8 @@ def test_every_line_of_the_first_release_still_holds_or_has_only_grown():
         (old_order, old_defaults), (order, defaults) = _parameters(old), _parameters(new)
         assert order[: len(old_order)] == old_order, old
         assert all(defaults[name] for name in defaults.keys() - old_defaults.keys()), old
-        if " connect(" in old:  # None stands for $RL_TRANSPORT_RUN, and else for "default"
-            old_defaults["run"] = "None"
+        if old_defaults.get("run") == "'default'" and defaults["run"] == "None":
+            old_defaults["run"] = "None"  # which stands for $RL_TRANSPORT_RUN, else for "default"
         assert all(default in (None, defaults[name]) for name, default in old_defaults.items()), old
 
 

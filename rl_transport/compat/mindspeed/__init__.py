@@ -29,7 +29,7 @@ __all__ = [
 
 def install(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     allow_pickle: bool = False,
     *,
     timeout: float = 300,

@@ -39,7 +39,7 @@ __all__ = [
 
 def install(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     allow_pickle: bool = False,
     *,
     heartbeat_timeout: float = 30.0,

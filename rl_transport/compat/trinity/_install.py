@@ -18,7 +18,7 @@ _WAITING_METHODS = [
 
 def install(
     url: str | None = None,
-    run: str = "default",
+    run: str | None = None,
     allow_pickle: bool = False,
     *,
     max_bytes: int | str | None = None,
