@@ -6,11 +6,13 @@ calls, and comes back to it when its signal rings or its time is up. So the same
 interfaces. A greenlet cannot change threads, so each thread keeps its own parked calls.
 """
 
+import atexit
 import contextlib
 import heapq
 import itertools
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -22,6 +24,7 @@ from rl_transport import _operations
 from rl_transport._fork import reset_in_children
 
 _IDLE_SECONDS = 2.0
+_EXIT_SECONDS = 2.0
 _SPARE_GREENLETS = 256
 
 
@@ -60,13 +63,26 @@ class Pool:
     def __init__(self, most_threads: int) -> None:
         self._most_threads = most_threads
         self._after_fork()
+        self.idle_seconds = _IDLE_SECONDS
         reset_in_children(self)
+        atexit.register(self._end_threads)
 
     def _after_fork(self) -> None:
         self.lock = threading.RLock()  # a finalizer may submit a job at any moment
         self.new_jobs: deque[Job] = deque()
         self.idle: set[_Thread] = set()
         self.threads = 0
+        self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def _end_threads(self) -> None:
+        """Python would end them wherever they are, which can crash a thread that has greenlets."""
+        limit = time.monotonic() + _EXIT_SECONDS
+        with self.lock:
+            self.idle_seconds, threads = 0, list(self._started)
+            for each in self.idle:
+                each.bell.put(None)
+        for thread in threads:
+            thread.join(max(0, limit - time.monotonic()))
 
     def submit(self, job: Job) -> None:
         self.new_jobs.append(job)
@@ -77,9 +93,11 @@ class Pool:
         with self.lock:
             thread = min(self.idle, key=lambda each: each.parked, default=None)
             if (thread is None or thread.parked) and self.threads < self._most_threads:
-                threading.Thread(
+                new = threading.Thread(
                     target=_Thread(self).run, name="rl_transport-aio", daemon=True
-                ).start()
+                )
+                new.start()
+                self._started.add(new)
                 self.threads += 1
             elif thread is not None:
                 self.idle.discard(thread)
@@ -111,10 +129,10 @@ class _Thread:
         current = _operations.current
         while (job := self._next_job()) is not None:
             if job.runner is None:
-                job.thread, job.runner = (
-                    self,
-                    self._spare.pop() if self._spare else greenlet(_serve),
-                )
+                if not self._spare:
+                    self._spare.append(greenlet(_serve))
+                    self._spare[0].switch()
+                job.thread, job.runner = self, self._spare.pop()
             self.busy_since, current.operation = time.monotonic(), job.operation
             has_ended = job.runner.switch([job])
             job.operation, current.operation, self.busy_since = current.operation, None, None
@@ -136,7 +154,7 @@ class _Thread:
         return None
 
     def _next_job(self) -> Job | None:
-        pool, ends_at = self._pool, time.monotonic() + _IDLE_SECONDS
+        pool, idle_since = self._pool, time.monotonic()
         while True:
             while not self.bell.empty():
                 self.bell.get()
@@ -146,8 +164,9 @@ class _Thread:
                 return job
             with contextlib.suppress(IndexError):
                 return pool.new_jobs.popleft()
-            until = self._alarms[0][0] if self.parked else ends_at
             with pool.lock:
+                ends_at = idle_since + pool.idle_seconds
+                until = self._alarms[0][0] if self.parked else ends_at
                 if pool.new_jobs:
                     continue
                 if not self.parked and time.monotonic() >= ends_at:
@@ -160,11 +179,14 @@ class _Thread:
                 pool.idle.discard(self)
 
 
-def _serve(jobs: list[Job]) -> None:
-    """A greenlet does one job after another, since making one costs more than a short job."""
+def _serve() -> None:
+    """A greenlet does one job after another, since making one costs more than a short job.
+
+    It must take no arguments. If a job is still running when Python ends its thread at exit,
+    greenlet frees them without holding the GIL, which crashes the process.
+    """
     while True:
-        jobs.pop().run()
-        jobs = getcurrent().parent.switch(True)
+        getcurrent().parent.switch(True).pop().run()
 
 
 def on_a_thread_of_its_own(job: Job) -> None:
