@@ -69,5 +69,5 @@ def test_the_readmes_job_runs_by_its_command(launch, tmp_path):
     (tmp_path / "job.py").write_text(re.search(r"```py\n(.*?)```", text, re.DOTALL)[1])
     (line,) = re.findall(r"^rl-transport launch .*", text, re.MULTILINE)
     command = launch("sh", "-c", f"cd {tmp_path} && {line}")
-    command.ends()
+    assert command.ends().startswith("[trainer] trained: [")
     assert "Traceback" not in command.errors and "restart" not in command.errors

@@ -260,8 +260,9 @@ class Fetching:
         if status == b"gone":
             order.gone = reply.number
             return Gone(
-                f"episode {reply.number} of run {run} has been acknowledged or discarded. To use "
-                f"its number again, call restart(at={reply.number})"
+                f"episode {reply.number} of run {run} has been acknowledged or discarded. Go on "
+                f"with a later number, or call restart(at={reply.number}), which drops all stored "
+                "episodes and uses this one again"
             )
         if status == b"no_steps":
             return ValueError(f"max_steps needs episodes stored with steps; {reply.number} is not")

@@ -1,6 +1,7 @@
 """What can be wrong with a server or a host, each with its fix."""
 
 import contextlib
+import glob
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from rl_transport._errors import TransportError
@@ -82,8 +84,8 @@ def _worst(results: dict[Node, Result]) -> Result:
 def of_server(server: Server) -> list[Result]:
     infos = _infos(server)
     trip = _worst({node: _round_trip(server, node) for node in infos})
-    if not all(infos.values()):
-        finding = f"{server.address} does not answer INFO, so its settings are unknown"
+    if not all("used_memory" in info for info in infos.values()):
+        finding = f"{server.address} does not give its settings in INFO, so they are unknown"
         fix = "if it is fakeredis, install redis-server; otherwise allow this user +info"
         return [result("server", "warning", finding, fix), trip]
     info = next(iter(infos.values()))
@@ -185,6 +187,15 @@ def shared_memory(budget: int) -> Result:
     return result("shared memory", "warning", f"{finding}; what does not fit goes to Redis", fix)
 
 
+def _mapped_epochs() -> set[str]:
+    """Of the runs whose files a process is using, as far as this user may see that."""
+    found = set()
+    for maps in glob.glob("/proc/[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            found.update(_FILE.findall(Path(maps).read_text(errors="replace")))
+    return found
+
+
 def leftovers(epochs: dict[str, str], statuses: dict[str, dict[str, Any]]) -> Iterator[Result]:
     """Files on this host of runs that the server does not know, or that nobody is in."""
     directory, sizes = names.shm_directory(), Counter[str]()
@@ -193,7 +204,8 @@ def leftovers(epochs: dict[str, str], statuses: dict[str, dict[str, Any]]) -> It
             with contextlib.suppress(OSError):
                 if match := _FILE.fullmatch(file.name):
                     sizes[match[1]] += file.stat(follow_symlinks=False).st_blocks * 512
-    strangers = sorted(sizes.keys() - epochs.keys())
+    unknown = {epoch for epoch in sizes.keys() - epochs.keys() if sizes[epoch]}
+    strangers = sorted(unknown and unknown - _mapped_epochs())
     deserted = [
         epoch
         for epoch, run in epochs.items()
@@ -204,7 +216,7 @@ def leftovers(epochs: dict[str, str], statuses: dict[str, dict[str, Any]]) -> It
     if strangers:
         size = amount(sum(sizes[epoch] for epoch in strangers))
         files = " ".join(shlex.quote(names.file_path(epoch, "")) + "*" for epoch in strangers[:10])
-        finding = f"{size} in {directory} belong to no run on this server"
+        finding = f"{size} in {directory} belong to no run on this server, and are not mapped"
         fix = f"unless a run on another server uses them: rm {files}"
         yield result("leftover files", "warning", finding, fix)
     for epoch in deserted:

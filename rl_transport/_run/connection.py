@@ -9,7 +9,15 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from rl_transport._errors import Closed, Fenced, Gone, LeaseLost, TransportError, Unavailable
+from rl_transport._errors import (
+    Closed,
+    Fenced,
+    Finished,
+    Gone,
+    LeaseLost,
+    TransportError,
+    Unavailable,
+)
 from rl_transport._fork import reset_in_children
 from rl_transport._interrupts import forget_watch
 from rl_transport._operations import is_cleaning_up, operation
@@ -318,7 +326,8 @@ class Connection:
             except TransportError as failure:
                 if error is None:
                     raise
-                log.error("while closing %s: %s", self.title, failure)
+                if not (isinstance(error, Finished) and isinstance(failure, Finished)):
+                    log.error("while closing %s: %s", self.title, failure)
 
     def _close_once(self, error: BaseException | None, wait: Wait) -> None:
         if self.is_closed or self.is_inherited:  # then it holds nothing in this process

@@ -103,7 +103,7 @@ def _blocked(entry: _Data) -> Iterator[str]:
         yield f"workers are blocked until more is sampled from {_title(entry)}"
     else:
         backlog = {key[8:]: count for key, count in stats.items() if key.startswith("waiting:")}
-        if len(backlog) > 1:
+        if len(backlog) > 1 and any(backlog.values()):
             part = "group" if entry["kind"] == "queue" else "stage"
             held += f", most for {part} {shown(max(backlog, key=backlog.__getitem__))}"
         yield f"workers are blocked on a full {entry['kind']}, {shown(entry['name'])} ({held})"
@@ -112,17 +112,22 @@ def _blocked(entry: _Data) -> Iterator[str]:
 def _reads(status: _Data, entry: _Data) -> Iterator[str]:
     stats, title = entry["stats"], _title(entry)
     waits = [wait for wait in entry["waits"] if is_pending(entry, wait)]
-    # In a pipeline, the stage with the fewest rows still to come is the one furthest upstream.
-    waits.sort(
-        key=lambda wait: (stats.get(f"unready:{wait.get('name')}", 0), -wait.get("seconds", 0))
-    )
+
+    def rank(wait: _Data) -> tuple[bool, int, float]:
+        """In a pipeline, the stage with the fewest rows still to come is furthest upstream. But one
+        that has done all the rows of a full table is held up by the stages after it."""
+        unready = stats.get(f"unready:{wait.get('name')}", 0)
+        return bool(stats.get("blocked_writers")) and not unready, unready, -wait.get("seconds", 0)
+
+    waits.sort(key=rank)
     cause = ""
     if waits and stats.get("writers") == 0 and not stats["finished"]:
         cause = ", and no writer is at work" + "".join(f" ({e})" for e in _last_ending(status))
     for wait in waits:
         what, number, name = wait["for"], wait.get("number", 0), wait.get("name", "")
         if what == "items" and entry["kind"] == "table":
-            rows = f"{stats.get(f'waiting:{name}', 0)} ready, {stats.get(f'unready:{name}', 0)} not"
+            ready, unready = (stats.get(f"{state}:{name}", 0) for state in ("waiting", "unready"))
+            rows = f"{ready} ready" + f", {unready} without all its columns" * bool(unready)
             yield f"stage {shown(name)} of {title} waits for {_some(number, 'row')} ({rows}){cause}"
         elif what == "items":
             who = "a reader" if name == "default" else f"group {shown(name)}"

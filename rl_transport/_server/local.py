@@ -45,7 +45,7 @@ class LocalServer:
         if not self.is_real:
             log.warning(
                 "No redis-server or valkey-server (7.0 or later) is on PATH: using fakeredis, "
-                "which is slow and keeps nothing."
+                "which is slow and keeps nothing. Install one with apt, dnf or conda."
             )
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ def slot_of(key: bytes) -> int:
 
 
 def server_info(wire: Wire, *sections: str) -> dict[str, str]:
-    """INFO as a dict; empty where the command is missing (fakeredis) or not permitted."""
+    """INFO as a dict; empty where the command is missing or not permitted."""
     reply = wire.call("INFO", *sections)
     if isinstance(reply, ErrorReply):
         if str(reply).startswith("NOAUTH"):

@@ -252,6 +252,13 @@ class TableSource:
                 for name, rows in stats.items()
                 if name.startswith("leased:") and rows
             ),
+            *(
+                f"Stage {other!r} has {rows} rows ready, and nobody is working on any"
+                for name, rows in stats.items()
+                if (other := name.removeprefix("waiting:")) not in (name, stage)
+                and rows
+                and not stats[f"leased:{other}"]
+            ),
             self._limits.usage(order.wait),
         ]
         return ". ".join(filter(None, parts))

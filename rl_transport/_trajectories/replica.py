@@ -1,5 +1,6 @@
 """A learner's copy of a buffer, and the thread that keeps it current."""
 
+import math
 import threading
 import time
 import weakref
@@ -106,11 +107,11 @@ class Replica(Part):
                 self._thread = token
         self._work.ring()
         # A call whose timeout is short still gets to see what is there.
-        limit = max(wait.deadline, time.monotonic() + GRACE_SECONDS) - time.monotonic()
-        patience = wait if wait.deadline > time.monotonic() + GRACE_SECONDS else None
+        limit = max(wait.deadline - time.monotonic(), GRACE_SECONDS)
+        # With the caller's own `Wait`, its reports would name this brief wait, and not their cause.
+        patience = Wait(None if limit == math.inf else limit, limits_operation=False)
         try:
-            rounds = (patience or Wait(limit, limits_operation=False)).rounds
-            for _ in rounds(self._progress, self._describe):
+            for _ in patience.rounds(self._progress, self._describe):
                 self.check()
                 if self._ended >= target:
                     break

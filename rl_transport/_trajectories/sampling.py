@@ -11,6 +11,7 @@ from rl_transport import _fork
 from rl_transport._delivery.limits import Limits
 from rl_transport._errors import Finished
 from rl_transport._run.connection import Connection, Seat
+from rl_transport._run.status import Inspection
 from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._trajectories import scripts
@@ -126,24 +127,29 @@ class Sampler:
         elif reply.status == b"behind_log":
             self._connection.signal("data", counter="reader_wait_us").ring()
         elif reply.status == b"finished":
-            raise Finished(f"{self._connection.title} has finished, and has no {query} to offer")
+            raise Finished(
+                f"{self._connection.title} has finished, and has no {query} to offer: "
+                f"{self._lack(query, self._connection.inspect(wait.deadline))}"
+            )
         elif reply.status == b"full":
             raise self._limits.never_enough(replica.log.settings["min_steps"], wait)
         elif reply.status == b"workers_failed":
             raise self._limits.writers_failed(reply.details)
         return reply.status == b"ok"
 
-    def _describe(self, query: Query, wait: Wait, elapsed: str) -> str:
-        found, replica = self._connection.inspect(wait.deadline), self._replica.here
-        stats, settings = found.stats, found.settings
+    def _lack(self, query: Query, found: Inspection) -> str:
+        settings, replica = found.settings, self._replica.here
         with replica.lock:
             has_starts = self._has_starts(replica, query)
-        if stats["items"] < settings["min_steps"]:
-            cause = f"it needs {settings['min_steps']} steps"
-        elif has_starts:
-            cause = f"it needs new steps, at {settings['samples_per_insert']} samples per insert"
-        else:
-            cause = "no episode that this learner has is long enough for one yet"
+        if found.stats["items"] < settings["min_steps"]:
+            return f"it needs {settings['min_steps']} steps"
+        if has_starts:
+            return f"it needs new steps, at {settings['samples_per_insert']} samples per insert"
+        return "no episode that this learner has is long enough for one"
+
+    def _describe(self, query: Query, wait: Wait, elapsed: str) -> str:
+        found = self._connection.inspect(wait.deadline)
+        stats, cause = found.stats, self._lack(query, found)
         return (
             f"{self._connection.title} has had no {query} to draw for {elapsed}: {cause}. "
             f"{self._limits.usage(wait)}, and {stats['writers']} writers are connected"

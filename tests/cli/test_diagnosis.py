@@ -156,12 +156,28 @@ def test_a_full_episode_budget(join, background):
     assert storing.result(60) == 1
 
 
+def test_a_full_table_names_the_stage_that_lacks_a_column(join, background):
+    run = join()
+    stages = {"reward": ["response"], "train": ["reward"]}
+    table = rt.Table(run, "rows", stages=stages, max_rows=2)
+    table.add_groups([0, 1], {"response": [1, 2]})
+    with pytest.raises(rt.Timeout, match="Stage 'reward' has 2 rows ready, and nobody is working"):
+        table.take("train", 2, timeout=0)
+    table.write([0, 1], {"misspelt": [1, 2]}, completes=table.take("reward", 2))
+    calls = [background(rt.Table(join(), "rows").take, stage, 2, timeout=60) for stage in stages]
+    adding = background(table.add_groups, [2, 3], {"response": [3, 4], "reward": [3, 4]})
+    eventually(lambda: len(run.status()["objects"][0]["waits"]) >= 2)
+    says(run, r"full table, rows \(2 items, [^,]*\); stage train .* 2 without all its columns")
+    table.drop([0, 1])
+    assert adding.result(60) and all(call.result(60).keys == [2, 3] for call in calls)
+
+
 def test_waits_for_rows_samples_weights_and_pace(join, background):
     run = join()
     table = rt.Table(run, "rows", stages={"train": ["score"]})
     table.write(table.allocate(2), {"prompt": [1, 2]})
     waiting = background(table.take, "train", 2, timeout=60)
-    says(run, r"stage train of table rows waits for 2 rows \(0 ready, 2 not\)")
+    says(run, r"stage train of table rows waits for 2 rows \(0 ready, 2 without all its columns\)")
     table.write([0, 1], {"score": [1, 2]})
     waiting.result(60)
     waiting = background(table.read, [1], ["value"], timeout=60)

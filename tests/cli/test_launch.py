@@ -13,7 +13,9 @@ from click.testing import CliRunner
 
 import rl_transport as rt
 from rl_transport._cli import main
+from rl_transport._cli.launch.stall import Stall
 from tests.commands import launch
+from tests.support import eventually
 
 __all__ = ["launch"]
 
@@ -162,3 +164,40 @@ def test_a_descendant_with_an_environment_of_its_own_ends_too(job):
     stat = Path("/proc", command.ends().split()[-1], "stat")
     with contextlib.suppress(FileNotFoundError):
         assert stat.read_text().split()[2] == "Z"
+
+
+def test_a_job_ends_if_its_trainer_waits_for_workers_that_have_all_failed(launch):
+    impatient = (
+        "from rl_transport._cli import main; from rl_transport._cli.launch import command; "
+        "command._STALLED_SECONDS = 2; main()"
+    )
+    trainer = "import rl_transport as rt; rt.TrainerFetcher(rt.connect()).fetch([0])"
+    options = ["--restarts", "0", "--trainer", shlex.join([sys.executable, "-c", trainer])]
+    command = launch(sys.executable, "-c", impatient, "launch", *options, "--", "false")
+    command.ends(1)
+    assert "nothing has moved for 2 s: the trainer waits for episode 0" in command.errors
+
+
+def test_a_run_has_not_stalled_while_nobody_waits(server, run_name, join):
+    rt.Queue(join(), "idle").put(1)
+    stall = Stall(server.url, run_name, seconds=0)
+    looks = set()
+
+    def has_looked_thrice():
+        assert not stall.has_lasted()
+        looks.add(stall._looked)
+        return len(looks) > 2
+
+    eventually(has_looked_thrice)
+    assert stall.diagnosis.startswith("nobody is waiting")
+
+
+def test_workers_that_outlast_the_trainer_are_named(job):
+    command = job(trainer="pass", worker=SLEEPS)
+    command.ends()
+    assert "ending worker 0, still running" in command.errors
+
+
+def test_an_unquoted_trainer_gets_a_hint():
+    words = ["launch", "--trainer", sys.executable, "train.py", "--", sys.executable, "work.py"]
+    assert "put that whole command in quotes" in CliRunner().invoke(main, words).output

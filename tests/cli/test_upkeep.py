@@ -45,6 +45,16 @@ def test_the_fixes_for_a_servers_settings_work(start_redis):
     assert checks(server.url, code=1)["memory cap"]["level"] == "problem"
 
 
+def test_the_files_of_a_live_run_on_another_server_are_no_leftovers(start_redis, join, shm):
+    rt.RolloutPublisher(join(), 0, 1, via="shm").store(bytes(2**20))
+    assert any(path.stat().st_size for path in shm.iterdir())
+    assert checks(start_redis().url)["leftover files"]["level"] == "ok"
+
+
+def test_fakeredis_is_not_taken_for_redis(shared_fakeredis):
+    assert "if it is fakeredis" in checks(shared_fakeredis.url)["server"]["fix"]
+
+
 def test_leftover_files_are_found_and_their_fixes_work(start_redis, shm):
     server = start_redis()
     leave_a_file(server.url, "forgotten")

@@ -223,3 +223,13 @@ def test_nobody_waits_for_rows_that_ranks_cannot_share(table, open_table):
     for stage in ("rollout", "reward"):
         with pytest.raises(rt.Finished):
             table.take(stage, 2, timeout=0)
+
+
+def test_finishing_and_dropping_all_rows_stops_every_stage(table, open_table, background):
+    feed(table, 0, 1)
+    play(table, 1)
+    table.take("train", 2, min_version=0, redo="rollout").ack()
+    takes = [background(open_table().take, stage, 2, timeout=60) for stage in ("rollout", "reward")]
+    table.finish()
+    table.drop(table.rows())
+    assert all(isinstance(take.exception(60), rt.Finished) for take in takes)

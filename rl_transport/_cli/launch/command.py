@@ -16,6 +16,7 @@ import click
 import rl_transport as rt
 from rl_transport._cli.common import Mistake, url_option
 from rl_transport._cli.launch.leftovers import clear_shared_memory
+from rl_transport._cli.launch.stall import Stall
 from rl_transport._cli.launch.supervisor import Child, Supervisor, say
 from rl_transport._environment import variable_of
 from rl_transport._server.address import parse_address
@@ -25,6 +26,8 @@ from rl_transport._text import shown
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2)
 _REPLACEMENT_SECONDS = 60
+_STALLED_SECONDS = _REPLACEMENT_SECONDS + 15
+"""By then a trainer whose workers had connected has had `WorkerFailed`, and could act on it."""
 _LEAVING_SECONDS = 5.0
 _INTERRUPTED_SECONDS = 15.0
 
@@ -101,6 +104,7 @@ def run_launch(
         more[variable_of("replacement_timeout")] = str(_REPLACEMENT_SECONDS)
 
     with contextlib.ExitStack() as stack:
+        is_private = not url
         if url:
             stack.callback(_tidy_up, url, run_name)
             say(f"run {shown(run_name)} at {parse_address(url)}")
@@ -117,7 +121,11 @@ def run_launch(
         for index in range(first_worker, first_worker + workers):
             if not received:
                 supervisor.add_worker(command, index, restarts)
-        status = _with_trainer(supervisor, lead) if lead else _without_trainer(supervisor, received)
+        if lead:
+            patience = _STALLED_SECONDS if is_private else math.inf
+            status = _with_trainer(supervisor, lead, Stall(url, run_name, patience))
+        else:
+            status = _without_trainer(supervisor, received)
     sys.exit(status)
 
 
@@ -130,7 +138,12 @@ def _check_commands(trainer: list[str] | None, command: tuple[str, ...], workers
         raise Mistake("there is nothing to run: give --trainer, or the workers' command after --")
     for words in (trainer, workers and command):
         if words and shutil.which(words[0]) is None:
-            raise Mistake(f"{shown(words[0])} is not a program on PATH, or is not executable")
+            is_unquoted = words is not trainer and trainer and len(trainer) == 1
+            raise Mistake(
+                f"{shown(words[0])} is not a program on PATH, or is not executable"
+                + ". If it belongs to --trainer, put that whole command in quotes"
+                * bool(is_unquoted)
+            )
 
 
 def _check_share(
@@ -176,7 +189,7 @@ def _passing_signals_to(supervisor: Supervisor) -> Iterator[list[tuple[int, floa
             signal.signal(number, handler)
 
 
-def _with_trainer(supervisor: Supervisor, trainer: Child) -> int:
+def _with_trainer(supervisor: Supervisor, trainer: Child, stall: Stall) -> int:
     """The trainer may take as long as it likes to end, since it may be saving a checkpoint."""
     workers = [child for child in supervisor.children if child is not trainer]
 
@@ -186,10 +199,18 @@ def _with_trainer(supervisor: Supervisor, trainer: Child) -> int:
     supervisor.wait(lambda: trainer.status is not None or have_all_failed())
     if trainer.status is None:
         say("every worker here has failed, so the trainer may wait in vain; Ctrl-C ends the job")
-    supervisor.wait(lambda: trainer.status is not None)
+    supervisor.wait(
+        lambda: trainer.status is not None or (have_all_failed() and stall.has_lasted())
+    )
+    if trainer.status is None:
+        say(f"ending the job, since nothing has moved for {stall.seconds:g} s: {stall.diagnosis}")
+        return 1
     supervisor.may_restart = False
     if not trainer.status:  # the workers have probably been told to finish
         supervisor.wait(seconds=_LEAVING_SECONDS)
+        if left := [each.role for each in workers if each.status is None]:
+            others = f" and {len(left) - 1} more" * (len(left) > 1)
+            say(f"the trainer has succeeded; ending {left[0]}{others}, still running")
     return trainer.status or 0
 
 
