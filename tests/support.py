@@ -31,8 +31,12 @@ def cut_off(url, pid):
     """
     os.kill(pid, signal.SIGSTOP)
     with redis.Redis.from_url(url, protocol=2) as client:
-        for key in client.scan_iter("rlt:*:member:" + "?" * 20, count=10_000):
-            if client.hget(key, "pid") == b"%d" % pid:
+        keys = list(client.scan_iter("rlt:*:member:" + "?" * 20, count=10_000))
+        asking = client.pipeline(transaction=False)  # a long run lists hundreds of ended members
+        for key in keys:
+            asking.hget(key, "pid")
+        for key, its_pid in zip(keys, asking.execute(), strict=True):
+            if its_pid == b"%d" % pid:
                 prefix, _, member = key.rpartition(b"member:")
                 client.hdel(key, "listens")
                 client.srem(b"%bwatch:%b:members" % (prefix, member[:8]), member)
