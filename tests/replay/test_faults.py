@@ -109,6 +109,19 @@ def test_a_killed_sampler_pins_nothing_for_ever(server, run_name, join, spawn):
     assert_accounted(buffer)
 
 
+def test_an_item_that_a_failed_sample_gives_back_is_not_held_up_by_pacing(open_buffer):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    buffer = open_buffer(max_uses=1, samples_per_insert=1, slack=4, via="redis")
+    buffer.add_many([episode(number) for number in range(4)])
+    for _ in range(3):
+        between_draw_and_read(buffer, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.sample(4, timeout=5)
+    assert sorted(numbers_in(buffer.sample(4, timeout=5))) == [0, 1, 2, 3]
+
+
 def test_a_sample_says_when_its_writers_have_failed(open_buffer):
     buffer = open_buffer(min_items=2)
     with pytest.raises(ZeroDivisionError), open_buffer() as writer:

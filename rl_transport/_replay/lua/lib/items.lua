@@ -123,6 +123,8 @@ local function restore(key, its_facts)
   count('items', 1)
   count('bytes', tonumber(item.size))
   count('consumed', -1)
+  -- Otherwise pacing would hold back the sample that the item is now waiting for.
+  remember('samples', math.max(0, recall('samples') - 1))
   wake('data')
 end
 
