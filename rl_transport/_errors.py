@@ -62,7 +62,7 @@ class Fenced(Exception):
     """The server no longer acts for this member. The call did nothing."""
 
     def __init__(self, status: bytes) -> None:
-        self.forgotten = status == b"forgotten"
+        self.forgotten, self.unopened = status == b"forgotten", status == b"unopened"
 
 
 class Overdue(Timeout, Unavailable):

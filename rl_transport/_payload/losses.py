@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_transport._errors import Finished, TransportError
+from rl_transport._errors import TransportError
 from rl_transport._operations import on_interrupt
 from rl_transport._payload.entry import Entry
 from rl_transport._run.waiting import caller
@@ -53,9 +53,7 @@ class Losses:
             self.untold = [*self.untold, loss]
         # The program may not call this handle again for days.
         text = str(self._error([loss]))
-        # Writes that `finish` has overtaken are the normal end of a job.
-        report = log.info if isinstance(cause, Finished) else log.warning
-        report("%s", text if self._title in text else f"{self._title}: {text}")
+        log.warning("%s", text if self._title in text else f"{self._title}: {text}")
 
     def report(self, *, of_all: bool) -> None:
         """Raise for what the caller must hear of."""

@@ -142,7 +142,8 @@ class Connection:
         previous = self.last_seat
         known = previous.fields if previous else {}
         kept = {name: known[name] for name in self.type.kept_fields if name in known}
-        seat_id = f"{member.id}.{next(member.serials)}"
+        serial = next(member.serials)
+        seat_id = f"{member.id}.{serial}"
         vacate = functools.partial(_vacate, member, self.type.kind, self.scope, seat_id)
 
         def vacate_unless_taken() -> None:
@@ -162,10 +163,12 @@ class Connection:
             previous=previous and previous.id,
             forked=self.is_inherited,
             reads=self.reads,
+            last_seat=member.last_seat,
         )
         self._settings.check_reply(reply, self.title)
         if reply.status == b"unseated":
             raise self._unseated()
+        member.last_seat = max(member.last_seat, serial)
         forget_watch(self._watch)
         forget = functools.partial(_forget, self._signals, vacate)
         self._watch = self.link.when_collected(self, forget)
@@ -262,6 +265,9 @@ class Connection:
             return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
         except Gone:
             raise self._deleted(seat) from None
+        except Fenced as fenced:
+            self.link.recover(seat.member, fenced, deadline)
+            return self.inspect(deadline)
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         given = GivenSettings(self.type.settings, settings, change=True)

@@ -156,6 +156,8 @@ class Link:
                     shown(self.name),
                     "the server has lost recent writes"
                     if self.rollbacks != member.rollbacks
+                    else "the server has lost the opening of a handle"
+                    if fenced.unopened
                     else "this process was out of reach past heartbeat_timeout and taken for dead",
                 )
         if fenced.forgotten and self.rollbacks == member.rollbacks:

@@ -112,6 +112,8 @@ class Member:
         self.cleanup = cleanup
         self.serials = itertools.count(1)
         self.confirmed = 0
+        self.last_seat = 0
+        """The highest serial of the seats that it has been given."""
         self.joined = 0
         self.rollbacks = 0
         """How many rollbacks its process had met when it joined."""
@@ -146,7 +148,7 @@ class Member:
         if reply is not None:
             self.confirmed += 1
             return reply
-        if parts[0] in (b"fenced", b"forgotten", b"rolled_back"):
+        if parts[0] in (b"fenced", b"forgotten", b"rolled_back", b"unopened"):
             raise Fenced(parts[0])
         if parts[0] == b"unseated":
             return Reply(status=parts[0], born=parts[1].decode() if parts[1:] else None)

@@ -90,7 +90,7 @@ class Kind(Scripts):
         self.name = name
         common, refusals = Scripts("run", name), "mismatch frozen: setting *stored | conflict: *why"
         self.open = common.unguarded(
-            "open", "settings fields previous #forked #reads", f"ok: fields | {refusals}"
+            "open", "settings fields previous #forked #reads #last_seat", f"ok: fields | {refusals}"
         )
         self.close = common.repeatable("close", "state message")
         self.configure = common.once("configure", "settings", refusals)

@@ -85,6 +85,25 @@ def test_a_server_that_comes_back_empty_is_reported(start_redis, join):
     eventually(lambda: server.client.keys() == [])
 
 
+@pytest.mark.parametrize("first_call", ["put", "stats", "another open"])
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_a_handle_whose_opening_the_server_has_lost_carries_on(start_redis, join, name, first_call):
+    server = start_redis()
+    run = join(server.url)
+    earlier = rt.Queue(run, "old")
+    server.client.save()
+    queue = rt.Queue(run, name)
+    server.kill()
+    server.start()
+    if first_call == "stats":
+        assert queue.stats()["produced"] == 0
+    elif first_call == "another open":
+        rt.Queue(run, "other").put(0)
+    queue.put(1)
+    assert queue.get(1).values == [1]
+    assert earlier.stats()["items"] == (name == "old")
+
+
 def test_a_server_that_comes_back_from_an_older_snapshot_is_reported(start_redis, join):
     server = start_redis()
     publisher = rt.RolloutPublisher(join(server.url), 0, 1)

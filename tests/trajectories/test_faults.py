@@ -145,7 +145,7 @@ def test_a_learner_that_lacks_steps_reports_that(open_buffer, monkeypatch, caplo
         buffer.transitions(4)
 
 
-def test_an_actor_that_finish_has_stopped_ends_quietly(join, open_buffer, caplog):
+def test_an_actor_that_finish_has_stopped_logs_no_error(join, open_buffer, caplog):
     open_buffer().finish()
     with (
         pytest.raises(rt.Finished),
@@ -154,4 +154,4 @@ def test_an_actor_that_finish_has_stopped_ends_quietly(join, open_buffer, caplog
     ):
         for number in itertools.count():
             writer.append(step(number))
-    assert not caplog.messages
+    assert caplog.messages and "while closing" not in caplog.text

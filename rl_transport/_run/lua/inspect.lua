@@ -21,7 +21,7 @@ if call('SISMEMBER', Seats.CATALOG, SCOPE) == 1 then
 end
 ARGV[5] = ''
 if ME ~= MEMBER and call('EXISTS', OBJECT .. 'settings') == 0 and Presence.is_alive(MEMBER) then
-  return {'unseated', ''}
+  return {Entry.is_after_last_seat(string.match(ME, '%d+$')) and 'unopened' or 'unseated', ''}
 end
 if call('EXISTS', OBJECT .. 'settings', OBJECT .. 'state') > 0 then
   stats = call('HGETALL', OBJECT .. 'stats')

@@ -1,6 +1,6 @@
 -- Gives a handle its seat in an object, which is created if it is new. A repeat changes nothing. `previous` is the seat
 -- that the same handle had before its process forked or was wrongly taken for dead. "unseated" means that another
--- handle has taken that place since.
+-- handle has taken that place since. `last_seat` is the highest serial of the seats that the member has been given.
 
 local Entry = require('run.entry')
 local Hooks = require('kind.hooks')
@@ -11,6 +11,7 @@ local Seats = require('run.seats')
 local Settings = require('run.settings')
 
 if not Presence.is_alive(MEMBER) then return {'fenced'} end
+if Entry.is_after_last_seat(args.last_seat) then return {'unopened'} end
 Entry.allow_over_maxmemory()
 local key = PREFIX .. 'seat:' .. ME
 if call('EXISTS', key) == 0 then
@@ -29,6 +30,8 @@ if call('EXISTS', key) == 0 then
   for field, value in pairs(seat) do call('HSET', key, field, value) end
   call('SADD', OBJECT .. 'seats', ME)
   call('SADD', PREFIX .. 'member:' .. MEMBER .. ':seats', ME)
+  local serial = string.match(ME, '%d+$')
+  if Entry.is_after_last_seat(serial) then call('HSET', PREFIX .. 'member:' .. MEMBER, 'last_seat', serial) end
   if args.reads == 1 then Seats.set_reading(OBJECT, ME, true) end
 end
 return {'ok', call('HGETALL', key)}

@@ -61,6 +61,12 @@ function M.unsaved(reply)
   return reply
 end
 
+-- If this holds for a seat that the caller was given, a failover or an older snapshot has undone its opening. The
+-- caller is then told "unopened", and joins anew, which gives all its handles new seats.
+function M.is_after_last_seat(serial)
+  return tonumber(serial) > tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'last_seat') or 0)
+end
+
 -- Nothing is done for a member that has ended, or for a seat that it no longer holds, or before the
 -- object has caught up. "unseated" comes with the time at which the object was made, by which the
 -- caller can tell whether its own has been deleted.
@@ -70,6 +76,7 @@ local function refusal()
     return M.is_behind() and {'behind', SCOPE, 0}
   end
   if not Presence.is_alive(MEMBER) then return {'fenced', 0} end
+  if M.is_after_last_seat(string.match(ME, '%d+$')) then return {'unopened', 0} end
   if call('EXISTS', OBJECT .. 'jobs') == 1 then return {'behind', SCOPE, 0} end -- it may be being deleted
   return {'unseated', call('HGET', OBJECT .. 'settings', ':born') or '', 0}
 end
