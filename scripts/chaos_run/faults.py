@@ -183,7 +183,8 @@ class Faults:
         master, replica = self._master_and_replica()
         master.kill()
         for _ in range(100):
-            replica.cluster("FAILOVER", "FORCE")
+            with contextlib.suppress(redis.ResponseError):  # it has just become the master
+                replica.cluster("FAILOVER", "FORCE")
             yield 0.3
             if has_landed := replica.is_master:
                 break
@@ -193,7 +194,10 @@ class Faults:
 
     def _hand_over(self) -> Fault:
         _, replica = self._master_and_replica()
-        replica.cluster("FAILOVER")
+        try:
+            replica.cluster("FAILOVER")
+        except redis.ResponseError:  # the cluster is in a failover of its own
+            return False
         for _ in range(60):  # Redis gives it up after five seconds
             yield 0.1
             if has_landed := replica.is_master:
@@ -209,10 +213,17 @@ class Faults:
             return False
 
     def _fill_redis(self) -> Fault:
-        self._server.master().client.setrange(_BALLAST, MAXMEMORY, b"x")
+        try:
+            self._server.master().client.setrange(_BALLAST, MAXMEMORY, b"x")
+        except redis.ResponseError:  # the cluster is in a failover of its own
+            return False
         yield self._random.uniform(0.2, 1.0)
-        yield from self._server_back()
-        self._server.master().client.delete(_BALLAST)
+        while True:
+            yield from self._server_back()
+            with contextlib.suppress(redis.ResponseError):
+                self._server.master().client.delete(_BALLAST)
+                return True
+            yield 0.05
 
     def _fill_shm(self) -> Fault:
         assert self._tmpfs is not None
