@@ -216,9 +216,12 @@ class HostStore:
         return None
 
     def keep(self, new: NewFile, checksum: bytes) -> mapping.Mapped:
-        mapped = mapping.copy_on_write(new.path, len(new.data))
-        os.rename(new.path, path := self._path(checksum.hex()))
-        return mapped._replace(path=path)
+        """If the file has been swept up, as after a false death, its maker alone has the piece."""
+        with ignoring(FileNotFoundError):
+            mapped = mapping.copy_on_write(new.path, len(new.data))
+            os.rename(new.path, path := self._path(checksum.hex()))
+            return mapped._replace(path=path)
+        return mapping.Mapped(new.data)
 
     def discard(self, new: NewFile) -> None:
         with ignoring(FileNotFoundError):

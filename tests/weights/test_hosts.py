@@ -266,3 +266,21 @@ def test_a_middling_version_is_one_record_only_while_all_readers_are_here(
     trainer.publish(step(weights, share=1))
     assert read_all(readers) == [("redis", bits_of(weights))]
     assert host_files(far)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_download_survives_the_sweeping_of_its_files(join, worker, monkeypatch, is_streamed):
+    """That happens to a reader that is taken for dead in the middle of it."""
+    keep = downloading.HostStore.keep
+
+    def keep_too_late(self, new, checksum):
+        os.unlink(new.path)
+        return keep(self, new, checksum)
+
+    monkeypatch.setattr(downloading.HostStore, "keep", keep_too_late)
+    trainer, weights = rt.Weights(join(), via="redis", delta=True), model()
+    for _ in range(3):
+        trainer.publish(step(weights))
+        with worker.open() as version:
+            found = dict(version.tensors()) if is_streamed else worker.latest().value
+        assert bits_of(found) == bits_of(weights)
