@@ -4,6 +4,9 @@ Python runs signal handlers on the main thread, and only at certain points: when
 starts, when a call returns, and when a loop goes round. Code written in C is never cut in half. So
 `with` on a plain lock is safe, and so is `queue.SimpleQueue`. `threading.Event`, `Condition`,
 `Thread.start` and `weakref.finalize` are not, because they are written in Python.
+
+Never give `SimpleQueue.get` a timeout. Before Python 3.13 it waits for ever if that time runs out
+while a signal handler runs, or while the thread is off its core. Sleep on a `Wakeup` instead.
 """
 
 import _thread
@@ -11,7 +14,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import queue
 import sys
 import threading
 import traceback
@@ -56,24 +58,43 @@ def start_thread(job: str, target: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+class Wakeup:
+    """One thread sleeps on it, and any other wakes that. A wake is kept for the next sleep."""
+
+    def __init__(self) -> None:
+        self._lock = lock = threading.Lock()
+        lock.acquire()
+        # This is "release the lock if it is locked", made of built-in functions alone. So it cannot
+        # be interrupted, and `when_collected` can call it. It allocates nothing, so no collection
+        # can let another thread release the lock between the test and the release.
+        steps = {True: iter(lock.release, True), False: itertools.repeat(None)}
+        chosen = map(steps.__getitem__, iter(lock.locked, None))
+        self.wake: Callable[[], object] = map(next, chosen).__next__
+
+    def sleep(self, timeout: float) -> bool:
+        """Returns whether it was woken."""
+        return self._lock.acquire(timeout=max(0, timeout))
+
+
 def undisturbed(action: Callable[[], T], timeout: float) -> T:
     """The result of `action`, run on a thread that no signal reaches. Raises TimeoutError."""
-    outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+    outcome: list[tuple[Any, Exception | None]] = []
+    ended = Wakeup()
 
     def run() -> None:
         try:
-            outcome.put((action(), None))
+            outcome.append((action(), None))
         except Exception as error:
-            outcome.put((None, error))
+            outcome.append((None, error))
+        ended.wake()
 
     try:
         _thread.start_new_thread(run, ())
     except RuntimeError:  # Python 3.12 starts no threads while it exits
         run()
-    try:
-        result, error = outcome.get(timeout=timeout)
-    except queue.Empty:
-        raise TimeoutError("timed out") from None
+    if not ended.sleep(timeout):
+        raise TimeoutError("timed out")
+    result, error = outcome.pop()
     if error is not None:
         raise error
     return result  # type: ignore[no-any-return]

@@ -84,7 +84,7 @@ class Call(Job, Cancellation):
 
     def request(self) -> None:
         self.requested = True
-        self.put(None)
+        self.wake()
         if self.signal is not None and (self._is_blocking or self.runner is None):
             self.signal.ring()
 
@@ -100,7 +100,7 @@ class Call(Job, Cancellation):
         if self.is_first_in_line():
             signal.wait(seen, min(signal.poll_seconds, left), self)
         else:
-            self.get(timeout=min(_POLLS_IN_LINE * signal.poll_seconds, left))
+            self.sleep(min(_POLLS_IN_LINE * signal.poll_seconds, left))
         self._on_gpu = again
         again.__enter__()
 
@@ -120,7 +120,7 @@ class Call(Job, Cancellation):
                 if not others:
                     del _shared.lines[self._line]
                 elif was_first:
-                    next(iter(others)).put(None)
+                    next(iter(others)).wake()
             self._line = line
             if line is not None:
                 _shared.lines.setdefault(line, {})[self] = None

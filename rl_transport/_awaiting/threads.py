@@ -15,13 +15,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from greenlet import getcurrent, greenlet
 
 from rl_transport import _operations
 from rl_transport._fork import reset_in_children
+from rl_transport._interrupts import Wakeup
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
@@ -45,13 +45,13 @@ class Job:
     def can_park(self) -> bool:
         return self.runner is getcurrent()
 
-    def put(self, item: None, /) -> None:
-        """Wake it, from any thread. If it is not parked now, its next `get` returns at once."""
+    def wake(self) -> None:
+        """Wake it, from any thread. If it is not parked now, its next `sleep` returns at once."""
         self._is_woken = True
         if self.parked_until is not None and self.thread is not None:
             self.thread.resume(self)
 
-    def get(self, *, timeout: float) -> None:
+    def sleep(self, timeout: float) -> None:
         assert self.thread is not None
         self.parked_until = time.monotonic() + timeout
         if not self._is_woken:
@@ -80,7 +80,7 @@ class Pool:
         with self.lock:
             self.idle_seconds, threads = 0, list(self._started)
             for each in self.idle:
-                each.bell.put(None)
+                each.wakeup.wake()
         for thread in threads:
             thread.join(max(0, limit - time.monotonic()))
 
@@ -101,12 +101,12 @@ class Pool:
                 self.threads += 1
             elif thread is not None:
                 self.idle.discard(thread)
-                thread.bell.put(None)
+                thread.wakeup.wake()
 
 
 class _Thread:
     def __init__(self, pool: Pool) -> None:
-        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.wakeup = Wakeup()
         self.parked = 0
         self.busy_since: float | None = None
         self._pool = pool
@@ -117,7 +117,7 @@ class _Thread:
 
     def resume(self, job: Job) -> None:
         self._woken.append(job)
-        self.bell.put(None)
+        self.wakeup.wake()
 
     def park(self, job: Job, until: float) -> None:
         heapq.heappush(self._alarms, (until, next(self._serials), job))
@@ -156,8 +156,6 @@ class _Thread:
     def _next_job(self) -> Job | None:
         pool, idle_since = self._pool, time.monotonic()
         while True:
-            while not self.bell.empty():
-                self.bell.get()
             if (job := self._due_job()) is not None:
                 if pool.new_jobs and pool.idle:  # this thread may have been woken for those
                     pool.wake_a_thread()
@@ -173,8 +171,7 @@ class _Thread:
                     pool.threads -= 1
                     return None
                 pool.idle.add(self)
-            with contextlib.suppress(Empty):
-                self.bell.get(timeout=max(0, until - time.monotonic()))
+            self.wakeup.sleep(until - time.monotonic())
             with pool.lock:
                 pool.idle.discard(self)
 

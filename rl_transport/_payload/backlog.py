@@ -1,15 +1,13 @@
 """Writes with confirm=False: a bounded local backlog, and a thread that sends it in batches."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
 from rl_transport import _operations
 from rl_transport._errors import Closed, Timeout
-from rl_transport._interrupts import start_thread
+from rl_transport._interrupts import Wakeup, start_thread
 from rl_transport._payload.entry import Entry, front
 from rl_transport._payload.losses import Losses
 from rl_transport._run.waiting import Cancellation, Cancelled, Signal, Wait, caller, cancellation
@@ -28,7 +26,7 @@ class Backlog:
         self._noun = noun
         self.losses = losses
         self._lock = threading.Lock()
-        self._work: SimpleQueue[None] = SimpleQueue()
+        self._work = Wakeup()
         self._progress = Signal()
         self._stop = Cancellation()
         self._waiting: list[Entry] = []
@@ -61,7 +59,7 @@ class Backlog:
                 start_thread("sender", lambda: self._run(sender, send))
                 self._sender = sender
             elif not count:
-                self._work.put(None)
+                self._work.wake()
             self._added += 1
             self._bytes += entry.frame.size
             self._waiting.append(entry)
@@ -111,7 +109,7 @@ class Backlog:
         with self._lock:
             was_running = not self._stop.requested
             self._stop.request()
-            self._work.put(None)
+            self._work.wake()
             self._give_up(cause or Closed("the handle was closed"))
         self._progress.ring()
         # A write that is under way is given a moment to clean up after itself.
@@ -168,12 +166,9 @@ class Backlog:
             with self._lock:
                 self._sending = self._waiting[:count]
                 del self._waiting[:count]
-                while not self._work.empty():
-                    self._work.get()
                 if self._sending:
                     return self._sending
                 if self._stop.requested or (left := limit - time.monotonic()) <= 0:
                     self._sender = None
                     return []
-            with contextlib.suppress(Empty):
-                self._work.get(timeout=left)
+            self._work.sleep(left)

@@ -18,7 +18,6 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from rl_transport import _fork, _operations
@@ -30,7 +29,7 @@ from rl_transport._errors import (
     Unavailable,
 )
 from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import start_thread, when_collected
+from rl_transport._interrupts import Wakeup, start_thread, when_collected
 from rl_transport._operations import operation
 from rl_transport._run import scripts
 from rl_transport._run.cleanup import Cleanup
@@ -129,8 +128,8 @@ class Link:
         self._stopped = Signal()
         self._heard = Signal()
         self._presence: Presence | None = None
-        self._upkeep_wakeups: SimpleQueue[None] = SimpleQueue()
-        self._wake_upkeep = functools.partial(self._upkeep_wakeups.put, None)
+        self._upkeep_wakeup = Wakeup()
+        self._wake_upkeep = self._upkeep_wakeup.wake
         self.cleanup = Cleanup(self._wake_upkeep, lambda: self.lost)
         self._news = False
         self._finalizer: multiprocessing.util.Finalize | None = None
@@ -318,10 +317,7 @@ class Link:
 
     def _run_upkeep(self) -> None:
         while not self.closed:
-            with contextlib.suppress(Empty):
-                self._upkeep_wakeups.get(timeout=max(_UPKEEP_SECONDS, self.server.crowd_factor))
-                while True:
-                    self._upkeep_wakeups.get_nowait()
+            self._upkeep_wakeup.sleep(max(_UPKEEP_SECONDS, self.server.crowd_factor))
             self._do_tasks()
             self.server.close_spare_wires()
             member = self.current

@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from rl_transport import _operations
 from rl_transport._arguments import seconds
 from rl_transport._errors import Overdue, Timeout
+from rl_transport._interrupts import Wakeup
 from rl_transport._operations import on_interrupt
 from rl_transport._server.listener import Listener
 from rl_transport._text import duration, log
@@ -31,10 +31,10 @@ def crowd_factor(members: int) -> float:
 
 
 class Waiter(Protocol):
-    """What a wait sleeps on. A `SimpleQueue` is one."""
+    """What a wait sleeps on. A `Wakeup` is one."""
 
-    def put(self, item: None, /) -> None: ...
-    def get(self, *, timeout: float) -> None: ...
+    def wake(self) -> object: ...
+    def sleep(self, timeout: float) -> object: ...
 
 
 class Signal:
@@ -56,7 +56,7 @@ class Signal:
     def ring(self) -> None:
         self.rings = next(self._counter)
         for waiter in list(self._waiters) if self._waiters else ():
-            waiter.put(None)
+            waiter.wake()
 
     def subscribe(self) -> None:
         if not self._subscribed and self._listener is not None:
@@ -67,13 +67,11 @@ class Signal:
         """Return as soon as it has rung since `rings` was `seen`."""
         self.subscribe()
         started = time.monotonic()
-        waiter = waiter or SimpleQueue()
+        waiter = waiter or Wakeup()
         try:
             self._waiters.add(waiter)
             if self.rings == seen:
-                waiter.get(timeout=timeout)
-        except Empty:
-            pass
+                waiter.sleep(timeout)
         finally:
             self._waiters.discard(waiter)
         self.waited += time.monotonic() - started

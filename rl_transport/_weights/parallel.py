@@ -5,11 +5,11 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from rl_transport._codec import gpu
-from rl_transport._interrupts import ignoring, is_interrupt, start_thread, when_collected
+from rl_transport._interrupts import Wakeup, is_interrupt, start_thread, when_collected
 
 T = TypeVar("T")
 
@@ -53,7 +53,8 @@ class _Crew:
     def __init__(self, work: Callable[[Any], object]) -> None:
         self._tasks: SimpleQueue[Any] = SimpleQueue()
         self._ended: SimpleQueue[BaseException | None] = SimpleQueue()
-        self._serve = functools.partial(_serve, work, self._tasks, self._ended)
+        self._wakeup = Wakeup()
+        self._serve = functools.partial(_serve, work, self._tasks, self._ended, self._wakeup)
         self._threads = self._unfinished = 0
         # An interrupt may come just before `dismiss`.
         when_collected(self, functools.partial(self._tasks.put, _STOP))
@@ -73,8 +74,10 @@ class _Crew:
         errors = []
         while self._unfinished > most:
             meanwhile()
-            with ignoring(Empty):
-                error = self._ended.get(timeout=_IDLE_SECONDS)
+            if self._ended.empty():
+                self._wakeup.sleep(_IDLE_SECONDS)
+            else:
+                error = self._ended.get()
                 self._unfinished -= 1
                 errors += [error] if error else []
         return errors
@@ -87,6 +90,7 @@ def _serve(
     work: Callable[[Any], object],
     tasks: SimpleQueue[Any],
     ended: SimpleQueue[BaseException | None],
+    caller: Wakeup,
     like_the_caller: AbstractContextManager[None],
 ) -> None:
     with like_the_caller:
@@ -98,4 +102,5 @@ def _serve(
             else:
                 ended.put(None)
             del task
+            caller.wake()
     tasks.put(_STOP)  # for the next thread

@@ -3,13 +3,16 @@
 import abc
 import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, cast
 
+from rl_transport._run.waiting import Signal
 from rl_transport.compat.ml_starter._workers import (
     Action,
     BaseEnvironmentWorker,
@@ -86,11 +89,12 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
     def __init__(self, workers: _Workers[State, Action], daemon: bool = True) -> None:
         super().__init__(workers)
         # Each reset brings a new queue, so replies to earlier actions go where nobody looks.
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies: deque[Any] = deque()
+        self._news = Signal()
         self._orders: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in workers]
         self._relays = [
-            threading.Thread(target=_relay, args=(worker, place, self._orders[place]), daemon=True)
-            for place, worker in enumerate(workers)
+            threading.Thread(target=_relay, args=(worker, place, orders, self._news), daemon=True)
+            for place, (worker, orders) in enumerate(zip(workers, self._orders, strict=True))
         ]
         for relay in self._relays:
             relay.start()
@@ -107,15 +111,16 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
         self._orders[worker_id].put((action, self._replies))
 
     def get_state(self, timeout: float | None = None) -> tuple[State | Terminated, int] | None:
-        self._require_open()
-        replies = self._replies
-        try:
-            reply = replies.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if replies is not self._replies:  # another thread has reset the pool, or cleaned it up
-            replies.put(None)
-            return self.get_state(timeout)
+        limit = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            seen = self._news.rings
+            self._require_open()  # another thread may clean the pool up meanwhile
+            with contextlib.suppress(IndexError):
+                reply = self._replies.popleft()
+                break
+            if (left := limit - time.monotonic()) <= 0:
+                return None
+            self._news.wait(seen, min(left, self._news.poll_seconds))
         if isinstance(reply, BaseException):
             raise reply
         return cast(tuple[State, int], reply)
@@ -129,24 +134,25 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
             relay.join(max(0.0, limit - time.monotonic()))
 
     def _discard_replies(self) -> None:
-        old, self._replies = self._replies, queue.SimpleQueue()
-        old.put(None)  # wakes whoever waits there
+        self._replies = deque()
+        self._news.ring()
 
     def _require_open(self) -> None:
         if not self._dismiss.alive:
             raise ValueError("this pool has been cleaned up")
 
 
-def _relay(worker: Any, place: int, orders: "queue.SimpleQueue[Any]") -> None:
+def _relay(worker: Any, place: int, orders: "queue.SimpleQueue[Any]", news: Signal) -> None:
     for action, replies in iter(orders.get, None):
         try:
             if says(action, "close"):
                 worker.cleanup()
             else:
                 worker.send_action(action)
-                replies.put((worker.get_state(), place))
+                replies.append((worker.get_state(), place))
         except BaseException as error:  # get_state raises it
-            replies.put(error)
+            replies.append(error)
+        news.ring()
 
 
 def _dismiss(queues: "list[queue.SimpleQueue[Any]]") -> None:
