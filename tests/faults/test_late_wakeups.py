@@ -70,6 +70,8 @@ def test_a_pool_of_workers_times_out_after_a_slow_signal_handler(rescue):
     pool = AsyncWorkerPool([SyncEnvironmentWorker(StandInEnvironment())])
     rescue(pool.cleanup)
     assert pool.get_state(timeout=TIMEOUT) is None
+    with pytest.raises(ValueError, match="timeout"):
+        pool.get_state(timeout=-1)
     pool.cleanup()
 
 

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import itertools
-import math
 import queue
 import threading
 import time
@@ -12,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, cast
 
-from rl_transport._run.waiting import Signal
+from rl_transport._run.waiting import Signal, Wait, sleep_on
 from rl_transport.compat.ml_starter._workers import (
     Action,
     BaseEnvironmentWorker,
@@ -111,16 +110,16 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
         self._orders[worker_id].put((action, self._replies))
 
     def get_state(self, timeout: float | None = None) -> tuple[State | Terminated, int] | None:
-        limit = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = Wait(timeout).deadline
         while True:
             seen = self._news.rings
             self._require_open()  # another thread may clean the pool up meanwhile
             with contextlib.suppress(IndexError):
                 reply = self._replies.popleft()
                 break
-            if (left := limit - time.monotonic()) <= 0:
+            if time.monotonic() >= deadline:
                 return None
-            self._news.wait(seen, min(left, self._news.poll_seconds))
+            sleep_on(self._news, seen, deadline)
         if isinstance(reply, BaseException):
             raise reply
         return cast(tuple[State, int], reply)
