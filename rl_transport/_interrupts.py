@@ -6,7 +6,7 @@ starts, when a call returns, and when a loop goes round. Code written in C is ne
 `Thread.start` and `weakref.finalize` are not, because they are written in Python.
 
 Never give `SimpleQueue.get` a timeout. Before Python 3.13 it waits for ever if that time runs out
-while a signal handler runs, or while the thread is off its core. Sleep on a `Wakeup` instead.
+while a signal handler runs, or while the thread is suspended. Sleep on a `Wakeup` instead.
 """
 
 import _thread
@@ -59,14 +59,18 @@ def start_thread(job: str, target: Callable[[], object]) -> threading.Thread:
 
 
 class Wakeup:
-    """One thread sleeps on it, and any other wakes that. A wake is kept for the next sleep."""
+    """One thread calls `sleep`, and any other may call `wake` to end that sleep early.
+
+    If nobody is asleep, `wake` makes the next sleep return at once.
+    """
 
     def __init__(self) -> None:
         self._lock = lock = threading.Lock()
         lock.acquire()
-        # This is "release the lock if it is locked", made of built-in functions alone. So it cannot
-        # be interrupted, and `when_collected` can call it. It allocates nothing, so no collection
-        # can let another thread release the lock between the test and the release.
+        # `wake` does `if lock.locked(): lock.release()`. It is built from iterators so that it runs
+        # wholly in C, where no signal handler can interrupt it and `when_collected` can call it.
+        # It creates no object, because that could start the garbage collector and let another
+        # thread release the lock between the test and the release.
         steps = {True: iter(lock.release, True), False: itertools.repeat(None)}
         chosen = map(steps.__getitem__, iter(lock.locked, None))
         self.wake: Callable[[], object] = map(next, chosen).__next__
