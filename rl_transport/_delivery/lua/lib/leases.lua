@@ -127,6 +127,18 @@ function M.next_pages(job)
   return pages, is_last
 end
 
+-- Searches a few pages. Returns the names of all pages of each lease that has a wanted one, and whether the search has
+-- ended.
+function M.next_wanted_leases(job, is_wanted)
+  local names, pages, is_last = {}, M.next_pages(job)
+  for _, page in ipairs(pages) do
+    if is_wanted(page) then
+      for _, name in ipairs(M.page_names(M.number_of(page.name))) do names[#names + 1] = name end
+    end
+  end
+  return names, is_last
+end
+
 function M.delete_page(page)
   call('HDEL', M.LEASES, page.name)
   local number, index = string.match(page.name, '^(%d+)%.(%d+)$')

@@ -79,17 +79,14 @@ function M.reissue_step(job)
     end
     return
   end
-  local pages
-  pages, job.is_searched = Leases.next_pages(job)
-  for _, page in ipairs(pages) do
-    local is_wanted = job.stage == '' or page.group == job.stage
-    for _, is_named_row in ipairs(is_wanted and in_pieces('SMISMEMBER', named, page.ids) or {}) do
-      if is_named_row == 1 then
-        in_pieces('SADD', Jobs.scratch(job, 'found'), Leases.page_names(Leases.number_of(page.name)))
-        break
-      end
+  local found
+  found, job.is_searched = Leases.next_wanted_leases(job, function(page)
+    if job.stage ~= '' and page.group ~= job.stage then return false end
+    for _, is_named_row in ipairs(in_pieces('SMISMEMBER', named, page.ids)) do
+      if is_named_row == 1 then return true end
     end
-  end
+  end)
+  if #found > 0 then in_pieces('SADD', Jobs.scratch(job, 'found'), found) end
 end
 
 local function take_out_of_page(page, named)

@@ -130,16 +130,12 @@ local function end_other_leases(job)
     for name in pairs(job.leased) do job.stale[#job.stale + 1] = name end
     job.leased = {}
   else
-    local names, pages, is_last = {}, Leases.next_pages(job)
-    job.is_searched = is_last
-    for _, page in ipairs(pages) do
+    local names
+    names, job.is_searched = Leases.next_wanted_leases(job, function(page)
       for _, id in ipairs(page.group ~= job.group and page.ids or {}) do
-        if job.leased[Rows.group_of(id)] then
-          for _, name in ipairs(Leases.page_names(Leases.number_of(page.name))) do names[#names + 1] = name end
-          break
-        end
+        if job.leased[Rows.group_of(id)] then return true end
       end
-    end
+    end)
     job.ending = #names > 0 and {pages = names, action = 'undo'} or nil
   end
 end
