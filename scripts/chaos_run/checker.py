@@ -6,7 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from scripts.chaos_run.history import INTERRUPTED, OK, REFUSED, UNKNOWN, Call, History
+from scripts.chaos_run.history import (
+    DAMAGE,
+    DAMAGED,
+    INTERRUPTED,
+    OK,
+    REFUSED,
+    UNKNOWN,
+    Call,
+    History,
+)
 
 REJOINED = "rejoined as a new member"
 WEIGHTS = ("weights", "deltas")
@@ -55,20 +64,25 @@ def check(history: History) -> list[Finding]:
     for stream in streams_of(history):
         findings += _integrity(stream)
         unseen = 0
+        damaged = set(_damaged_labels(history) if stream.name == "deltas" else ())
         if stream.name in WEIGHTS:
-            findings += _weights(stream)
+            findings += _weights(stream, damaged)
         elif stream.name == "replay":
             unseen = _most_drawn_unseen(stream, history)
             findings += _samples(stream, unseen)
         elif stream.name != "trajectories":  # which are sampled at random, and evicted
             findings += _deliveries(stream)
-        findings += _counters(stream, history.stats.get(stream.name), unseen)
+        findings += _counters(stream, history.stats.get(stream.name), unseen, len(damaged))
     return findings
 
 
 def streams_of(history: History) -> Iterator[Stream]:
     for name in sorted({call.stream for call in history.calls} | history.stats.keys()):
         yield Stream(name, (call for call in history.calls if call.stream == name))
+
+
+def _damaged_labels(history: History) -> list[int]:
+    return [int(note.text) for note in history.notes if note.level == DAMAGED]
 
 
 def _whole_run(history: History) -> Iterator[Finding]:
@@ -79,8 +93,10 @@ def _whole_run(history: History) -> Iterator[Finding]:
     if history.leftovers:
         shown = f"{len(history.leftovers)}, such as {history.leftovers[:5]}"
         yield Finding("left over", "run", shown)
+    if (found := len(_damaged_labels(history))) > (done := history.faults.get(DAMAGE, 0)):
+        yield Finding("corrupt", "deltas", f"{found} reads met damage, where faults explain {done}")
     for note in history.notes:
-        if note.level != "WARNING" or ROLLED_BACK in note.text:
+        if note.level not in ("WARNING", DAMAGED) or ROLLED_BACK in note.text:
             yield Finding("error", note.client, note.text)
 
 
@@ -156,12 +172,14 @@ def _samples(stream: Stream, most_unseen: int) -> Iterator[Finding]:
         yield from stream.found("lost", unseen, what)
 
 
-def _weights(stream: Stream) -> Iterator[Finding]:
+def _weights(stream: Stream, damaged: set[int]) -> Iterator[Finding]:
+    """A damaged version is dropped, so an older one may be read after it."""
     mixed = {read.ids[0] for read in stream.reads if set(read.parts) != set(read.ids)}
     yield from stream.found("mixed weights", mixed, "reads with layers of several versions")
     published = sorted((w.ended, w.keys[0]) for w in stream.calls["write"] if w.outcome == OK)
     times = [ended for ended, _ in published]
-    newest = [0, *itertools.accumulate((label for _, label in published), max)]
+    intact = (0 if label in damaged else label for _, label in published)
+    newest = [0, *itertools.accumulate(intact, max)]
     behind = {
         read.keys[0]
         for read in stream.reads
@@ -173,7 +191,9 @@ def _weights(stream: Stream) -> Iterator[Finding]:
     yield from stream.found("lost", reused, "labels given to more than one version")
 
 
-def _counters(stream: Stream, stats: dict[str, Any] | None, unseen: int) -> Iterator[Finding]:
+def _counters(
+    stream: Stream, stats: dict[str, Any] | None, unseen: int, damaged: int
+) -> Iterator[Finding]:
     if stats is None:
         yield Finding("counters", stream.name, "there are none")
         return
@@ -183,6 +203,8 @@ def _counters(stream: Stream, stats: dict[str, Any] | None, unseen: int) -> Iter
     expected = stats[reason] if reason else 0
     if stream.name == "trajectories":
         expected += stats["dropped_discarded"]  # by the audit
+    if damaged:
+        expected += min(stats["dropped_corrupt"], damaged)
     rules = {
         f"produced is between {least} and {most}": least <= stats["produced"] <= most,
         "produced is consumed + dropped + items": stats["produced"]

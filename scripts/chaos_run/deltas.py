@@ -6,6 +6,7 @@ often with one rank's share sent. Its successor then publishes with the same cou
 
 import contextlib
 import pickle
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 
 import rl_transport as rt
+from rl_transport._errors import Damaged
+from rl_transport._weights.reading import Read
 from scripts.chaos_run.client import (
     EXPECTED,
     TRAFFIC,
@@ -23,11 +26,13 @@ from scripts.chaos_run.client import (
     patiently,
     verdict,
 )
-from scripts.chaos_run.history import OK, UNKNOWN
+from scripts.chaos_run.history import DAMAGED, OK, REFUSED, UNKNOWN
 
 NAME = "deltas"
 LAYERS = ("a", "b", "c", "d")
 WIDTH = 25_000
+MARK = b"in-layer"
+"""Every layer holds it, so that a proxy can recognise a piece that is sent whole."""
 
 
 def trainer(client: Client, run: rt.Run, index: int) -> None:
@@ -45,7 +50,7 @@ def trainer(client: Client, run: rt.Run, index: int) -> None:
                 identity = client.new_id()
                 for layer in model.values():  # each starts with the identity of the whole
                     layer[random.integers(WIDTH, size=WIDTH // 50)] += 1
-                    layer[0] = identity
+                    layer[:2] = identity, int.from_bytes(MARK, sys.byteorder)
                 client.offer(NAME, [Piece(identity, checksum(*model.items()), model)])
                 own, others = ({n: model[n].copy() for n in names} for names in ("abc", "cd"))
                 pending = second_rank.submit(second.publish, others, timeout=4)
@@ -75,6 +80,7 @@ def _streamed(weights: rt.Weights) -> tuple[int, dict[str, Any]]:
 
 def read(client: Client, weights: rt.Weights, model: dict[str, Any]) -> None:
     client.journal.attempt("read", NAME)
+    before = checksum(*model.items())
     try:
         if client.random.random() < 0.2:
             client.call(weights.prefetch, timeout=2)
@@ -83,6 +89,11 @@ def read(client: Client, weights: rt.Weights, model: dict[str, Any]) -> None:
         else:
             item = client.call(weights.latest, into=model if luck < 0.8 else None, **client.how())
             label, value = item.version, item.value
+    except rt.CodecError as error:
+        if checksum(*model.items()) != before:
+            raise AssertionError("a damaged version has changed the target") from error
+        client.journal.outcome(REFUSED, error=type(error).__name__)
+        return
     except (*EXPECTED, rt.Gone) as error:  # a silent reader's open version may be freed
         client.journal.outcome(UNKNOWN, error=type(error).__name__)
         time.sleep(0.05)
@@ -99,7 +110,20 @@ def new_model() -> dict[str, Any]:
     return {name: np.zeros(WIDTH, np.int64) for name in LAYERS}
 
 
+def _journal_damage(client: Client) -> None:
+    """Notes a damaged version before the library drops it. The reader may be killed right after."""
+    note_failure = Read.note_failure
+
+    def noted(read: Read, error: rt.TransportError) -> None:
+        if isinstance(error, Damaged):
+            client.journal.note(DAMAGED, str(read.label))
+        note_failure(read, error)
+
+    Read.note_failure = noted  # type: ignore[assignment, method-assign]
+
+
 def reader(client: Client, run: rt.Run, index: int) -> None:
+    _journal_damage(client)
     weights, model = patiently(partial(rt.Weights, run, NAME)), new_model()
     while client.phase == TRAFFIC:
         read(client, weights, model)

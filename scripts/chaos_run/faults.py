@@ -13,6 +13,8 @@ from typing import Any
 import redis
 
 from scripts.chaos_run.crew import HEARTBEAT_SECONDS, Clock, Crew, Post
+from scripts.chaos_run.deltas import MARK
+from scripts.chaos_run.history import DAMAGE
 from scripts.chaos_run.server import MAXMEMORY, Node, Server
 from tests.proxy import AFTER, BEFORE, LATE
 from tests.support import cut_off
@@ -56,16 +58,19 @@ class Faults:
             "scripts flushed": (self._flush_scripts, 2),
             "Redis filled": (self._fill_redis, 1),
             "shared memory filled": (self._fill_shm, 2 if tmpfs else 0),
+            DAMAGE: (self._damage, 1),
         }
         self.landed = Counter({kind: 0 for kind, (_, share) in self._kinds.items() if share})
         self.pauses: list[str] = []
         self._deck: list[str] = []
         self._lasting: list[tuple[float, str, Fault]] = []
         self._cuts: list[tuple[str, Callable[[list[bytes]], bool]]] = []
+        self._damaged_marks: list[bytes] = []
         self._next_at = 0.0
         self._whole_since = 0.0
         for proxy in server.proxies:
             proxy.rule = self._rule
+            proxy.rewrite = partial(self._rewrite, proxy.rewrite)
 
     @property
     def healed(self) -> bool:
@@ -166,6 +171,22 @@ class Faults:
             with contextlib.suppress(OSError):  # its node has just been killed
                 proxy.deliver_late()
         return landed
+
+    def _rewrite(self, rewrite: Callable[[bytes], bytes], reply: bytes) -> bytes:
+        if self._damaged_marks and MARK in reply:
+            with contextlib.suppress(IndexError):  # another reply has just been damaged
+                reply = reply.replace(MARK, self._damaged_marks.pop(), 1)
+        return rewrite(reply)
+
+    def _damage(self) -> Fault:
+        """Flips one bit of the next whole piece that a reader downloads."""
+        self._damaged_marks.append(MARK.capitalize())
+        yield 3.0
+        try:
+            self._damaged_marks.pop()
+        except IndexError:
+            return True
+        return False
 
     def _restart(self) -> Fault:
         node = self._server.master(self._server.some_shard(self._random))

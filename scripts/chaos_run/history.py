@@ -11,6 +11,10 @@ from typing import Any
 OK, REFUSED, UNKNOWN = "ok", "refused", "unknown"
 INTERRUPTED = "Interrupted"
 """The `error` of a call that ended with the KeyboardInterrupt of a SIGINT."""
+DAMAGED = "DAMAGED"
+"""The `level` of a note whose text is the label of a version that a reader has found damaged."""
+DAMAGE = "piece of weights damaged"
+"""The fault that explains one such note."""
 
 
 @dataclass

@@ -7,6 +7,8 @@ import pytest
 from scripts.chaos_run.checker import REJOINED, ROLLED_BACK, check
 from scripts.chaos_run.client import verdict
 from scripts.chaos_run.history import (
+    DAMAGE,
+    DAMAGED,
     OK,
     REFUSED,
     UNKNOWN,
@@ -173,6 +175,26 @@ def test_a_sample_past_max_uses_is_found():
 def test_weights_are_whole_and_the_newest(last, expected):
     published = (call("write", [1]), call("write", [2], at=2))
     assert kinds(history(*published, last, stream="weights")) == expected
+
+
+@pytest.mark.parametrize(
+    ("faults", "damaged", "dropped", "expected"),
+    [
+        (1, [200], 1, set()),
+        (0, [200], 1, {"corrupt"}),
+        (1, [200, 200], 1, {"corrupt"}),
+        (1, [100], 1, {"lost"}),
+        (1, [], 1, {"lost", "counters"}),
+        (1, [200], 2, {"counters"}),
+    ],
+)
+def test_a_damaged_piece_explains_only_the_loss_of_its_version(faults, damaged, dropped, expected):
+    calls = (call("write", [1]), call("write", [2], at=2), call("read", [1], parts=[1], at=5))
+    counters = {"consumed": 2 - dropped, "dropped": dropped, "dropped_corrupt": dropped}
+    struck = history(*calls, stream="deltas", **counters)
+    struck.faults[DAMAGE] = faults
+    struck.notes = [Note("client", DAMAGED, str(label)) for label in damaged]
+    assert kinds(struck) == expected
 
 
 def test_a_journal_that_was_cut_short_leaves_its_last_call_in_doubt(tmp_path):
