@@ -238,15 +238,17 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
     start = write if joins else read if name in _GATED else call
 
     def iterate(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Iteration:
-        kind = _ResumedIteration if name in ("scan", "tensors") else _Iteration
-        return kind(self, bound(self, arguments, keywords), keywords.get("timeout"))
+        iteration = _ResumedIteration if name in ("scan", "tensors") else _Iteration
+        return iteration(self, bound(self, arguments, keywords), keywords.get("timeout"))
 
     def enter(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> _Entering:
         return _Entering(start(self, *arguments, **keywords))
 
-    if typing.get_origin(returns) is Iterator:
+    # Python 3.10 calls list[int] a type, and yet issubclass refuses it.
+    kind = typing.get_origin(returns) or returns
+    if kind is Iterator:
         return functools.wraps(method)(iterate)
-    is_block = isinstance(returns, type) and issubclass(returns, Block | TrajectoryWriter)
+    is_block = isinstance(kind, type) and issubclass(kind, Block | TrajectoryWriter)
     return functools.wraps(method)(enter if is_block else start)
 
 
