@@ -1,5 +1,6 @@
 """A real FSDP2 trainer of two ranks."""
 
+import pytest
 import torch
 
 import rl_transport as rt
@@ -55,6 +56,7 @@ def sharded_rank(pipe, url, name, rank, store):
         pipe.send(errors)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from PyTorch 2.6")
 def test_fsdp2_publishes_its_state_dict_as_it_is(server, run_name, spawn, worker, tmp_path):
     arguments, policy = (server.url, run_name), network()
     ranks = [
