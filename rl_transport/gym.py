@@ -157,7 +157,9 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         return self._pool.stats()
 
     def close_extras(self, timeout: float | None = None, **ignored: Any) -> None:
-        self._pool.close(timeout)
+        # Some versions of Gymnasium close a collected environment, even if its __init__ raised.
+        if hasattr(self, "_pool"):
+            self._pool.close(timeout)
 
     def __enter__(self) -> "RemoteVectorEnv":
         return self
