@@ -133,8 +133,12 @@ class Producer:
         self._connection.as_writer()
         token = object()
         self._leave_on_failure(token, CUT_SHORT)
-        self._counts.here.producers.add(token)
-        if self._count_producers(None) == b"finished":
+        # The server is told only totals. If another thread left between these two steps, the total
+        # would not change, and the server would never count that departure.
+        with self._counts.here.producing.take():
+            self._counts.here.producers.add(token)
+            status = self._count_producers(None)
+        if status == b"finished":
             raise Finished(f"{self._title} has finished; clear() opens it again")
         return Block(functools.partial(self._stop_producing, token), self._connection.link.cleanup)
 

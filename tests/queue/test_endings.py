@@ -86,6 +86,19 @@ def test_the_queue_waits_for_every_expected_producer(open_queue):
         queue.get(timeout=PATIENCE)
 
 
+def test_a_producer_that_enters_as_another_leaves_does_not_hide_it(open_queue, background):
+    queue = open_queue(producers=8 * 50)
+
+    def come_and_go():
+        for _ in range(50):
+            queue.producer().close()
+
+    for thread in [background(come_and_go) for _ in range(8)]:
+        thread.result()
+    with pytest.raises(rt.Finished):
+        queue.get(timeout=0)
+
+
 @pytest.mark.core
 def test_a_failure_is_reported_after_draining_when_no_producer_is_left(open_queue):
     reader = open_queue()
