@@ -27,7 +27,7 @@ _ASKING_WHO, _GIVING_UP = -1, -2
 
 
 class Again(TransportError):
-    """A rank that does not belong with this one has left the meeting, which now begins anew."""
+    """The meeting begins anew: a rank that did not belong has left, or the server lost steps."""
 
 
 class Published(NamedTuple):
@@ -113,7 +113,7 @@ class Meeting:
         posts: list[bytes] = []
         self._await(stage, message, lambda reply: reply.posted == size)
         while len(posts) < size:
-            named: dict[str, Any] = {"ticket": self.ticket, "first": len(posts)}
+            named: dict[str, Any] = {"ticket": self.ticket, "stage": stage, "first": len(posts)}
             if not (page := self._connection.call(scripts.POSTS, deadline=deadline, **named).posts):
                 self._await(stage, message, lambda reply: reply.posted == size)
             posts += page

@@ -16,7 +16,7 @@ MEET = KIND.repeatable(
     "#rank #world_size token #has_met #attempt #call #stage message",
     "at: #stage #posted has_posted verdict | over: outcome | missing: ranks",
 )
-POSTS = KIND.repeatable("posts", "ticket #first", "ok: posts")
+POSTS = KIND.repeatable("posts", "ticket #stage #first", "ok: posts")
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 
 PIN = KIND.repeatable(

@@ -92,6 +92,33 @@ def test_a_timeout_names_the_missing_ranks_and_may_be_repeated(launch, together,
     assert [together(ranks, values) for _ in range(2)] == [[1] * 3, [2] * 3]
 
 
+@pytest.mark.parametrize("lost", ["verdict", "proposals", "arrivals"])
+def test_ranks_meet_again_if_a_failover_undoes_their_last_steps(
+    server, run_name, launch, together, worker, monkeypatch, lost
+):
+    """The meeting's keys are set back to what a replica that was behind would have."""
+    rule, prefix = meeting.Meeting.rule, f"rlt:{{{run_name}}}:weights:policy:"
+    ranks, shared = launch(via="redis"), np.arange(PIECE)
+    assert together(ranks, [{"step": 0}] * 2) == [1, 1]
+    before = {name: server.client.hgetall(prefix + name) for name in ("ranks", "outcomes")}
+
+    def lose_verdict(self, verdict):
+        monkeypatch.setattr(meeting.Meeting, "rule", rule)
+        with server.client.pipeline() as step:
+            if lost != "verdict":
+                step.delete(prefix + "posts")
+            if lost == "arrivals":
+                step.delete(prefix + "meeting").hset(prefix + "state", "stage", meeting.ARRIVING)
+                for name, fields in before.items():
+                    step.hset(prefix + name, mapping=fields)
+            step.execute()
+
+    monkeypatch.setattr(meeting.Meeting, "rule", lose_verdict)
+    values = [{"shared": shared, rank: np.full(PIECE, rank)} for rank in range(2)]
+    assert together(ranks, values) == [2, 2]
+    np.testing.assert_equal(worker.poll().value, values[0] | values[1])
+
+
 def test_a_late_call_is_not_joined_with_the_next_of_another_rank(launch, background, worker):
     first, second = launch()
     with pytest.raises(rt.Timeout):

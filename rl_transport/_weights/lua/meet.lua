@@ -42,6 +42,10 @@ if args.stage == -2 and call('HEXISTS', Ranks.INSIDE, rank) == 1 then
   end
   Ranks.end_meeting(function(_, number) return number <= args.call and args.message or 'again 0' end)
 end
+-- A rank can only be ahead of the meeting if a failover or a restart has undone some of its steps.
+if args.stage > recall('stage') and call('HEXISTS', Ranks.INSIDE, rank) == 1 then
+  Ranks.end_meeting(function() return 'again 0' end)
+end
 local outcome = call('HGET', Ranks.OUTCOMES, rank)
 if outcome then return {'over', outcome} end
 

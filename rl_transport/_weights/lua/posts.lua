@@ -1,9 +1,10 @@
--- For the first rank: the next few messages of this stage, from rank `first` on. None if the meeting is over.
+-- For the first rank: the next few messages, from rank `first` on. None unless its meeting is at `stage`.
 
 local Ranks = require('weights.ranks')
 
 local posts = {}
-for rank = args.first, Ranks.is_leading(args.ticket) and args.first + 15 or -1 do
+if not Ranks.is_leading(args.ticket) or recall('stage') ~= args.stage then return {'ok', posts} end
+for rank = args.first, args.first + 15 do
   local post = call('HGET', Ranks.POSTS, rank)
   if not post then break end
   posts[#posts + 1] = post
