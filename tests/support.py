@@ -1,11 +1,14 @@
 """Real servers, real processes, and waiting for conditions."""
 
+import gc
 import multiprocessing
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
 
 import redis
@@ -13,6 +16,7 @@ import redis
 # A fork server starts children quickly, and without the test process's threads.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["rl_transport", "pytest"])
+_LOOKING_AT_FRAMES = threading.Lock()
 
 
 def eventually(condition, timeout=20.0):
@@ -22,6 +26,17 @@ def eventually(condition, timeout=20.0):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
         time.sleep(0.01)
     return result
+
+
+def frame_of(thread_id):
+    """Where a thread is now, or None if it has ended."""
+    # Before Python 3.12, a garbage collection inside _current_frames can deadlock the process.
+    with _LOOKING_AT_FRAMES:
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread_id)
+        finally:
+            gc.enable()
 
 
 def cut_off(url, pid):

@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from rl_transport._run.scripts import RESOLVE
 from tests.payload.tools import states
 from tests.proxy import LATE, Proxy, calls
 from tests.queue.support import PATIENCE, drain, take
-from tests.support import eventually
+from tests.support import eventually, frame_of
 
 
 def finished_queue(run):
@@ -155,7 +154,7 @@ def interrupt_the_wait_for_the_sender():
     main = threading.main_thread().ident
 
     def is_waiting():
-        stack = traceback.walk_stack(sys._current_frames()[main])
+        stack = traceback.walk_stack(frame_of(main))
         return any(frame.f_code is Backlog.await_sender.__code__ for frame, _ in stack)
 
     eventually(is_waiting)

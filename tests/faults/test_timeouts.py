@@ -5,7 +5,6 @@ import faulthandler
 import logging
 import os
 import resource
-import sys
 import threading
 import time
 import traceback
@@ -28,7 +27,7 @@ from tests.faults.timed_calls import (
     Objects,
 )
 from tests.proxy import SILENCE, Proxy
-from tests.support import eventually
+from tests.support import eventually, frame_of
 
 TIMEOUT = 1.0
 GRACE = 7.0  # A dataset makes two tries of 2 s. A call that ignored its timeout would wait for 10.
@@ -51,7 +50,7 @@ def leave_stuck(call):
             call()
 
     def place():
-        frame = sys._current_frames().get(thread.ident)
+        frame = frame_of(thread.ident)
         return frame and (frame.f_code, frame.f_lasti)
 
     def stands_still():
