@@ -107,9 +107,12 @@ class Uplink:
         """Whether some readers get versions through this host's memory, and whether all do."""
         if self.via not in ("auto", "cuda"):
             return self.via == "shm", self.via == "shm"
-        member = self.connection.seat(wait.deadline).member
-        _, readers = Payloads.of(member).readers(self.connection.scope, wait.deadline)
-        are_here = [finds_token(member, each) for each in readers]
+
+        def look(seat: Seat) -> list[bool]:
+            _, readers = Payloads.of(seat.member).readers(self.connection.scope, wait.deadline)
+            return [finds_token(seat.member, each) for each in readers]
+
+        are_here = self.connection.with_seat(look, wait.deadline)
         return any(are_here), any(are_here) and all(are_here)
 
 
@@ -129,13 +132,14 @@ class Draft:
         if state.losses != uplink.losses or not self.has_deltas:
             uplink.bases, uplink.losses = {}, state.losses
 
-        member = connection.seat(wait.deadline).member
-        payloads = Payloads.of(member)
-        if payloads.holds_slots:
-            payloads.reclaim(wait.deadline)
+        def reclaim_slots(seat: Seat) -> None:
+            if (payloads := Payloads.of(seat.member)).holds_slots:
+                payloads.reclaim(wait.deadline)
+
+        connection.with_seat(reclaim_slots, wait.deadline)
         some_are_here, self._stays_here = uplink.find_readers(wait)
         self._leaves_copies = some_are_here and not self._stays_here
-        self._host = HostStore(member, connection.scope)
+        self._host = HostStore(connection.seat(wait.deadline).member, connection.scope)
         self._marker = self._host.draft_marker(state.newest)
         if self._leaves_copies:
             self._marker.open()

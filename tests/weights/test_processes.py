@@ -1,11 +1,14 @@
-"""Readers as processes: stopped in the middle of a read, killed, or left behind."""
+"""Processes that are stopped in the middle of a call, killed, or left behind."""
+
+import threading
 
 import numpy as np
 import pytest
 
 import rl_transport as rt
+from rl_transport._payload.service import Payloads
 from tests.episodes.support import PATIENCE
-from tests.support import eventually
+from tests.support import cut_off, eventually
 
 
 def layers(value):
@@ -70,6 +73,44 @@ def test_a_reader_taken_for_dead_loses_its_pin_and_still_gets_a_whole_version(ov
     reader.resume()
     reader.send()
     assert reader.receive() == (3, {3}, 9)
+
+
+def publish_with_a_halt(pipe, url, name, step, elements):
+    original = getattr(Payloads, step)
+
+    def halting(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            setattr(Payloads, step, original)
+            pipe.send("halfway")
+            pipe.recv()
+        return original(*arguments)
+
+    with rt.connect(url, name, heartbeat_timeout=1) as run:
+        weights = rt.Weights(run)
+        weights.publish(layers(1))
+        setattr(Payloads, step, halting)
+        pipe.send(weights.publish({"w": np.full(elements, 2, np.float32)}))
+
+
+@pytest.mark.parametrize(
+    ("step", "elements"),
+    [("readers", 10_000_000), ("readers", 30_000_000), ("reclaim", 30_000_000)],
+)
+def test_a_publisher_taken_for_dead_as_it_chooses_a_carrier_carries_on(
+    server, run_name, spawn, worker, step, elements
+):
+    """The smaller size is one record if all readers are on this host. The larger is in pieces."""
+    worker.poll()
+    trainer = spawn(publish_with_a_halt, server.url, run_name, step, elements)
+    assert trainer.receive() == "halfway"
+    members = f"rlt:{{{run_name}}}:alive"
+    assert server.client.zcard(members) == 2
+    cut_off(server.url, trainer.pid)
+    eventually(lambda: server.client.zcard(members) == 1)
+    trainer.resume()
+    trainer.send()
+    assert trainer.receive() == 2
+    assert values_in(worker.poll().value) == {2}
 
 
 def follow(pipe, url, name, last):
