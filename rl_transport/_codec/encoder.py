@@ -1,10 +1,10 @@
 """Value to frame. Large buffers are referred to, not copied.
 
-msgpack's C packer walks the value, and calls back only for what it does not know. If that goes
-wrong, the value is walked again in Python, which can say where in it the fault lies.
+msgpack's C packer goes through the value, and calls back only for what it does not know. If the
+value is too large for that, or it goes wrong, the value is walked in Python, which can say where in
+it the fault lies.
 """
 
-import math
 import sys
 from collections import OrderedDict
 from typing import Any
@@ -16,13 +16,21 @@ from numpy.lib.format import dtype_to_descr
 from rl_transport._codec import classes, composites, gpu, pickling, registry
 from rl_transport._codec import frame as f
 from rl_transport._codec.blame import pass_on_interrupt
+from rl_transport._codec.limits import (
+    LONG,
+    MOST_WEIGHT,
+    NUMBERS,
+    SHORT,
+    NeedsWalk,
+    check_size,
+    too_much_plain_data,
+    weigh,
+)
 from rl_transport._errors import CodecError, TooLarge
 from rl_transport._text import amount
 
-_LONG = 64 * 2**10  # longer bytes and text are worth a walk, to keep them out of the header
-_SHORT = 1024  # a walk gives all longer ones a buffer of their own
+_WEIGHT_OF_A_CALL = 32
 _ZEROS = [bytes(count) for count in range(f.SECTION_ALIGNMENT)]
-_NUMBERS = {int, float, bool, type(None)}
 _ARRAY_CODES = {dtype: f.FIRST_ARRAY_CODE + at for at, dtype in enumerate(f.COMMON_DTYPES)}
 _SCALAR_CODES = {dtype: f.FIRST_SCALAR_CODE + at for at, dtype in enumerate(f.COMMON_DTYPES)}
 _PACK_SHAPE = [shape.pack for shape in f.SHAPES]
@@ -45,6 +53,8 @@ class _TooDeep(_Refused):
     pass
 
 
+_REASONS_TO_WALK = NeedsWalk, _Refused, ValueError, BufferError, OverflowError, RecursionError
+
 # Making a packer costs more than using it. An encoder whose call has raised is not put back.
 _idle: list["Encoder"] = []
 
@@ -57,7 +67,7 @@ def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
         encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle)
     frame = f.Frame(parts, size, [], size)
-    if encoder.gpu_tensors or size > _LONG:
+    if encoder.gpu_tensors or size > LONG:
         encoder.complete(frame)
     _idle.append(encoder)
     return frame
@@ -71,7 +81,7 @@ def dumps(value: Any, *, allow_pickle: bool = False) -> bytes:
         pass_on_interrupt(error)
         encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle is True)
-    if encoder.gpu_tensors or size > _LONG:
+    if encoder.gpu_tensors or size > LONG:
         parts = [encoder.complete(f.Frame(parts, size, [], size)).to_bytes()]
     _idle.append(encoder)
     return b"".join(parts)
@@ -94,12 +104,14 @@ class Encoder:
     """Makes the header's nodes, and lists the buffers in the order in which those name them."""
 
     __slots__ = (
-        *("allow_pickle", "expects_long", "gpu_tensors", "open"),
-        *("pack", "parts", "size", "tagged"),
+        *("allow_pickle", "gpu_tensors", "has_tags", "open"),
+        *("pack", "parts", "size", "weight"),
     )
 
     def __init__(self) -> None:
-        self.allow_pickle = self.expects_long = False
+        self.allow_pickle = False
+        self.weight: int | None = 0
+        """Of what the packer has been given. None in a walk, whose value has been measured."""
         self.open: list[int] = []
         """The ids of the objects that a walk is inside."""
         self._renew()
@@ -109,26 +121,23 @@ class Encoder:
         self.parts: list[Any] = []
         self.size = 0
         self.gpu_tensors: list[Any] = []
-        self.tagged: list[list[Any]] = []
+        self.has_tags = False
 
     def host_parts(self, value: Any, allow_pickle: bool) -> tuple[list[Any], int]:
         """The frame without its GPU buffers, and the size of that."""
         self.allow_pickle = allow_pickle
-        header = None
-        # Looking first spares a writer of large bytes objects two needless copies of each.
-        if not (self.expects_long and _needs_walk([value], levels=3)):
-            self.expects_long = False
-            try:
-                # The list uses up a level, since msgpack packs one more than it can unpack.
-                header = self.pack([value])[1:]
-            except (_Refused, ValueError, BufferError, OverflowError, RecursionError) as error:
-                pass_on_interrupt(error)
-        # These three bytes start msgpack's binary type. Most headers have none of them.
-        if header is None or len(header) > _LONG or 196 in header or 197 in header or 198 in header:
-            header = self._checked(value, header)
+        try:
+            self.weight = weigh([value], 0)
+            # The list uses up a level, since msgpack packs one more than it can unpack.
+            header = self.pack([value])[1:]
+        except _REASONS_TO_WALK as error:
+            pass_on_interrupt(error)
+            header = b""
+        if not 0 < len(header) <= f.MAX_HEADER:
+            header = self._walked(value)
         length, flags = len(header), 0
-        if self.tagged:
-            self.tagged = []
+        if self.has_tags:
+            self.has_tags = False
             flags = f.HAS_TAGS | f.HAS_GPU_BUFFERS if self.gpu_tensors else f.HAS_TAGS
         size = length + _PREFIX_SIZE
         if not (buffers := self.parts):
@@ -138,25 +147,22 @@ class Encoder:
         self.parts, self.size = [], 0
         return [_pack_prefix(b"RLT", 2, length, flags, size), header, _ZEROS[gap], *buffers], size
 
-    def _checked(self, value: Any, header: bytes | None) -> bytes:
-        """The packer's header if that is right, and else one from walking the value."""
-        if header is None or len(header) > f.MAX_HEADER or _needs_walk([value, *self.tagged]):
-            self.expects_long = True
-            self._renew()
-            try:
-                tree = self._walk(value, 0)
-                header = msgpack.packb(
-                    tree, default=self.node, strict_types=True, unicode_errors="surrogatepass"
-                )
-            except _Refused as refusal:
-                steps = refusal.path[::-1]
-                path = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
-                message = f"cannot send value{path}: {refusal.reason}"
-                raise CodecError(message) from refusal.__cause__
-        if len(header) > f.MAX_HEADER:
-            raise CodecError(
-                f"the value has more than {amount(f.MAX_HEADER)} of plain Python data; use arrays"
+    def _walked(self, value: Any) -> bytes:
+        """The header, from walking the value."""
+        self._renew()
+        self.weight = None
+        check_size(value)
+        try:
+            tree = self._walk(value, 0)
+            header: bytes = msgpack.packb(
+                tree, default=self.node, strict_types=True, unicode_errors="surrogatepass"
             )
+        except _Refused as refusal:
+            steps = refusal.path[::-1]
+            path = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
+            raise CodecError(f"cannot send value{path}: {refusal.reason}") from refusal.__cause__
+        if len(header) > f.MAX_HEADER:
+            raise too_much_plain_data()
         return header
 
     def complete(self, frame: f.Frame) -> f.Frame:
@@ -175,11 +181,11 @@ class Encoder:
     def _walk(self, value: Any, depth: int) -> Any:
         """A tree that msgpack packs faithfully, and for which it needs no more buffers."""
         kind = type(value)
-        if kind is str and len(value) > _SHORT:
+        if kind is str and len(value) > SHORT:
             return self._tag(f.TEXT, self._add(value.encode("utf-8", "surrogatepass")))
-        if kind is bytes and len(value) > _SHORT:
+        if kind is bytes and len(value) > SHORT:
             return self._tag(f.BYTES, self._add(value))
-        if kind in _NUMBERS or kind in (str, bytes, _Extension):
+        if kind in NUMBERS or kind in (str, bytes, _Extension):
             return value
         if kind is msgpack.Timestamp and -(2**63) <= value.seconds < 2**63:
             return value
@@ -191,7 +197,7 @@ class Encoder:
             raise _TooDeep(f"it is nested more than {f.MAX_DEPTH} deep, or contains itself")
         if not is_container:
             return self._walk_parts(value, node, depth)
-        if kind is list and _NUMBERS.issuperset(map(type, value)):
+        if kind is list and NUMBERS.issuperset(map(type, value)):
             return value
         children, label = [], None
         try:
@@ -240,8 +246,8 @@ class Encoder:
                 self._add(_flat(value))
             return _new(_Extension, (code, _PACK_SHAPE[len(shape)](*shape)))
         if kind is tuple:
-            self.tagged.append(node := [_TAGS[f.TUPLE], *value])
-            return node
+            self.has_tags = True
+            return [_TAGS[f.TUPLE], *value]
         if isinstance(value, np.generic) and kind not in registry.by_type:
             if code := _SCALAR_CODES.get(value.dtype):
                 return _new(_Extension, (code, b"".join((value,))))  # type: ignore[arg-type]
@@ -272,10 +278,11 @@ class Encoder:
 
     def _known(self, known: registry.Registered | composites.Composite, value: Any) -> Any:
         try:
-            return self._tag(f.REGISTERED, known.name, known.encode(value))
+            node = self._tag(f.REGISTERED, known.name, known.encode(value))
         except Exception as error:
             pass_on_interrupt(error)
             raise _Refused(f"encoding it as {known.name!r} raised {error!r}") from error
+        return self._weighed(node)
 
     def _instance(self, form: classes.Form, value: Any) -> Any:
         kind: type = type(value)
@@ -285,13 +292,20 @@ class Encoder:
                 "function. Define it at the top of a module, or call register_type for it"
             )
         try:
-            return self._tag(f.INSTANCE, name, form.name, *form.split(value), self.allow_pickle)
+            node = self._tag(f.INSTANCE, name, form.name, *form.split(value), self.allow_pickle)
         except Exception as error:
             pass_on_interrupt(error)
             raise _Refused(f"reading the fields of {name!r} raised {error!r}") from error
+        return self._weighed(node)
 
     def _tag(self, tag: int, *parts: Any) -> list[Any]:
-        self.tagged.append(node := [_TAGS[tag], *parts])
+        self.has_tags = True
+        return [_TAGS[tag], *parts]
+
+    def _weighed(self, node: list[Any]) -> list[Any]:
+        """For what `weigh` has not seen, since it does not look into other types."""
+        if self.weight is not None:
+            self.weight = weigh([node], self.weight + _WEIGHT_OF_A_CALL)
         return node
 
     def _add(self, flat: Any) -> int:
@@ -335,6 +349,10 @@ class Encoder:
             return self._pickled(tensor, "a quantized or meta tensor")
         if (size := tensor.numel() * tensor.element_size()) > f.MAX_FRAME:
             raise _too_large(size)
+        if self.weight is not None:
+            self.weight += size >> 6
+            if self.weight > MOST_WEIGHT:
+                raise NeedsWalk
         try:
             uuid = gpu.uuid_of(tensor)
         except CodecError as error:
@@ -401,39 +419,3 @@ def _is_numpys_own(dtype: Any) -> bool:
 
 def _too_large(size: int) -> _Refused:
     return _Refused(f"it takes {amount(size)}; the limit is {amount(f.MAX_FRAME)}")
-
-
-def _needs_walk(level: list[Any], levels: int = sys.maxsize) -> bool:
-    """Whether lists and dicts hold long bytes or text, or what msgpack would turn into bytes."""
-    keys: list[Any] = []
-    for _ in range(levels):
-        below: list[Any] = []
-        for value in level:
-            kind = type(value)
-            if kind is dict:
-                below += value.values()
-                keys += value
-            elif kind is list:
-                below += () if _is_numbers(value) else value
-            elif kind is str or kind is bytes:
-                if len(value) > _LONG:
-                    return True
-            elif kind is bytearray or kind is memoryview:
-                return True
-        if not below:
-            break
-        level = below
-    return memoryview in map(type, keys)
-
-
-def _is_numbers(values: list[Any]) -> bool:
-    if not values or type(values[0]) not in _NUMBERS or type(values[-1]) not in _NUMBERS:
-        return False
-    if len(values) < 16:
-        return _NUMBERS.issuperset(map(type, values))
-    try:  # Converting each to a float is several times faster than looking at its type.
-        math.hypot(*values)
-    except Exception as error:
-        pass_on_interrupt(error)
-        return False
-    return True
