@@ -12,36 +12,63 @@ while a signal handler runs, or while the thread is suspended. Sleep on a `Wakeu
 import _thread
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
+import signal
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
 _call = operator.methodcaller("__call__")
+_SIGNALS = signal.valid_signals()
 _watches: dict[object, Any] = {}
 
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from outside the code that it interrupted.
 
-    A handler may raise any type, such as a TimeoutError that looks like a socket's. It is known by
-    its arguments, since Python passes it the frame that was running.
+    A handler may raise any type, such as a TimeoutError that looks like a socket's, so the type
+    says nothing. The handler's own frame in the traceback does.
     """
     if not isinstance(error, Exception):
         return True
+    if threading.current_thread() is not threading.main_thread():
+        return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(
-        each is caller
-        for caller, callee in itertools.pairwise(frames)
-        for value in callee.f_locals.values()
-        for each in (value if type(value) is tuple else (value,))
-    )
+    return any(itertools.starmap(_is_handler, itertools.pairwise(frames)))
+
+
+def _is_handler(caller: FrameType, callee: FrameType) -> bool:
+    """Python passes a handler the frame that was running, and no ordinary call does that.
+
+    A handler can get rid of that argument, and it can uninstall itself. So a function also counts
+    as one if it has deleted an argument, or if it is installed now.
+    """
+    code, variables = callee.f_code, callee.f_locals
+    for value in variables.values():
+        if any(each is caller for each in (value if type(value) is tuple else (value,))):
+            return True
+    if code.co_flags & inspect.CO_GENERATOR:  # one that has ended has no variables left
+        return False
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+    if any(name not in variables for name in code.co_varnames[:count]):
+        return True
+    return any(_code_of(signal.getsignal(number)) is code for number in _SIGNALS)
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
 
 
 class ignoring(contextlib.suppress):

@@ -16,6 +16,7 @@ from contextlib import closing
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from rl_transport._errors import TransportError
+from rl_transport._interrupts import is_interrupt
 
 Step: TypeAlias = Callable[[], object]
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
@@ -108,7 +109,7 @@ def operation(function: _FunctionT) -> _FunctionT:
 
 def _clean_up(failed: Operation, error: BaseException) -> None:
     try:
-        if not isinstance(error, TransportError):
+        if not isinstance(error, TransportError) or is_interrupt(error):
             for step in reversed(list(failed.local_steps.values())):
                 step()
     finally:
