@@ -33,6 +33,7 @@ from rl_transport import (
 from rl_transport._awaiting.calls import awaited, in_background, is_time
 from rl_transport._awaiting.gates import likeness, through_gate
 from rl_transport._awaiting.joining import ALONE, write_joined
+from rl_transport._awaiting.loops import Desk, desk_of
 from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
 from rl_transport._queue.slots import Slot
 from rl_transport._run.block import Block
@@ -128,7 +129,7 @@ class _Entering(Coroutine[Any, Any, Any]):
 
     async def __aenter__(self) -> Any:
         self._entered = await self._coroutine
-        return self._entered
+        return await self._entered.__aenter__()
 
     async def __aexit__(self, *outcome: Any) -> None:
         await self._entered.__aexit__(*outcome)
@@ -256,6 +257,8 @@ class _Wrapper:
     _opened: "concurrent.futures.Future[Any]"
     _wraps: Any
     _submit: Any
+    _desk: Desk | None = None
+    """Of the loop on which a block has been entered."""
 
     def __init_subclass__(
         cls,
@@ -285,16 +288,30 @@ class _Wrapper:
         return getattr(self._opened.result(), name)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self.__aenter__().__await__()
+        return self._open().__await__()
 
-    async def __aenter__(self) -> Any:
+    async def _open(self) -> Any:
         if not self._opened.done():  # a cancel at a needless await would strand a batch
             await asyncio.wrap_future(self._opened)
         self._opened.result()
         return self
 
+    async def __aenter__(self) -> Any:
+        await self._open()
+        if isinstance(held := self._opened.result(), rt.Batch | Block):
+            loop, cancel = asyncio.get_running_loop(), asyncio.CancelledError
+            leave = functools.partial(held.__exit__, cancel, cancel(), None)
+            self._desk = desk_of(loop)
+            self._desk.on_close(loop, self, functools.partial(in_background, self._submit, leave))
+        return self
+
     async def __aexit__(self, *outcome: Any) -> None:
-        await awaited(self._submit, lambda: self._opened.result().__exit__(*outcome), _give_back)
+        try:
+            leave = functools.partial(self._opened.result().__exit__, *outcome)
+            await awaited(self._submit, leave, _give_back)
+        finally:
+            if self._desk is not None:
+                self._desk.dismiss(self)
 
     def __repr__(self) -> str:
         is_open = self._opened.done() and not self._opened.exception()

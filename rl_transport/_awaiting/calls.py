@@ -208,31 +208,41 @@ async def awaited(
     give_back: Callable[[Any], object],
     timeout: Any = None,
 ) -> Any:
-    """The result of `work`. If the task is cancelled first, `give_back` gets it instead."""
+    """The result of `work`. If its task or loop ends first, `give_back` gets it instead."""
     loop = asyncio.get_running_loop()
     state = _Awaited(loop)
     call = Call(work, state.note_end, asyncio.current_task())
     if is_time(timeout):
         delay = timeout + OVERDUE_SECONDS
         state.timer = loop.call_later(delay, state.check_overdue, call)
-    state.desk.start(loop, functools.partial(submit, call))
-    try:
-        await state.ended
-    except (asyncio.CancelledError, Unavailable) as error:
-        call.request()
-        given_back = loop.create_future()
 
+    def give_up(then: Callable[[Call], object] = lambda _: None) -> None:
         def clean_up() -> None:
             if call.error is None:
                 with contextlib.suppress(TransportError, Closed):  # its lease ends anyway
                     call.undo()
                     give_back(call.take_outcome())
 
-        state.after_the_end(lambda: submit(Call(clean_up, lambda _: state.desk.tell(given_back))))
+        call.request()
+        state.after_the_end(lambda: submit(Call(clean_up, then)))
+
+    state.desk.on_close(loop, state, give_up)
+    state.desk.start(loop, functools.partial(submit, call))
+    try:
+        await state.ended
+    except (asyncio.CancelledError, Unavailable) as error:
+        state.desk.dismiss(state)
+        given_back = loop.create_future()
+        give_up(lambda _: state.desk.tell(given_back))
         if isinstance(error, asyncio.CancelledError):
             await asyncio.wait([given_back], timeout=GIVING_BACK_SECONDS)
         raise
+    except GeneratorExit:  # its coroutine has been closed or collected
+        if state.desk.dismiss(state):
+            give_up()
+        raise
     finally:
+        state.desk.dismiss(state)
         if state.timer is not None:
             state.timer.cancel()
     return call.take_outcome()

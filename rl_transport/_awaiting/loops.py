@@ -5,13 +5,20 @@ thousand tasks call at once, or a thousand calls end at once, they are passed on
 """
 
 import asyncio
+import contextvars
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 _AT_ONCE = 32
+_WATCH_SECONDS = 60.0
+
+
+class _Token:
+    """Only a loop's timer refers to it, so it is collected when the loop drops its timers."""
 
 
 class Desk:
@@ -23,6 +30,40 @@ class Desk:
         """In this turn of the loop."""
         self._ended: deque[asyncio.Future[Any]] = deque()
         self._is_announced = False
+        self._on_close: dict[object, Callable[[], object]] = {}
+        self._watch: Any = None
+
+    def on_close(
+        self, loop: asyncio.AbstractEventLoop, key: object, action: Callable[[], object]
+    ) -> None:
+        """On the loop: have something done if it is closed before `dismiss(key)`.
+
+        A loop can be closed with tasks that are still waiting, and those never run again.
+        """
+        self._on_close[key] = action
+        if self._watch is None:
+            self._watch_for_close(loop)
+
+    def dismiss(self, key: object) -> bool:
+        """Returns whether the action was still to come."""
+        return self._on_close.pop(key, None) is not None
+
+    def _watch_for_close(self, loop: asyncio.AbstractEventLoop, _: _Token | None = None) -> None:
+        """asyncio tells nobody that a loop is closed, but closing drops its timers at once."""
+        if self._watch is not None:
+            self._watch.detach()
+            self._watch = None
+        if self._on_close:
+            token, context = _Token(), contextvars.Context()  # a task's would stay alive
+            self._watch = weakref.finalize(token, self._note_close, os.getpid())
+            self._watch.atexit = False
+            loop.call_later(_WATCH_SECONDS, self._watch_for_close, loop, token, context=context)
+
+    def _note_close(self, pid: int) -> None:
+        self._ended.clear()
+        self._to_start.clear()
+        while self._on_close and pid == os.getpid() and not sys.is_finalizing():
+            self._on_close.popitem()[1]()
 
     def start(self, loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
         """On the loop: do something now or, if much else is being started, soon."""
