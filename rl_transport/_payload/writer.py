@@ -129,8 +129,9 @@ class Writer(Part):
         self._backlog.check()
 
     def flush(self, wait: Wait) -> None:
-        """Wait for the backlog. Raises if anybody's writes have been lost."""
+        """Wait for the backlog. Raises if the sender or the server has lost anybody's writes."""
         self._backlog.flush(wait)
+        self._connection.confirm_writes(wait.deadline)
 
     @operation
     def write_what_fits(self, entries: list[Entry], wait: Wait) -> None:

@@ -97,7 +97,9 @@ class Connection:
         self.last_seat: Seat | None = None
         self._has_read = False
         self._settings = GivenSettings(object_type.settings, settings)
-        self._rollbacks = self.link.rollbacks
+        self._rollbacks = self.link.rollbacks.count
+        """How many of them this handle's callers have been told of."""
+        self._has_stored = False
         # The parts refer to their connection. With strong references both ways, a handle that is
         # dropped would keep its seat until the next full garbage collection.
         self._parts: list[weakref.ref[Part]] = []
@@ -111,7 +113,7 @@ class Connection:
         reset_in_children(self)
 
     def _after_fork(self) -> None:
-        self.is_inherited, self.token = True, secrets.token_hex(8)
+        self.is_inherited, self.token, self._has_stored = True, secrets.token_hex(8), False
         self._seating, self._closing = Mutex(), Mutex()
         self._signals, self._timed_signals, self._watch = {}, {}, None
 
@@ -195,19 +197,42 @@ class Connection:
         link = self.link
         if link.cleanup.pending and not self.is_closed:
             link.cleanup.finish(deadline)
-        while True:
-            seat = self.seat(deadline)
-            if self._rollbacks != link.rollbacks and not is_cleaning_up():
-                self._rollbacks = link.rollbacks
-                raise Unavailable(
-                    f"the server has lost writes to run {shown(link.name)} that it had "
-                    "confirmed: it came back from an older snapshot, or a replica that was behind "
-                    "took over. This call did nothing, and later ones will work"
-                )
-            try:
-                return action(seat)
-            except Fenced as fenced:
-                link.recover(seat.member, fenced, deadline)
+        try:
+            while True:
+                seat = self.seat(deadline)
+                if self._rollbacks != link.rollbacks.count and not is_cleaning_up():
+                    raise self._report_rollback()
+                try:
+                    return action(seat)
+                except Fenced as fenced:
+                    link.recover(seat.member, fenced, deadline)
+        except Unavailable:
+            if link.lost and not is_cleaning_up():
+                link.rollbacks.reported = link.rollbacks.count
+            raise
+
+    def _report_rollback(self) -> Unavailable:
+        self._rollbacks = self.link.rollbacks.count
+        return self.link.rollbacks.report(self.link.lost)
+
+    def confirm_writes(self, deadline: float) -> None:
+        """Raise if the server has lost what it had confirmed."""
+        if self._has_stored:
+            self.with_seat(
+                lambda seat: seat.member.call(
+                    scripts.AUDIT, deadline=deadline, confirmed=seat.member.confirmed
+                ),
+                deadline,
+            )
+
+    def _confirm_before_closing(self) -> None:
+        link = self.link
+        if self._has_stored:
+            link.audit()
+            # Once a caller has heard that the whole run is gone, closing it must work.
+            heard = link.rollbacks.reported if link.lost else self._rollbacks
+            if heard != link.rollbacks.count:
+                raise self._report_rollback()
 
     def call(
         self,
@@ -228,6 +253,7 @@ class Connection:
         reply = seat.member.call(
             script, rest, scope=self.scope, seat=seat.id, waited=self._time_waited(), **named
         )
+        self._has_stored |= script.stores
         if reply.status == b"unseated":
             is_same_object = reply.born in (None, seat.fields["born"])
             raise self._unseated() if is_same_object else self._deleted(seat)
@@ -353,6 +379,7 @@ class Connection:
                 cleanup.finish(server.short_deadline())
             for part in self._living_parts():
                 part.wind_down(wait)
+            self._confirm_before_closing()
         except TransportError as failure:
             error = error or failure
             raise

@@ -35,6 +35,7 @@ from rl_transport._run import scripts
 from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.member import Member, Service
 from rl_transport._run.presence import Presence
+from rl_transport._run.rollbacks import Rollbacks
 from rl_transport._run.upgrade import RUN_FORMAT, upgrade
 from rl_transport._run.waiting import Cancelled, Mutex, Signal, Wait, crowd_factor
 from rl_transport._server import bulk, names
@@ -108,13 +109,14 @@ class Link:
         self._make_service = make_service
         self.connections: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.closed = False
-        self.rollbacks = 0
+        self.rollbacks = Rollbacks(name)
         self._epoch = ""
         self.lost = False
         self._start_process()
         reset_in_children(self)
 
     def _after_fork(self) -> None:
+        self.rollbacks.reported = self.rollbacks.count  # the writes were its parent's
         self._start_process()
 
     def _start_process(self) -> None:
@@ -154,16 +156,26 @@ class Link:
                     "run %s: %s; rejoined as a new member, without its leases",
                     shown(self.name),
                     "the server has lost recent writes"
-                    if self.rollbacks != member.rollbacks
+                    if self.rollbacks.count != member.rollbacks
                     else "the server has lost the opening of a handle"
                     if fenced.unopened
                     else "this process was out of reach past heartbeat_timeout and taken for dead",
                 )
-        if fenced.forgotten and self.rollbacks == member.rollbacks:
+        if fenced.forgotten and self.rollbacks.count == member.rollbacks:
             raise Unavailable(
                 f"the server no longer knows this member of run {shown(self.name)}, so it is "
                 "unknown whether the call had run"
             )
+
+    def audit(self) -> None:
+        """Before closing: learn now, and not from a later heartbeat, of writes that were lost."""
+        member, deadline = self.current, self.server.short_deadline()
+        if member is not None and member.confirmed:
+            with contextlib.suppress(TransportError, Closed):  # if it is away, nobody can know
+                try:
+                    member.call(scripts.AUDIT, deadline=deadline, confirmed=member.confirmed)
+                except Fenced as fenced:
+                    self.recover(member, fenced, deadline)
 
     def _join(self, replaced: Member | None, deadline: float) -> Member:
         with self.lock.take(deadline):
@@ -182,10 +194,7 @@ class Link:
                 self.later(replaced.service.retire)
                 self.listener.remove([self._channel_of(replaced)], self.note_news)
             if self.lost:
-                raise Unavailable(
-                    f"run {shown(self.name)} is no longer on the server: it was deleted, or the "
-                    "server came back empty. What it held is gone; connect again to start afresh"
-                )
+                raise self.rollbacks.run_gone()
             self.later(self._reseat_handles)
             return member
 
@@ -233,8 +242,11 @@ class Link:
         self.lost = reply.status == b"lost"
         if not self.lost:
             self._epoch = member.epoch = names.escape(reply.epoch.decode())
-            self.rollbacks += reply.is_rolled_back
-            member.joined, member.rollbacks = reply.joined, self.rollbacks
+            self.rollbacks.count += reply.is_rolled_back
+            self.rollbacks.server_id = self.server.id
+            member.joined, member.rollbacks = reply.joined, self.rollbacks.count
+        elif replaced is not None and replaced.confirmed:
+            self.rollbacks.note_run_gone(self.server.id)
 
     def _start_threads(self) -> None:
         for job, target in (("heartbeat", self._beat), ("upkeep", self._run_upkeep)):
@@ -283,6 +295,7 @@ class Link:
                 except Fenced as fenced:
                     self.recover(member, fenced)
                     continue
+                self.rollbacks.server_id = self.server.id
                 # A process cannot see its own kernel lock, so it would find itself gone.
                 others = set(reply.neighbours) - {member.id.encode()}
                 gone = found[_MOST_GONE:] + presence.ended_among(others)
@@ -385,8 +398,16 @@ class Link:
             connection.await_writes(wait)
         with self._closing.take(), contextlib.ExitStack() as stack:
             stack.callback(self._leave, error)
+            if error is None and not self.closed:
+                stack.callback(self._report_rollback)
             for connection in {*self.connections, *self.unreported}:
                 stack.callback(connection.close, error, wait)
+
+    def _report_rollback(self) -> None:
+        """For the writes of handles that have been closed or dropped."""
+        self.audit()
+        if self.rollbacks.reported != self.rollbacks.count:
+            raise self.rollbacks.report(self.lost)
 
     def _leave(self, error: BaseException | None) -> None:
         """Safe to repeat, so that a second `close` completes an interrupted one."""

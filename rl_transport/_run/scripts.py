@@ -115,6 +115,7 @@ UPGRADE = _run.unguarded("upgrade", "#since", "more: since | in_use: pid host")
 BEAT = _run.repeatable(
     "beat", "#timeout #credit #confirmed #watches", "ok: next_due members news neighbours"
 )
+AUDIT = _run.repeatable("audit", "#confirmed")
 LEAVE = _run.repeatable("leave", "state message")
 RESOLVE = _run.unguarded("resolve", "object lane #serial", "ran: words")
 SEND_AHEAD = _run.unguarded("send_ahead", "lane serial #offset #grows")

@@ -73,6 +73,11 @@ class Server:
         self._closed = False
         reset_in_children(self)
 
+    @property
+    def id(self) -> str | None:
+        """Changes when Redis is restarted, or another server takes over."""
+        return self.topology.info.get("run_id")
+
     def retrying(
         self,
         action: Callable[[float], T],
