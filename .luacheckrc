@@ -5,7 +5,7 @@ max_line_length = 120
 read_globals = {
   'KEYS', 'redis', 'cjson', 'REST',
   'RUN', 'PREFIX', 'SCOPE', 'OBJECT', 'MEMBER', 'PAGE', 'call', 'spend', 'work_left', 'int', 'pad',
-  'member_of', 'now', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall', 'remember',
+  'member_of', 'now', 'note_time', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall', 'remember',
   'count', 'counter', 'limit', 'choice',
 }
 globals = {'ARGV', 'args', 'ME', 'at_end', 'state', 'changed_state', 'counters', 'counts', 'settings_json'}

@@ -21,8 +21,7 @@ end
 local freed_from = call('ZRANGEBYSCORE', OBJECT .. 'freed', number, '+inf', 'LIMIT', '0', '1')[1]
 if (freed_from and freed_from + 0 <= number + 0) or call('HEXISTS', OBJECT .. 'index', number) == 1 then return end
 
-local time = call('TIME')
-local now = time[1] * 1000000 + time[2]
+local now = Short.now()
 entry = format('%d', math.max(now, (entry or 0) + 1))
 call('XADD', OBJECT .. 'stream:' .. args.worker, entry, 'r', record) -- as the first write, refused over maxmemory
 call('HSET', OBJECT .. 'index', number, format('%s %s-0 %s %s %s;', publisher, entry, size, steps, Short.adopt()))

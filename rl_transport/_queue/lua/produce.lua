@@ -4,5 +4,6 @@ local Ending = require('delivery.ending')
 local Writers = require('delivery.writers')
 
 if Ending.is_finished() and args.inside > tonumber(call('HGET', Writers.WRITERS, ME) or 0) then return {'finished'} end
+note_time()
 Writers.set_producers(ME, args.inside, args.failure ~= '' and args.failure, int(now()))
 return {'ok'}

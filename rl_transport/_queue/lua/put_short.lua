@@ -13,10 +13,10 @@ if finished_at or finished or is_full or has_blocked or max_waiting ~= 'null' or
   or ARGV[REST + 4] ~= '' or not Short.is_common(readers_version, largest_record, max_items, max_bytes)
   or call('HEXISTS', OBJECT .. 'writers', ARGV[2]) == 0 then return end
 
-local id, time = string.format('%d', (last or 0) + 1), call('TIME')
+local id = string.format('%d', (last or 0) + 1)
 call('XADD', OBJECT .. 'stream', id, 'r', ARGV[REST + 2]) -- as the first write, this is refused over maxmemory
 call('HSET', OBJECT .. 'facts', id,
-  string.format('%s %s %s %s%06d', ARGV[REST], Short.adopt(), ARGV[REST + 3], time[1], time[2] + 0))
+  string.format('%s %s %s %d', ARGV[REST], Short.adopt(), ARGV[REST + 3], Short.now()))
 call('HSET', STATE, 'last', id)
 for group in string.gmatch(groups or '', '%S+') do
   local waiting, wanted = call('HINCRBY', STATE, 'waiting ' .. group, '1'), call('HGET', STATE, 'wake_at ' .. group)

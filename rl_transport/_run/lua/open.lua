@@ -23,6 +23,7 @@ if call('EXISTS', key) == 0 then
   if not Review.catch_up() or work_left <= 16 then return {'behind', SCOPE} end
   local seat = cjson.decode(args.fields)
   seat.object, seat.state, seat.opened = SCOPE, 'open', seat.opened or int(now())
+  note_time()
   call('HSETNX', OBJECT .. 'settings', ':born', int(now()))
   seat.born = call('HGET', OBJECT .. 'settings', ':born')
   refused = Hooks.on_open and Hooks.on_open(seat, args.previous, args.forked == 1)

@@ -46,14 +46,20 @@ local function pad(number) return string.format('%015d', number) end
 -- The id of a seat, a payload or a file starts with that of the member that made it.
 local function member_of(id) return string.sub(id, 1, 20) end
 
-local microseconds
+-- The server's clock can be set back, and a failover can move to a server whose clock is behind. Events are ordered by
+-- their times, so the run adds a `skew` that keeps its time ahead of the `latest` that `note_time` has stored.
+local microseconds, skew
 local function now()
   if not microseconds then
-    local time = call('TIME')
-    microseconds = time[1] * 1000000 + time[2]
+    local time, stored = call('TIME'), call('HMGET', RUN, 'skew', 'latest')
+    time = time[1] * 1000000 + time[2]
+    microseconds = math.max(time + (stored[1] or 0), (stored[2] or 0) + 1)
+    skew = microseconds - time
   end
   return microseconds
 end
+
+local function note_time() call('HSET', RUN, 'latest', int(now()), 'skew', int(skew)) end
 
 local function wake(topic) call('SPUBLISH', OBJECT .. topic, '') end
 

@@ -10,6 +10,7 @@ end
 
 function M.finish(at)
   remember('finished_at', at or now())
+  note_time()
   wake('data')
   wake('room')
 end

@@ -23,11 +23,21 @@ function M.is_common(readers_version, largest_record, max_items, max_bytes)
   local last_call
   last_call, calls = unpack(call('HMGET', MEMBER_KEY .. ':lanes', lane, 'calls'))
   via = location == '-' and 'via_inline' or 'via_' .. string.match(location, '^%a+')
-  items, bytes, produced, by_carrier = unpack(call('HMGET', OBJECT .. 'stats', 'items', 'bytes', 'produced', via))
+  local kept_bytes
+  items, bytes, produced, by_carrier, kept_bytes =
+    unpack(call('HMGET', OBJECT .. 'stats', 'items', 'bytes', 'produced', via, 'kept_bytes'))
+  -- Never less than budget.lua charges for bookkeeping, so that the general script decides near the limit.
+  local bookkeeping = 512 * ((kept_bytes or '0') == '0' and (items or 0) or call('HLEN', OBJECT .. 'facts'))
   return calls and calls + 0 >= confirmed + 0 and string.match(last_call or '0', '^%d+') + 0 < serial + 0
-    and (items or 0) + 1 <= (tonumber(max_items) or math.huge) and (bytes or 0) + size <= max_bytes + 0
+    and (items or 0) + 1 <= (tonumber(max_items) or math.huge) and (bytes or 0) + bookkeeping + size <= max_bytes + 0
     and call('SISMEMBER', MEMBER_KEY .. ':seats', ARGV[2]) == 1
     and call('EXISTS', OBJECT .. 'left', OBJECT .. 'silences', OBJECT .. 'jobs') == 0
+end
+
+-- As in the prelude.
+function M.now()
+  local time, stored = call('TIME'), call('HMGET', KEYS[1], 'skew', 'latest')
+  return math.max(time[1] * 1000000 + time[2] + (stored[1] or 0), (stored[2] or 0) + 1)
 end
 
 -- Enters the payload in the ledger, and returns its id.

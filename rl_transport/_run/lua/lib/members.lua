@@ -22,6 +22,7 @@ function M.end_seat(seat, state, message, at)
   local key = PREFIX .. 'seat:' .. seat
   local object = PREFIX .. call('HGET', key, 'object')
   call('HSET', key, 'state', state, 'error', message, 'ended', int(at))
+  note_time()
   Seats.set_reading(object, seat, false)
   spend(1)
   call('RPUSH', object .. 'left', seat)
@@ -83,6 +84,7 @@ function M.advance_clock(credit)
   local gap = math.max(0, now() - tonumber(stored[2]))
   local clock = tonumber(stored[1]) + math.min(gap, credit)
   call('HSET', RUN, 'clock', int(clock), 'clock_at', int(now()))
+  note_time()
   return clock
 end
 
