@@ -99,6 +99,11 @@ class Batch(Sequence[Item]):
         """
         self._end_once(self._put_back or self._release)
 
+    @operation
+    def _give_up(self, error: BaseException | None) -> None:
+        """Release it, since its reader has stopped short, with `error` if that is known."""
+        self._end_once(self._release)
+
     def _ending(self) -> AbstractContextManager[Any]:
         return self._lock
 
@@ -142,6 +147,6 @@ class Batch(Sequence[Item]):
             self.ack()
             return
         try:
-            self.release()
+            self._give_up(error)
         except TransportError as failure:  # the block's own error is the one to raise
             log.warning("could not release a batch: %s", failure)

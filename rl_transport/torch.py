@@ -250,7 +250,7 @@ class RolloutDataset(IterableDataset[Any]):
                 self._episodes = None
             if isinstance(batch, rt.Batch):
                 try:
-                    batch.release()
+                    batch._give_up(None)
                 except rt.TransportError as error:  # the trainer's own error matters more
                     _log.warning("could not release a batch: %s", error)
 

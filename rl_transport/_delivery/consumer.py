@@ -48,7 +48,7 @@ Rejects = list[tuple[int, str]]
 """The keys of items that cannot be read, each with what is to become of it."""
 
 # Answers to a take that are not the outcome of a team's step.
-_UNDECIDED = (b"waiting", b"again", b"displaced", b"regrouped", UNKNOWN.status)
+_UNDECIDED = (b"waiting", b"again", b"spent", b"displaced", b"regrouped", UNKNOWN.status)
 
 T = TypeVar("T")
 
@@ -108,7 +108,14 @@ class Consumer:
 
         def ask(give_up: bool) -> Reply:
             action = functools.partial(self._ask, order, team, give_up)
-            return self._connection.with_seat(action, order.wait.deadline)
+            connection = self._connection
+            while (reply := connection.with_seat(action, order.wait.deadline)).status == b"spent":
+                log.warning(
+                    "%s has set %d %s aside, since every reader that got them has failed or died. "
+                    "dead_letters() lists them, and requeue() offers them again",
+                    *(self._title, reply.count, self._noun),
+                )
+            return reply
 
         with contextlib.nullcontext() if team is None else team.turns.take(order.wait):
             if team is not None and self.ranks.places > 1:
@@ -212,10 +219,12 @@ class Consumer:
         batch = LeasedBatch(
             items,
             functools.partial(self.acknowledge, lease),
-            functools.partial(self._release, lease),
+            functools.partial(self._release, lease, "release"),
             functools.partial(self._put_back, lease, team, step),
             self._connection.link.cleanup,
         )
+        batch._abandon = functools.partial(self._release, lease, "abandon")
+        batch._has_peers = not alone
         return with_lease(batch, lease, self._title)
 
     def _reject(self, lease: Lease, rejects: Rejects, action: str) -> None:
@@ -266,9 +275,9 @@ class Consumer:
         if not self.end(lease, "ack"):
             raise lease_lost(self._connection)
 
-    def _release(self, lease: Lease) -> None:
+    def _release(self, lease: Lease, action: str) -> None:
         with contextlib.suppress(Closed):  # closing the handle has released it
-            self.end(lease, "release")
+            self.end(lease, action)
         lease.on_end()
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rl_transport._interrupts import WithTarget, forget_watch
+from rl_transport._interrupts import WithTarget, forget_watch, is_interrupt
 from rl_transport._items import Batch, Item
+from rl_transport._operations import operation
 from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.waiting import Turn, Turns, Wait
 
@@ -66,6 +67,15 @@ class LeasedBatch(GuardedBatch):
     _title: str
     """Of the object that it has come from."""
     _turns: Turns
+    _abandon: Callable[[], object]
+    """Releases it without blaming its items."""
+    _has_peers: bool
+
+    @operation
+    def _give_up(self, error: BaseException | None) -> None:
+        # When one rank is pre-empted, the others fail in their next collective call.
+        is_cut_short = error is None or is_interrupt(error) or self._has_peers
+        self._end_once(self._abandon if is_cut_short else self._release)
 
     def _ending(self) -> Turn:
         """A write that completes it may wait for room, so this lock must not block a thread."""

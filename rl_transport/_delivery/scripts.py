@@ -24,7 +24,7 @@ class LeaseScripts:
             "take",
             "group #most #least ticket #copies opened #give_up",
             "ok: number #is_borrowed #widest #remaining common_note own_note #pages | "
-            f"finished: #remainder | {TEAM_REPLIES} | {refusals}",
+            f"finished: #remainder | spent: #count | {TEAM_REPLIES} | {refusals}",
             details="delivery.taking.take_details",
         )
         self.end_lease = scripts.job("end_lease", "number holder action group", "ok: #refused")

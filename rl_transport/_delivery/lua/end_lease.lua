@@ -1,5 +1,6 @@
 -- First rejects the items in rest(), each of which is followed by its outcome. Then ends the lease as `action` says:
--- "ack", "release", or "undo", which is a release that does not count as an attempt.
+-- "ack"; "release"; "abandon", which is a release by a reader that has been cut short; or "undo", which is a release
+-- that does not count as an attempt.
 -- Two actions leave the lease in place. "keep" only rejects. "unseen" notes that a rank's share never reached its
 -- caller, so that the items lose no attempt if the rank leaves before it reads again.
 -- `refused` is an item that could not be rejected. "lost" means that the caller no longer holds the lease.

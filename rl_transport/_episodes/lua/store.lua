@@ -16,8 +16,8 @@ local Workers = require('episodes.workers')
 local publisher = args.worker .. ' ' .. args.agent
 local current, finished = Current.numbering(), Ending.is_finished(args.opened)
 local is_sole_agent = #Current.needed == 1 and Current.needed[1] == args.agent
-local room_before = limit('max_bytes') - counter('bytes')
-local bytes_left, cursor, last, taken, kept, stale, arrived = room_before, nil, '-', 0, 0, 0, 0
+local _, bytes_left, stored = Budget.room()
+local cursor, last, taken, kept, kept_bytes, stale, arrived = nil, '-', 0, 0, 0, 0, 0
 local owed = {} -- what `owes` has said, which changes only when a wanted episode arrives
 
 -- Records, the index and arrivals are written in one go, and before anything else looks at them.
@@ -99,7 +99,8 @@ local function keep(number, listed, size, location, record, steps)
   local parts = listed .. publisher .. ' ' .. add_record(record) .. ' ' .. size .. ' ' .. steps .. ' '
     .. Payloads.adopt(location, size) .. ';'
   written[#written + 1], written[#written + 2], known[number] = number, parts, parts
-  kept, bytes_left = kept + 1, bytes_left - size
+  kept, kept_bytes = kept + 1, kept_bytes + size
+  bytes_left = bytes_left - Budget.cost(size, stored + kept)
   if not (is_sole_agent or Parts.whole(Parts.parts_of(parts))) then
     return call('SADD', Parts.unfinished(args.worker), number)
   end
@@ -166,7 +167,7 @@ write_index()
 write_arrivals()
 if taken > 0 then
   count('items', kept)
-  count('bytes', room_before - bytes_left)
+  count('bytes', kept_bytes)
   count('produced', taken)
   note_progress()
   if not is_sole_agent then

@@ -7,12 +7,15 @@ local Items = require('queue.items')
 local Leases = require('delivery.leases')
 local Pacing = require('queue.pacing')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 
 Leases.clear_all()
 call('UNLINK', Stream.STREAM, Bundles.BUNDLES, Stream.FACTS, Stream.DUE, Pacing.RESERVED, DeadLetters.DEAD_LETTERS)
 for _, field in ipairs({'version', 'newest', 'used'}) do remember(field, nil) end
 for _, group in ipairs(Items.groups()) do
   call('UNLINK', Groups.waiting_set(group), Groups.attempts_hash(group))
+  Suspects.forget_all(group)
+  remember('spent ' .. group, nil)
   remember('waiting ' .. group, 0)
   remember('pulled ' .. group, recall('last'))
 end

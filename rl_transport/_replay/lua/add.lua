@@ -13,7 +13,7 @@ local Writers = require('delivery.writers')
 if Ending.is_finished() then return {'finished', 0} end
 local fault = Payloads.staging_fault()
 if fault then return {fault, 0} end
-local items, bytes = Budget.room()
+local items, bytes, stored = Budget.room()
 local allowed, first = Limiter.inserts_allowed(counter('items')), recall('last') + 1
 local status, taken, records, ages, highest = 'ok', 0, {}, {}, tonumber(state.top or '')
 local result = int(first)
@@ -31,7 +31,7 @@ for i = REST, #ARGV, 5 do
   highest = math.max(highest or 0, tonumber(item.priority))
   Items.index(item)
   records[#records + 1], records[#records + 2], ages[#ages + 1], ages[#ages + 2] = key, ARGV[i + 2], key, key
-  items, bytes, taken = items - 1, bytes - size, taken + 1
+  items, bytes, taken = items - 1, bytes - Budget.cost(size, stored + taken + 1), taken + 1
   count('bytes', size)
 end
 if taken == 0 then return {status, 0, result} end

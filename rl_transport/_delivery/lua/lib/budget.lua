@@ -6,11 +6,21 @@ local M = ...
 -- waiter -> the bytes that it waits to write. A waiter is a handle's token, or a worker's index.
 M.BLOCKED = OBJECT .. 'blocked'
 
--- How many more items and bytes the limits allow. A table's limit on items is called max_rows.
+-- Beside an item's own bytes, Redis spends up to about this much on listing it, which is far more than a small item
+-- takes. The first few items are let off, so that a budget for a handful of items holds them. Also in limits.py.
+local BOOKKEEPING, LET_OFF = 512, 128
+
+-- What the `nth` stored item takes from max_bytes.
+function M.cost(size, nth) return nth > LET_OFF and size + BOOKKEEPING or size end
+
+-- How many more items and bytes the limits allow, and how many items are charged for bookkeeping. An object that counts
+-- its bookkeeping in another way has no `Items.stored`. A table's limit on items is called max_rows.
 function M.room()
+  local stored = Items.stored and Items.stored() or 0
   local items = (limit('max_items') or limit('max_rows') or math.huge) - counter('items')
   if limit('max_waiting') then items = math.min(items, limit('max_waiting') - Items.depth()) end
-  return items, (limit('max_bytes') or math.huge) - counter('bytes')
+  return items, (limit('max_bytes') or math.huge) - counter('bytes') - BOOKKEEPING * math.max(0, stored - LET_OFF),
+    stored
 end
 
 -- `state.is_full` says that the latest write did not fit, and that nothing has been freed since. A
@@ -41,10 +51,11 @@ function M.make_room()
   M.note_not_full()
   local blocked = state.has_blocked and call('ZRANGE', M.BLOCKED, 0, 999, 'WITHSCORES') or {}
   if #blocked == 0 then return remember('has_blocked', nil) end
-  local items, bytes = M.room()
+  local items, bytes, stored = M.room()
   for i = 1, #blocked, 2 do
-    items, bytes = items - 1, bytes - tonumber(blocked[i + 1])
-    if items < 0 or bytes < 0 then break end
+    local size = tonumber(blocked[i + 1])
+    if items < 1 or bytes < size then break end
+    items, bytes, stored = items - 1, bytes - M.cost(size, stored + 1), stored + 1
     M.unblock(blocked[i])
     wake('room:' .. blocked[i])
   end

@@ -162,7 +162,8 @@ local function end_page(page)
   return Marks.still_open(page.group, ids)
 end
 
--- Lets a page's items wait again. If `failed` is set, this delivery counts as one of their attempts.
+-- Lets a page's items wait again. If `failed` is set, this delivery counts as one of their attempts. It is 'cut_short'
+-- if the reader has ended or was interrupted, which may have nothing to do with the items.
 function M.give_back(page, failed)
   local ids = end_page(page)
   if Teams.is_named(page.team) then in_pieces('ZREM', M.uncommitted(page.team), page.ids) end
@@ -187,15 +188,16 @@ local function acknowledge(page, holder)
   Marks.mark(page.group, ids, 'consumed')
 end
 
--- Ends `job.pages`, one at a time, as `job.action` says: ack, release, or undo, which is a release
--- that counts as no attempt.
+-- Ends `job.pages`, one at a time, as `job.action` says. end_lease.lua lists the actions.
 function M.end_pages_step(job)
   job.ended = (job.ended or 0) + 1
   local page = job.pages[job.ended] and M.page_of(job.pages[job.ended])
   if page and job.action == 'ack' then
     acknowledge(page, job.holder)
   elseif page then
-    M.give_back(page, job.action == 'release')
+    -- A named reader is to resume exactly, so being cut short costs its items nothing, as with its death.
+    local is_cut_short = job.action == 'abandon' and not Teams.is_named(page.team)
+    M.give_back(page, is_cut_short and 'cut_short' or job.action == 'release')
   end
   return job.ended >= #job.pages
 end
@@ -234,7 +236,7 @@ function M.void_leases_step(job)
   if not name then return true end
   local page = M.page_of(name)
   local is_unseen = job.unseen and tonumber(M.number_of(name)) >= job.unseen
-  if page then M.give_back(page, job.failed and not is_unseen) end
+  if page then M.give_back(page, job.failed and not is_unseen and 'cut_short') end
   call('SREM', M.holds(job.holder), name)
 end
 

@@ -14,6 +14,7 @@
 --   suppliers(group)              the `supplies` function for Writers.failures_since
 --   may_return(group)             whether items that the group is done with may yet come back to it
 --   note_end(group)               a reader is being told that the group has finished
+--   tell_of_spent(group)          how many items have run out of attempts since a reader was last told, or nil
 --   lease_timeout(group)          the seconds for which a lease lasts, or nil
 
 local Items = require('kind.items')

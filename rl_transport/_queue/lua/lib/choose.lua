@@ -6,6 +6,7 @@ local Items = require('queue.items')
 local Marks = require('delivery.marks')
 local Pacing = require('queue.pacing')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 local M = ...
 
 -- A take's options are the trainer's version, and the lowest version that it accepts.
@@ -49,7 +50,8 @@ local function check_due(job, most)
   job.is_due_checked = #listed < most
 end
 
-function M.prepare(job)
+-- Does one page of dropping the stale items that the take would get. Returns whether it is done.
+local function drop_stale(job)
   local need = job.most * job.ranks
   job.urgent, job.fresh = job.urgent or 0, job.fresh or 0
   if job.is_paced and not job.is_due_checked and job.urgent < need then
@@ -61,6 +63,16 @@ function M.prepare(job)
   local ids = Groups.oldest_waiting(job.group, most, job.after)
   job.after, job.fresh = ids[#ids], job.fresh + keep_fresh(job, ids)
   return #ids < most or job.fresh >= need
+end
+
+function M.prepare(job)
+  if not drop_stale(job) then return false end
+  if not state['suspects ' .. job.group] then return true end
+  local missing = job.most * job.ranks - (Items.ready(job.group) - Suspects.number(job.group))
+  if missing <= 0 then return true end
+  Marks.spend_on(#Suspects.readmit(job.group, math.min(missing, Items.page())))
+  job.after, job.fresh = nil, 0 -- they may be stale
+  return false
 end
 
 function M.plan(job)

@@ -1,11 +1,12 @@
 -- What each group has yet to read. A group has a cursor, `pulled`, and all items after that wait for
 -- it. So do the items in its `waiting` set: those that came back, or that the cursor has passed
--- without leasing them. Any other item is leased, unless the group has put a mark on it.
+-- without leasing them. Any other item is leased, unless it is a suspect or the group has put a mark on it.
 
 local Items = require('queue.items')
 local Jobs = require('run.jobs')
 local Marks = require('delivery.marks')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 local Waiters = require('delivery.waiters')
 local M = ...
 
@@ -82,9 +83,10 @@ end
 function M.remove_group_step(job)
   local group, others = job.group, {}
   call('UNLINK', M.waiting_set(group), M.attempts_hash(group))
+  Suspects.forget_all(group)
   for _, each in ipairs(Items.groups()) do others[#others + 1] = each ~= group and each or nil end
   remember('groups', table.concat(others, ' '))
-  for _, field in ipairs({'waiting ', 'pulled ', 'leased ', 'wake_at '}) do remember(field .. group, nil) end
+  for _, field in ipairs({'waiting ', 'pulled ', 'leased ', 'wake_at ', 'spent '}) do remember(field .. group, nil) end
   if state.trainer == group then remember('trainer', nil) end
   return true
 end

@@ -3,8 +3,10 @@
 local Bundles = require('payload.bundles')
 local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
+local Marks = require('delivery.marks')
 local Payloads = require('payload.payloads')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 local M = ...
 
 local groups_text, group_list
@@ -17,6 +19,11 @@ function M.page() return Payloads.records_in_a_page() end
 function M.ready(group) return recall('waiting ' .. group) end
 function M.coming() return false end
 function M.size(id) return (Stream.facts_of(id)) end
+-- Those that wait for a commit are stored too, and dead letters have a budget of their own.
+function M.stored()
+  if counter('kept_bytes') == 0 then return counter('items') end
+  return counter('items') + math.max(0, call('SCARD', Marks.RETAINED) - call('ZCARD', DeadLetters.DEAD_LETTERS))
+end
 function M.present(ids) return Stream.stored_among(ids) end
 
 -- How many items wait for the group that is furthest behind.
@@ -45,25 +52,42 @@ function M.close(group, ids, leased)
     Groups.add_waiting(group, -Groups.leave_waiting(group, ids))
     if state.trainer == group then Stream.forget_due(ids) end
   end
-  if call('EXISTS', Groups.attempts_hash(group)) == 1 then in_pieces('HDEL', Groups.attempts_hash(group), ids) end
+  if call('EXISTS', Groups.attempts_hash(group)) == 0 then return end
+  in_pieces('HDEL', Groups.attempts_hash(group), ids)
+  Suspects.forget(group, ids)
+end
+
+function M.finishing(page, ids)
+  if state['suspects ' .. page.group] then Suspects.put_one_on_trial(page.group) end
+  return ids
 end
 
 function M.offer(group, ids, failed)
-  local again, spent, raised = {}, {}, {}
+  local fates, raised = {again = {}, suspect = {}, spent = {}}, {}
   local attempts = in_pieces('HMGET', Groups.attempts_hash(group), ids)
+  if not failed and state['suspects ' .. group] then Suspects.forget(group, ids) end
   for i, is_waiting in ipairs(in_pieces('ZMSCORE', Groups.waiting_set(group), ids)) do
-    local attempt = tonumber(attempts[i] or 1)
-    if not is_waiting and failed and attempt >= (limit('max_attempts') or math.huge) then
-      spent[#spent + 1] = ids[i]
-    elseif not is_waiting then
-      again[#again + 1] = ids[i]
-      if failed then raised[#raised + 1], raised[#raised + 2] = ids[i], attempt + 1 end
+    local id, attempt = ids[i], tonumber(attempts[i] or 1)
+    if not is_waiting then
+      local fate = failed == 'cut_short' and Suspects.verdict(group, id, attempt)
+        or failed and attempt >= (limit('max_attempts') or math.huge) and 'spent' or 'again'
+      if fate == 'suspect' then add_to(fates, fate, attempt + 1) end
+      add_to(fates, fate, id)
+      if failed then raised[#raised + 1], raised[#raised + 2] = id, attempt + 1 end
     end
   end
   in_pieces('HSET', Groups.attempts_hash(group), raised)
-  Groups.wait_again(group, again)
-  DeadLetters.dead_letter(group, spent)
+  Groups.wait_again(group, fates.again)
+  Suspects.add(group, fates.suspect)
+  DeadLetters.dead_letter(group, fates.spent)
+  if #fates.spent > 0 then remember('spent ' .. group, recall('spent ' .. group) + #fates.spent) end
   if state.trainer == group then remember('used', math.max(0, recall('used') - #ids)) end
+end
+
+function M.tell_of_spent(group)
+  local spent = state['spent ' .. group]
+  remember('spent ' .. group, nil)
+  return spent
 end
 
 -- An item that only this reader cannot decode is set aside only if that pushes out no other.

@@ -62,13 +62,14 @@ end
 -- were enough, and that the search is going over them again to push them out. `busy` counts the items that readers
 -- hold.
 local function continue_search(search)
-  local items, bytes = Budget.room()
+  local items, bytes, stored = Budget.room()
   if items >= 1 and bytes >= search.size then return true end
   search.most = math.min(search.most * 8, math.ceil(Items.page() / math.max(1, #Items.groups())))
   local ids, horizon, busy = oldest_idle(search.after, math.ceil(search.most))
   local victims, is_enough = {}, false
   for _, id in ipairs(ids) do
-    victims[#victims + 1], search.found, search.gained = id, search.found + 1, search.gained + Items.size(id)
+    search.gained = search.gained + Budget.cost(Items.size(id), stored - search.found)
+    victims[#victims + 1], search.found = id, search.found + 1
     is_enough = items + search.found >= 1 and bytes + search.gained >= search.size
     if is_enough then break end
   end

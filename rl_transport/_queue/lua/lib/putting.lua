@@ -44,7 +44,7 @@ end
 function M.put_step(job)
   local words, first = ARGV, REST
   if job.input then words, first = Jobs.input_at(job, 0, 5), 1 end
-  local items, bytes = Budget.room()
+  local items, bytes, stored = Budget.room()
   local status, admitted, taken, pushed = 'ok', {}, 0, 0
   local most_bytes, hopeless_size = limit('max_bytes'), math.huge
   for at = first, #words, 5 do
@@ -69,10 +69,11 @@ function M.put_step(job)
       if fits == nil and taken == 0 then return end
       pushed, hopeless_size = pushed + victims, fits == false and size or hopeless_size
       if fits == nil then break end
-      items, bytes = Budget.room()
+      items, bytes, stored = Budget.room()
     end
     if fits then
-      admitted[#admitted + 1], items, bytes, hopeless_size = at, items - 1, bytes - size, math.huge
+      admitted[#admitted + 1], items, stored, hopeless_size = at, items - 1, stored + 1, math.huge
+      bytes = bytes - Budget.cost(size, stored)
       count('bytes', size)
     else -- too much of the room is held by readers
       Payloads.free(Payloads.adopt(location))

@@ -33,6 +33,7 @@ function M.save_items()
 end
 at_end.object = M.save_items
 
+function M.stored() return counter('items') end
 function M.is_random() return M.sampler == 'uniform' or M.sampler == 'prioritized' end
 local function weight_of(priority) return M.sampler == 'uniform' and 1 or tonumber(priority) ^ M.exponent end
 
@@ -163,11 +164,12 @@ end
 
 -- After the limits have been lowered, an add evicts at most `left` items, and later adds go on.
 function M.evict_step(job)
-  local items, bytes = Budget.room()
+  local items, bytes, stored = Budget.room()
   while (items < 0 or bytes < 0) and job.left > 0 do
     if work_left <= 0 then return end
     local victim = M.item_at(int(tonumber(call('ZRANGE', M.by_lowest and M.LOWEST or M.AGES, 0, 0)[1])))
-    items, bytes, job.left = items + 1, bytes + tonumber(victim.size), job.left - 1
+    bytes = bytes + Budget.cost(tonumber(victim.size), stored)
+    items, stored, job.left = items + 1, stored - 1, job.left - 1
     M.remove(victim, 'dropped_overflow')
   end
   return true

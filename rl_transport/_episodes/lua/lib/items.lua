@@ -1,0 +1,5 @@
+-- Episodes as budget.lua sees them.
+
+local M = ...
+
+function M.stored() return counter('items') end
