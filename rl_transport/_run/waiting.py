@@ -94,6 +94,7 @@ class Cancellation:
 
     def __init__(self, task: Any = None) -> None:
         self.task = task
+        self.calling_thread = threading.get_ident()
         self.requested = False
         self.signal: Signal | None = None
         self.undo: Callable[[], object] = lambda: None
@@ -185,13 +186,14 @@ class Turns:
         self._owner: dict[str, Turn] = {}
         self._free = Signal()
 
-    def take(self, wait: "Wait") -> Turn:
+    def take(self, wait: "Wait", meanwhile: Callable[[], object] = lambda: None) -> Turn:
         """Use the result in `with`, whose end passes the turn on."""
         turn = Turn(self._owner, self._free)
         if not turn.try_to_take():
             for _ in wait.rounds(self._free, self._describe, line=()):
                 if turn.try_to_take():
                     break
+                meanwhile()
         return turn
 
     def _describe(self, elapsed: str) -> str:
