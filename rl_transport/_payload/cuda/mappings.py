@@ -19,6 +19,7 @@ from rl_transport._payload.cuda.control import (
     AllocationLocks,
     aligned,
 )
+from rl_transport._payload.cuda.peer import PeerSection
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._payload.shm import Mappings
@@ -130,8 +131,13 @@ class GpuMappings:
             mapping = self._open.setdefault(segment, _Mapping(segment, path))
         return segment, mapping
 
-    def read(self, location: Location, *, copy: bool) -> tuple[Bytes, GpuSection] | None:
-        """The host section and the GPU section. None if they are out of reach or not there."""
+    def read(
+        self, location: Location, *, copy: bool, on_demand: bool = False
+    ) -> tuple[Bytes, GpuSection | PeerSection] | None:
+        """The host section and the GPU section. None if they are out of reach or not there.
+
+        A peer GPU's memory cannot be viewed. It is copied at once, or with `on_demand` when sliced.
+        """
         try:
             segment, mapping = self.open(location.file)
         except OSError as error:
@@ -154,6 +160,12 @@ class GpuMappings:
             return None
         host, section = buffers.copy_of(stored[SLOT_HEAD.size : host_end]), GpuSection(sizes)
         address = mapping.address + slot * segment.slot_size
+        if on_demand and mapping.is_peer:
+            afar = PeerSection(
+                mapping.device, address, len(section), lambda: mapping.locks.owner_lives
+            )
+            segment.pin(slot, afar)
+            return (host, afar) if is_intact() else None
         spans = [(address + start, size) for start, size in section.spans]
         try:
             if copy or mapping.is_peer:
