@@ -17,7 +17,7 @@ from rl_transport._text import duration, printable
 _COUNTERS = ("items", "bytes", "produced", "consumed")
 _REASONS = ("overflow", "stale", "duplicate", "discarded", "lost", "corrupt", "dead_lettered")
 _TIMES = ("reader_wait_us", "writer_wait_us")
-_SEAT_NUMBERS = ("worker", "last", "playing", "version", "rank")
+_SEAT_NUMBERS = ("worker", "last", "playing", "version", "ordinal", "rank")
 _SEAT_NAMES = ("agent", "reader")
 
 
@@ -155,14 +155,9 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
             contents = entry.pop("contents")
             if kind == "weights":
                 entry["versions"] = _versions(contents, found.handles, members)
+                _add_lags(entry, members)
             elif kind == "table":
                 entry["stages"] = _stages(contents, found, members)
-    for entry in objects:
-        for handle in entry["handles"]:
-            if entry["kind"] == "weights" and "version" in handle and handle["member"] in members:
-                known, version = members[handle["member"]], handle["version"]
-                known["weights"][entry["name"]] = version
-                known["lag"][entry["name"]] = entry["stats"].get("version", version) - version
     workers = [
         {
             "episodes": entry["name"],
@@ -178,6 +173,26 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
     add_activities(workers, objects)
     status = {"run": name, "members": [*members.values()], "workers": workers, "objects": objects}
     return {**status, "diagnosis": diagnose(status)}
+
+
+def _add_lags(entry: dict[str, Any], members: dict[str, Any]) -> None:
+    """Notes for each member the version that it has, and how many have been published since.
+
+    That is the newest version of any of its open handles, since others may read on the side.
+    """
+    stats, readers = entry["stats"], []
+    for handle in entry["handles"]:
+        ordinal = handle.pop("ordinal", None)
+        if "version" in handle and handle["member"] in members:
+            if ordinal is None:  # a seat need not have one, and then only labels can be compared
+                lag = stats.get("version", handle["version"]) - handle["version"]
+            else:
+                lag = stats["produced"] - ordinal
+            readers.append((handle["state"] != "alive", max(0, lag), handle))
+    for _, lag, handle in sorted(readers, key=lambda reader: reader[:2]):
+        known = members[handle["member"]]
+        known["weights"].setdefault(entry["name"], handle["version"])
+        known["lag"].setdefault(entry["name"], lag)
 
 
 def _versions(

@@ -3,10 +3,12 @@
 import copy
 import enum
 import functools
+import heapq
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from rl_transport._weights.cutting import PIECE_BYTES, start_of
 from rl_transport._weights.downloading import Download
 from rl_transport._weights.mapping import Mapped, Patchwork
 from rl_transport._weights.parallel import in_parallel
-from rl_transport._weights.shards import Scattered
+from rl_transport._weights.shards import Region, Scattered
 
 _SMALL_BYTES = 2**16
 """Such a tensor gets memory of its own: whoever keeps it should not thereby keep much more."""
@@ -39,6 +41,19 @@ class Use(enum.Enum):
     """Like KEEP, but each tensor has memory of its own, and a large one is copied on write."""
 
 
+class _OnPeer(Scattered):
+    """A tensor on a peer GPU. Each region is copied when its turn comes, and is not kept."""
+
+    def __init__(self, leaf: m.Leaf, fetch: Callable[[m.Box], Any], join: Callable[[bool], Any]):
+        self.shape, self.dtype = leaf.shape, torch_dtype(str(leaf.dtype))
+        self._leaf, self._fetch, self._join, self._whole = leaf, fetch, join, None
+
+    @property
+    def regions(self) -> Iterator[Region]:  # type: ignore[override]
+        for box in self._leaf.boxes:
+            yield box.corner, _typed(self._leaf, self._fetch(box), box.shape)
+
+
 class Assembler:
     def __init__(self, download: Download, use: Use, device: Any, allow_pickle: bool) -> None:
         self._download, self._use, self._device = download, use, device
@@ -53,6 +68,8 @@ class Assembler:
             # One large allocation is far faster to touch than many.
             sizes = [leaf.size + SECTION_ALIGNMENT for leaf in leaves if not self._is_own(leaf)]
             self._room = buffers.allocate(sum(sizes))
+        elif self._use is Use.FILL:
+            self._try_copying_from_peers(fields)
         dicts: dict[tuple[Any, ...], Any] = {}
         for field in fields:
             keys, value = self.keys(field), self.field(field)
@@ -63,6 +80,17 @@ class Assembler:
             if field.form == m.DICT:
                 dicts[keys] = value
         return whole
+
+    def _try_copying_from_peers(self, fields: list[m.Field]) -> list[Any]:
+        """A fill holds two regions at a time. If the GPU has no room for them, that must show
+        before the target changes."""
+        leaves = [leaf for field in fields for leaf in field.leaves if self._peer_device(leaf)]
+        boxes = [(leaf, box) for leaf in leaves for box in leaf.boxes]
+        return list(starmap(self._bytes, heapq.nlargest(2, boxes, lambda each: _size_of(*each))))
+
+    def _peer_device(self, leaf: m.Leaf) -> Any:
+        devices = (self._download.peer_device(box.piece) for box in leaf.boxes)
+        return next(filter(None, devices), None) if leaf.gpu else None
 
     def _copy_whole_pieces(self, leaves: list[m.Leaf]) -> None:
         """Where the leaves can then view them. One long copy bypasses the CPU's cache, which
@@ -112,28 +140,36 @@ class Assembler:
         device = (leaf.gpu and self._device()) if callable(self._device) else self._device
         is_unmoved = leaf.type == m.ARRAY or device is gpu.UNMOVED
         is_unmoved |= not leaf.gpu and (device is None or str(device) == "cpu")
-        if len(leaf.boxes) < 2 or not is_unmoved:
+        is_on_peer = self._peer_device(leaf) is not None
+        if not is_unmoved or (len(leaf.boxes) < 2 and not is_on_peer):
             return self._whole(leaf, device, copy=False, maps=True)
+        # This assembler will keep the result, so the result must not refer back to it.
+        other = Assembler(self._download, Use.VIEW, device, self._allow_pickle)
+        join = functools.partial(other._join, leaf)
+        if is_on_peer:
+            return _OnPeer(leaf, functools.partial(other._bytes, leaf), join)
         regions = [
             (box.corner, _typed(leaf, self._bytes(leaf, box), box.shape)) for box in leaf.boxes
         ]
-        # This assembler will keep the result, so the result must not refer back to it.
-        other = Assembler(self._download, Use.VIEW, device, self._allow_pickle)
-        return Scattered(leaf.shape, regions, functools.partial(other._join, leaf))
+        return Scattered(leaf.shape, regions, join)
 
     def _join(self, leaf: m.Leaf, is_kept: bool) -> Any:
-        return self._whole(leaf, gpu.UNMOVED, copy=True, maps=not is_kept)
+        # Joined tensors last until the fill ends. From a peer, they would add up to a second model.
+        device = "cpu" if self._peer_device(leaf) else gpu.UNMOVED
+        return self._whole(leaf, device, copy=True, maps=not is_kept)
 
     def _bytes(self, leaf: m.Leaf, box: m.Box) -> Any:
-        size = math.prod(box.shape) * leaf.item_size
-        return self._download.pieces[box.piece].data[box.offset : box.offset + size]
+        return self._download.bytes_of(box.piece, box.offset, _size_of(leaf, box))
 
     def _whole(self, leaf: m.Leaf, device: Any, *, copy: bool, maps: bool) -> Any:
         """With `maps`, a large tensor is made of the pages of its pieces, and not of copies."""
-        parts = [self._bytes(leaf, box) for box in leaf.boxes]
+        peer = self._peer_device(leaf)
+        parts = [] if peer else [self._bytes(leaf, box) for box in leaf.boxes]
         on_gpu = [part for part in parts if not isinstance(part, np.ndarray)]
         is_view = len(parts) == 1 and not copy
-        if is_view:
+        if peer:
+            flat = _joined_on_gpu(leaf, (self._bytes(leaf, box) for box in leaf.boxes), peer)
+        elif is_view:
             flat = parts[0]
         elif on_gpu:
             flat = _joined_on_gpu(leaf, parts, gpu.device_of(on_gpu[0]))
@@ -167,6 +203,10 @@ class Assembler:
         return flat
 
 
+def _size_of(leaf: m.Leaf, box: m.Box) -> int:
+    return math.prod(box.shape) * leaf.item_size
+
+
 def _can_view(leaf: m.Leaf) -> bool:
     return len(leaf.boxes) == 1 and leaf.size > _SMALL_BYTES
 
@@ -184,7 +224,7 @@ def _region(leaf: m.Leaf, flat: Any, box: m.Box) -> Any:
     return flat.reshape(*leaf.shape, leaf.item_size)[(*slices, ...)]
 
 
-def _joined_on_gpu(leaf: m.Leaf, parts: list[Any], device: Any) -> Any:
+def _joined_on_gpu(leaf: m.Leaf, parts: Iterable[Any], device: Any) -> Any:
     torch = sys.modules["torch"]
     with gpu.sparing_captures():
         flat = torch.empty(leaf.size, dtype=torch.uint8, device=device)

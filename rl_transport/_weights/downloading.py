@@ -12,6 +12,7 @@ import numpy as np
 from rl_transport._codec import Bytes
 from rl_transport._errors import Damaged, Gone
 from rl_transport._items import Item
+from rl_transport._payload.cuda.peer import PeerSection
 from rl_transport._payload.reader import Reader, Reading
 from rl_transport._payload.record import parse_location
 from rl_transport._payload.service import Payloads
@@ -90,6 +91,8 @@ class Download:
         """Once it is closed, the serials of the versions that lie whole in shared memory."""
         self.trusts_slots = False
         """Whether pieces in the writer's own shared memory go unchecked, as a record's bytes do."""
+        self.wait = Wait(None)
+        """Limits the time for fetching a piece anew, if its writer ends while it is being read."""
         self.is_by_label = self._has_made_room = False
         self._downlink, self._listed = downlink, manifest.pieces
         self._serial, self._retained = serial, retained
@@ -107,6 +110,7 @@ class Download:
 
     def bring_all(self, wait: Wait, *, may_be_private: bool) -> None:
         """Without `may_be_private`, it leaves out the pieces that shared memory has no room for."""
+        self.wait = wait
         self._marker.open()
         self._marker.set_patching(any(piece.is_patched for piece in self._listed))
         for number, piece in enumerate(self._listed):
@@ -128,6 +132,17 @@ class Download:
     def bring_alone(self, number: int, wait: Wait) -> None:
         """Into private memory, for a reader that will soon drop the piece again."""
         self._bring([number], wait, may_be_private=True, keeps_bases=False)
+
+    def peer_device(self, number: int) -> Any:
+        """For a piece that lies on a peer GPU, the GPU to which its bytes are copied. Else None."""
+        data = self.pieces[number].data
+        return data.device if isinstance(data, PeerSection) else None
+
+    def bytes_of(self, number: int, offset: int, size: int) -> Any:
+        """A view of a piece's bytes or, if they lie on a peer GPU, a copy."""
+        while (found := self.pieces[number].data[offset : offset + size]) is None:
+            self.bring_alone(number, self.wait)  # A writer that closes leaves its pieces in Redis.
+        return found
 
     def _bring(
         self, numbers: Iterable[int], wait: Wait, may_be_private: bool, keeps_bases: bool = True
@@ -200,7 +215,7 @@ class Download:
             return None
         place = parse_location(piece.slot)
         if place.carrier == "cuda":
-            sections = self._payloads.gpu_mappings.read(place, copy=False)
+            sections = self._payloads.gpu_mappings.read(place, copy=False, on_demand=True)
             return sections and Mapped(sections[1])
         mappings = self._payloads.mappings
         data, segment = mappings.read(place, copy=False), mappings.segment(place.file)

@@ -6,7 +6,7 @@ from typing import Any
 from rl_transport._errors import Closed, Gone
 from rl_transport._operations import operation
 from rl_transport._payload.reader import reading
-from rl_transport._run.block import Block
+from rl_transport._run.block import Block, End
 from rl_transport._run.cleanup import Cleanup
 from rl_transport._weights.reading import UNREADABLE, Read
 
@@ -14,10 +14,8 @@ from rl_transport._weights.reading import UNREADABLE, Read
 class OpenVersion(Block):
     """One version of the weights, which stays stored until this is closed."""
 
-    def __init__(
-        self, read: Read, end: Callable[[], None], on_read: Callable[[], None], cleanup: Cleanup
-    ) -> None:
-        super().__init__(lambda error: end(), cleanup, ends_unentered=True)
+    def __init__(self, read: Read, end: End, on_read: Callable[[], None], cleanup: Cleanup) -> None:
+        super().__init__(end, cleanup, ends_unentered=True)
         self.version = read.label
         self._read, self._on_read = read, on_read
 

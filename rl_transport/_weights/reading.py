@@ -31,10 +31,9 @@ class Read:
     """It refers to no handle, so that it can still be ended when that has been collected."""
 
     def __init__(self, downlink: Downlink, reader: Reader, number: int) -> None:
-        self.serial = self.label = 0
-        self._downlink, self._reader, self._number = downlink, reader, number
+        self.serial = self.label = self.ordinal = 0
+        self._downlink, self._reader, self.number = downlink, reader, number
         self._connection = downlink.connection
-        self._has: int | None = None
         self._drop_reason: str | None = None
         self._fields: list[m.Field] = []
         self._downloads: list[Download] = []
@@ -44,14 +43,14 @@ class Read:
         self._pinned = reply = self._connection.call(
             scripts.PIN,
             deadline=wait.deadline,
-            read=self._number,
+            read=self.number,
             after=after,
             min_version=wanted.min_version,
             label=wanted.label,
         )
-        self._is_by_label = wanted.label is not None
+        self.is_by_label = wanted.label is not None
         if is_found := reply.status == b"ok":
-            self.serial, self.label = reply.serial, reply.label
+            self.serial, self.label, self.ordinal = reply.serial, reply.label, reply.ordinal
         return is_found
 
     @property
@@ -83,7 +82,7 @@ class Read:
         self._downloads.append(
             download := Download(self._downlink, self.serial, manifest, retained)
         )
-        download.trusts_slots, download.is_by_label = trusts_slots, self._is_by_label
+        download.trusts_slots, download.is_by_label = trusts_slots, self.is_by_label
         download.bring_all(wait, may_be_private=may_be_private)
         return download
 
@@ -103,6 +102,7 @@ class Read:
         for at, (field, pieces) in enumerate(zip(self._fields, needs, strict=True)):
             for piece in pieces - download.pieces.keys():
                 download.bring_alone(piece, Wait(timeout))
+            download.wait = Wait(timeout, limits_operation=False)
             if field.form != m.DICT:
                 # A field with many tensors, such as a TensorDict, is copied one tensor at a time.
                 assembler = copying if how.copy and field.form == m.LEAF else viewing
@@ -123,9 +123,6 @@ class Read:
         except CodecError as fault:
             raise unreadable(self.title, fault) from fault.__cause__
 
-    def note_success(self) -> None:
-        self._has = self.label
-
     def note_failure(self, error: TransportError) -> None:
         """Has the version dropped if no reader can ever read it. Raises if it is damaged."""
         self._drop_reason = drop_reason(error)
@@ -142,4 +139,6 @@ class Read:
         call = functools.partial(self._connection.call, deadline=deadline)
         if self._drop_reason:
             call(scripts.DROP, serial=self.serial, outcome=self._drop_reason)
-        call(scripts.UNPIN, read=self._number, has=self._has, on_host=on_host)
+        fields = self._connection.fields
+        has, ordinal = fields.get("version"), fields.get("ordinal")
+        call(scripts.UNPIN, read=self.number, has=has, ordinal=ordinal, on_host=on_host)

@@ -20,10 +20,12 @@ POSTS = KIND.repeatable("posts", "ticket #stage #first", "ok: posts")
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 
 PIN = KIND.repeatable(
-    "pin", "read #after #min_version label", "ok: #serial #label record #in_pieces retained"
+    "pin",
+    "read #after #min_version label",
+    "ok: #serial #label #ordinal record #in_pieces retained",
 )
 CHAIN = KIND.repeatable("chain", "upload shortcut #most", "ok: chain shortcut checksum")
-UNPIN = KIND.repeatable("unpin", "read has on_host")
+UNPIN = KIND.repeatable("unpin", "read has ordinal on_host")
 UNPIN.is_counted = UNPIN.stores = True
 DROP = KIND.once("drop", "serial outcome")
 RETAIN = KIND.once("retain", "label")

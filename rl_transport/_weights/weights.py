@@ -10,21 +10,24 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._errors import Gone
 from rl_transport._fork import PerProcess
 from rl_transport._items import Item
-from rl_transport._operations import on_interrupt, operation
+from rl_transport._operations import operation
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.reader import Lost, Reader, reading
 from rl_transport._payload.service import BEFORE_MOVES
 from rl_transport._payload.writer import warn_once
+from rl_transport._run.block import CUT_SHORT
 from rl_transport._run.connection import Connection, ObjectType
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.settings import Setting, positive
-from rl_transport._run.waiting import Turns, Wait, if_cancelled
+from rl_transport._run.waiting import Turns, Wait
 from rl_transport._text import listing, log
 from rl_transport._weights import scripts
 from rl_transport._weights.assembling import Use
 from rl_transport._weights.downloading import Downlink
-from rl_transport._weights.fill import device_for, fill
+from rl_transport._weights.fill import Torn, device_for, fill
+from rl_transport._weights.handover import Handover
+from rl_transport._weights.last_read import LastRead
 from rl_transport._weights.moves import before_move, move_retained
 from rl_transport._weights.opened import OpenVersion
 from rl_transport._weights.publishing import Publisher
@@ -73,14 +76,14 @@ class Weights(Handle):
         self._reader = Reader(self._connection, lambda label: f"v{label} of {title}")
         self._downlink = Downlink(self._connection, warn)
         self._reading = PerProcess(lambda: Turns("reading weights"))
+        self._handover = PerProcess(Handover)
         self._read_ids = itertools.count()
-        self._serial = 0
-        self._version: int | None = None
+        self._last = LastRead(self._connection)
 
     @property
     def version(self) -> int | None:
         """The label of the last version that this handle has read."""
-        return self._version
+        return self._last.label
 
     @operation
     def publish(
@@ -108,7 +111,7 @@ class Weights(Handle):
 
         `into` is a torch module, or arrays, tensors and objects in the published structure. It is
         filled in place and becomes the item's value. If any part does not fit, nothing is changed.
-        With `strict=False`, only the names that both sides have are filled.
+        With `strict=False`, either side may have only some of the other's names.
         """
         wanted, wait = Wanted(version_label(min_version, "min_version")), Wait(timeout)
         return self._await(wanted, wait, self._loader(into, strict, copy, device, wait))
@@ -149,15 +152,25 @@ class Weights(Handle):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> OpenVersion:
-        """Hold a version, by default the newest, to stream its `tensors()`. Use it in `with`."""
+        """Hold a version, by default the newest, to stream its `tensors()`. Use it in `with`.
+
+        Streaming all the tensors counts as a read, unless the block then raises.
+        """
         if version is not None and min_version is not None:
             raise ValueError("give version or min_version, not both")
         wanted = Wanted(version_label(min_version, "min_version"), version_label(version))
-        wait, connection = Wait(timeout), self._connection
+        wait, connection, last = Wait(timeout), self._connection, self._last
 
         def hold(read: Read) -> OpenVersion:
-            end = functools.partial(connection.eventually, read.end)
-            on_read = functools.partial(self._count_as_read, read)
+            def on_read() -> None:
+                last.note_taken(read)
+                last.note_returned(read)
+
+            def end(error: BaseException | None) -> None:
+                if error is not None and error is not CUT_SHORT:  # merely dropping it is no failure
+                    last.take_back(read)
+                connection.eventually(read.end)
+
             return OpenVersion(read, end, on_read, connection.link.cleanup)
 
         return self._await(wanted, wait, lambda _: self._read(wanted, wait, hold, stays_open=True))
@@ -236,18 +249,29 @@ class Weights(Handle):
 
         def load(read: Read) -> Item:
             item = read.item(how._replace(device=device_for(into, how.device)), use, wait)
-            if into is not None:
-                item.value = fill(into, item.value, strict)
+            if into is None:
+                self._last.note_taken(read)
+            else:
+                work = functools.partial(self._fill, into, item.value, strict, read)
+                item.value = self._handover.here.in_callers_thread(work)
             item.version = read.label
-            self._count_as_read(read)
+            self._last.note_returned(read)
             return item
 
         def attempt(wanted: Wanted) -> Item | None:
             # Two threads must not fill one target with two versions.
-            with self._reading.here.take(wait):
+            with self._reading.here.take(wait, self._handover.here.stand_in_for_loop):
                 return self._read(wanted, wait, load)
 
         return attempt
+
+    def _fill(self, into: Any, value: Any, strict: bool, read: Read) -> Any:
+        """`version` changes together with the target."""
+        try:
+            return fill(into, value, strict, functools.partial(self._last.note_taken, read, into))
+        except Torn:
+            self._last.note_torn()
+            raise
 
     def _read(
         self, wanted: Wanted, wait: Wait, use: Callable[[Read], T], *, stays_open: bool = False
@@ -258,7 +282,7 @@ class Weights(Handle):
         while True:
             read, result = Read(self._downlink, self._reader, next(self._read_ids)), None
             cleanup.on_failure(read, read.end)
-            if not read.pin(wanted, self._serial if wanted.only_later else 0, wait):
+            if not read.pin(wanted, self._last.serial if wanted.only_later else 0, wait):
                 cleanup.withdraw(read)
                 return None
             try:
@@ -274,16 +298,6 @@ class Weights(Handle):
             cleanup.withdraw(read)
             if result is not None:
                 return result
-
-    def _count_as_read(self, read: Read) -> None:
-        on_interrupt(self, self._read_again)
-        self._serial, self._version = read.serial, read.label
-        self._connection.fields["version"] = str(read.label)
-        read.note_success()
-        if_cancelled(self._read_again)
-
-    def _read_again(self) -> None:
-        self._serial = 0
 
 
 def _label(version: Any) -> int:

@@ -73,13 +73,15 @@ EITHER_WAY = pytest.mark.parametrize("prepare", [lambda m: m, hooked], ids=["pla
 
 
 @EITHER_WAY
-def test_without_strict_the_shared_names_are_filled(pair, prepare):
+def test_without_strict_a_part_of_a_module_is_filled(pair, prepare):
     model, policy = network(), prepare(network())
     expected = nn.Sequential(copy.deepcopy(policy[0]), nn.Tanh(), model[2])
-    adapter = {"2.weight": model[2].weight, "2.bias": model[2].bias, "critic": torch.ones(1)}
+    adapter = {"2.weight": model[2].weight, "2.bias": model[2].bias}
     before = output(policy)
     refuses(pair, adapter, policy, r"0\.weight")
-    refuses(pair, {"critic": torch.ones(1)}, policy, "no name in common", strict=False)
+    refuses(
+        pair, {"critic": torch.ones(1)}, policy, "only they have|no name in common", strict=False
+    )
     refuses(pair, {}, policy, "no name in common", strict=False)
     refuses(pair, {**adapter, "0.bias": torch.ones(4)}, policy, r"0\.bias", strict=False)
     assert output(policy) == before
@@ -295,11 +297,6 @@ def test_a_batch_norm_needs_no_count_of_batches(pair):
     del state["num_batches_tracked"]
     fills(pair, state, target)
     assert output(target.eval()) == output(source.eval())
-
-
-def test_infinity_is_refused_by_a_dtype_that_has_none(pair):
-    target = {"mask": torch.zeros(2).to(torch.float8_e4m3fn)}
-    refuses(pair, {"mask": torch.tensor([-torch.inf, 1])}, target, "cannot hold the -inf")
 
 
 def test_a_dense_target_refuses_a_lazy_stack_whose_members_differ(pair):

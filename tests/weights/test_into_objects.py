@@ -64,7 +64,8 @@ def test_an_object_loads_its_own_state_or_is_restored(pair):
     refuses(pair, [good, {"step": 5, "rate": -1}], target, r"into\[1\] .*must be positive")
     refuses(pair, [good, {"step": 5}], target, r"into\[1\] .*'rate'")
     assert vars(first) == vars(second) == {"step": 0, "rate": 1}
-    fills(pair, [good, {"step": 9, "other": 1}], target, strict=False)
+    refuses(pair, [good, {"step": 9, "other": 1}], target, "'rate'.*'other'", strict=False)
+    fills(pair, [good, {"step": 9}], target, strict=False)
     assert (vars(first), vars(second)) == (good, {"step": 9, "rate": 1})
 
 
@@ -94,11 +95,17 @@ def test_what_cannot_be_changed_in_place_is_a_type_error_too(pair, source, targe
     assert isinstance(refuses(pair, source, target, "in place"), TypeError)
 
 
-def test_without_strict_each_level_fills_what_both_have(pair):
+def test_without_strict_all_levels_together_must_be_a_part_of_the_other_side(pair):
     target = {"actor": {"w": np.zeros(1), "b": np.zeros(1)}, "step": 0}
-    refuses(pair, {"actor": {"v": np.ones(1)}, "step": 1}, target, "in common", strict=False)
-    fills(pair, {"actor": {"w": np.ones(1), "v": 1}, "critic": 2}, target, strict=False)
+    refuses(pair, {"actor": {"v": np.ones(1)}, "step": 1}, target, "'w'.*'v'", strict=False)
+    crossed = {"actor": {"w": np.ones(1)}, "step": 1, "critic": 2}
+    refuses(pair, crossed, target, r"'b'\] in into\['actor'\].*'critic'", strict=False)
+    assert target == {"actor": {"w": 0, "b": 0}, "step": 0}
+    fills(pair, {"actor": {"w": np.ones(1)}}, target, strict=False)
     assert target == {"actor": {"w": 1, "b": 0}, "step": 0}
+    more = {"actor": {"w": np.full(1, 2), "b": np.full(1, 3), "v": 1}, "step": 4, "critic": 2}
+    fills(pair, more, target, strict=False)
+    assert target == {"actor": {"w": 2, "b": 3}, "step": 4}
 
 
 @pytest.fixture

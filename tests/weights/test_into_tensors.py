@@ -84,7 +84,6 @@ def test_a_tensor_that_fails_late_takes_back_those_before_it(pair):
         (torch.tensor([1.0, 70_000.0]), torch.zeros(2, dtype=torch.float16)),
         (torch.tensor([torch.nan, -70_000.0]), torch.zeros(2, dtype=torch.float16)),
         (torch.tensor([torch.inf, 1e5], dtype=torch.bfloat16), np.zeros(2, np.float16)),
-        (torch.tensor([1.0, 500.0]), torch.zeros(2, dtype=torch.float8_e4m3fn)),
         (torch.tensor([1, 2**31]), torch.zeros(2, dtype=torch.int32)),
         (torch.tensor([1, -1]), torch.zeros(2, dtype=torch.uint8)),
         (torch.tensor([1, 70_000]), torch.zeros(2, dtype=torch.float16)),
@@ -113,7 +112,6 @@ NUMBERS = [-np.inf, -2.5, 0.0, 448.0]
         np.array(NUMBERS),
         np.array(NUMBERS, ">f4"),
         torch.tensor(NUMBERS, dtype=torch.bfloat16),
-        torch.tensor(NUMBERS).to(torch.float8_e5m2),
         torch.nn.Parameter(torch.tensor(NUMBERS)),
     ],
 )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from rl_transport._weights.fill.misfits import Misfit
 from rl_transport._weights.shards import Region, slabs
 
 _BOOLEAN, _INTEGER, _REAL, _COMPLEX = range(4)
+_SMALL_FLOAT = re.compile(r"float[1-8]_")
 
 
 class _Numbers(NamedTuple):
@@ -44,20 +46,46 @@ def _numbers_of(dtype: Any) -> _Numbers | None:
     return _Numbers(kind, float(library.finfo(dtype).min), float(library.finfo(dtype).max))
 
 
+def _name_of(dtype: Any) -> str:
+    """torch and ml_dtypes agree on these."""
+    return str(dtype).removeprefix("torch.")
+
+
+def check_small_floats(path: str, wanted: Any, given: Any) -> None:
+    """A float of 8 bits or fewer is a code, which means nothing without a scale kept elsewhere."""
+    ours, theirs = _name_of(wanted), _name_of(given)
+    if ours != theirs and (_SMALL_FLOAT.match(ours) or _SMALL_FLOAT.match(theirs)):
+        raise Misfit(
+            f"{path} has dtype {wanted}; the weights there have {given}. A float of 8 bits or "
+            "fewer is never cast, since that would ignore its scale. Publish the weights in the "
+            "form in which the target keeps them"
+        )
+
+
+def check_unscaled(path: str, wanted: Any, given: Any) -> None:
+    """For a fill that may skip some of the weights, and with them the scales of others."""
+    if _name_of(given) in ("int8", "uint8", "int4", "uint4") and "float" in _name_of(wanted):
+        raise Misfit(
+            f"{path} has dtype {wanted}; the weights there have {given}. Where names may be "
+            "skipped, such integers are never cast to floats, since that could ignore their scale. "
+            "Publish the weights in the form in which the target keeps them"
+        )
+
+
 def check_cast(path: str, wanted: Any, given: Any, regions: Iterator[Region]) -> None:
     """The `regions` hold the weights, and are only looked at if their numbers might not fit."""
     if type(wanted) is type(given) and wanted == given:
         return
+    check_small_floats(path, wanted, given)
     ours, theirs = _numbers_of(wanted), _numbers_of(given)
     if ours is None or theirs is None or theirs.kind > ours.kind:
         are_arrays = isinstance(wanted, np.dtype) and isinstance(given, np.dtype)
         if not (are_arrays and np.can_cast(given, wanted, "safe")):
             raise Misfit(f"{path} has dtype {wanted}; the weights there have {given}")
     elif theirs.lowest < ours.lowest or theirs.highest > ours.highest:
-        has_infinity = "fn" not in str(wanted)  # Small floats that are "finite only" are named so.
         for region in regions:
             for _, slab in slabs(region):
-                for number in _extremes(slab, has_infinity):
+                for number in _extremes(slab):
                     if not ours.lowest <= number <= ours.highest:
                         raise Misfit(
                             f"{path} has dtype {wanted}, which cannot hold the {number} in the "
@@ -65,8 +93,9 @@ def check_cast(path: str, wanted: Any, given: Any, regions: Iterator[Region]) ->
                         )
 
 
-def _extremes(slab: Any, only_finite: bool) -> list[Any]:
-    if is_tensor(slab) and slab.is_floating_point() and slab.element_size() > 1:
+def _extremes(slab: Any) -> list[Any]:
+    """The lowest and the highest of its finite numbers."""
+    if is_tensor(slab) and slab.is_floating_point():
         extremes = [bound.item() for bound in slab.detach().aminmax()]
         if all(map(math.isfinite, extremes)):
             return extremes
@@ -76,7 +105,7 @@ def _extremes(slab: Any, only_finite: bool) -> list[Any]:
     extremes = [array.min().item(), array.max().item()]
     if all(map(math.isfinite, extremes)):
         return extremes
-    numbers = array[np.isfinite(array) if only_finite else ~np.isnan(array)]
+    numbers = array[np.isfinite(array)]
     return [numbers.min().item(), numbers.max().item()] if numbers.size else []
 
 

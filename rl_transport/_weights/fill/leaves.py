@@ -23,7 +23,7 @@ from rl_transport._weights.shards import (
 
 
 def regions_of(source: Any) -> Iterator[Region]:
-    yield from source.regions if type(source) is Scattered else [((0,) * source.ndim, source)]
+    yield from source.regions if isinstance(source, Scattered) else [((0,) * source.ndim, source)]
 
 
 def owned(source: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from rl_transport._errors import TransportError
+from rl_transport._errors import CodecError, TransportError
 from rl_transport._interrupts import is_interrupt
 
 
@@ -12,6 +12,10 @@ class Misfit(ValueError):
 
 class Unfillable(Misfit, TypeError):
     """A part of the target is of a type that cannot be changed in place."""
+
+
+class Torn(CodecError):
+    """A fill has failed halfway, so the target holds no whole version."""
 
 
 def blame(path: str, error: Exception) -> NoReturn:

@@ -14,9 +14,9 @@ import numpy as np
 from rl_transport._containers import is_jax_array, is_tensor
 from rl_transport._interrupts import ignoring
 from rl_transport._weights.fill import leaves
-from rl_transport._weights.fill.casts import as_tensor, check_cast
+from rl_transport._weights.fill.casts import as_tensor, check_cast, check_small_floats
 from rl_transport._weights.fill.misfits import blame
-from rl_transport._weights.fill.names import check_names, dotted, pair_names
+from rl_transport._weights.fill.names import dotted, pair_names, unpaired
 from rl_transport._weights.fill.plan import Load, Plan, Step, Write
 from rl_transport._weights.shards import is_dtensor
 
@@ -71,8 +71,11 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
         ours = {**dict(module.named_buffers(remove_duplicate=False)), **state}
         pairs = pair_names(ours, source)
     missing = _missing(state, pairs)
-    if is_plain or not plan.strict:  # otherwise the module's own code may know other names
-        check_names(path, missing, source, pairs, plan.strict)
+    surplus = unpaired(source, pairs.values()) if len(pairs) < len(source) else []
+    # A module's own code may rename entries that match no name, as weight norm does.
+    may_rename = not is_plain and (plan.unmatched.strict or bool(surplus))
+    if not may_rename:
+        plan.unmatched.check(path, missing, surplus)
 
     plan.leaves += len(pairs)
     entries = {}
@@ -90,19 +93,24 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
     if is_plain:
         return
 
-    # The module's own code may rename entries that match no name, as weight norm does.
-    offers_surplus = plan.strict or len(pairs) < len(source)
     loaded = copy.copy(state)  # keeps the metadata that load_state_dict reads
     twins = {_identity(state[name]): entry for name, entry in entries.items()}
     for name, value in state.items():
-        if offers_surplus and name in missing:
+        if may_rename and name in missing:
             del loaded[name]
         else:
             loaded[name] = entries[name] if name in entries else twins.get(_identity(value), value)
-    if offers_surplus:
-        taken = set(pairs.values())
-        loaded.update({name: _kept(source[name]) for name in source if name not in taken})
-    load = functools.partial(_load, module, loaded, plan.strict or not offers_surplus)
+    loaded.update({name: _kept(source[name]) for name in surplus})
+
+    def load() -> None:
+        if unmatched.strict or not surplus:
+            _load(module, loaded)
+        else:  # Only the module can tell which names are left over once it has renamed some.
+            left = _load(module, loaded, strict=False)
+            lacked = getattr(left, "missing_keys", missing)
+            unmatched.check(path, lacked, getattr(left, "unexpected_keys", surplus))
+
+    unmatched = plan.unmatched  # A step that referred to its plan would keep the weights alive.
     plan.loads.append(Load(path, load, functools.partial(_back_up, module)))
 
 
@@ -138,6 +146,7 @@ def _entry(plan: Plan, path: str, target: Any, source: Any) -> Any:
     if target.is_meta or not _is_lazy(target):
         leaves.check_tensor(path, target)
     if not (leaves.is_dense(target) or is_dtensor(target) or _is_lazy(target)):
+        check_small_floats(path, target.dtype, getattr(source, "dtype", target.dtype))
         return _kept(source)
     source = leaves.as_elements(path, source)
     check_cast(path, target.dtype, source.dtype, leaves.regions_of(source))
@@ -160,10 +169,10 @@ def _tensors_of(module: Any) -> list[Any]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _load(module: Any, state: Any, strict: bool = True) -> None:
+def _load(module: Any, state: Any, strict: bool = True) -> Any:
     with leaves.writing_to([tensor for tensor in _tensors_of(module) if not _is_lazy(tensor)]):
         # A module may override this method with one that takes no `strict`.
-        module.load_state_dict(state, **({} if strict else {"strict": False}))
+        return module.load_state_dict(state, **({} if strict else {"strict": False}))
 
 
 def _back_up(module: Any) -> Step:

@@ -1,7 +1,7 @@
 """Pairing the target's names with those of the weights, whatever wrappers either side has."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -58,23 +58,37 @@ def _endings(names: list[str]) -> list[tuple[str, ...]]:
     return [tuple(words[shared:]) for words in split]
 
 
-def check_names(
-    path: str, missing: list[Any], theirs: Collection[Any], pairs: dict[Any, Any], strict: bool
-) -> None:
-    """`missing` are the names that the target needs, and that the weights lack."""
-    taken = set(pairs.values())
-    surplus = [name for name in theirs if name not in taken]
-    if strict and (missing or surplus):
-        hint = ". strict=False fills the names that both have" if pairs else ""
-        raise Misfit(
-            f"{path} does not match the weights: only it has {missing[:5]}, and only they have "
-            f"{surplus[:5]}{hint}"
-        )
-    if missing and surplus and not pairs:
-        raise Misfit(
-            f"{path} has no name in common with the weights: it has {missing[:5]}, and they have "
-            f"{surplus[:5]}"
-        )
+class Unmatched:
+    """The names that only one side has, anywhere in a target.
+
+    Without `strict`, one side may be a part of the other. If each has names of its own, they are
+    different models, and filling what they share would give a third.
+    """
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.missing: list[str] = []
+        self.surplus: list[str] = []
+
+    def check(self, path: str, missing: Sequence[Any], surplus: Sequence[Any]) -> None:
+        """`missing` are the names that the target needs and the weights lack."""
+        if self.strict and (missing or surplus):
+            raise Misfit(
+                f"{path} does not match the weights: only it has {missing[:5]}, and only they "
+                f"have {surplus[:5]}"
+            )
+        self.missing += [f"{list(missing[:5])} in {path}"] if missing else []
+        self.surplus += [f"{list(surplus[:5])} for {path}"] if surplus else []
+        if self.missing and self.surplus:
+            raise Misfit(
+                f"into does not match the weights: only it has {self.missing[0]}, and only they "
+                f"have {self.surplus[0]}. One side's names must all be among the other's"
+            )
+
+
+def unpaired(names: Iterable[Any], paired: Iterable[Any]) -> list[Any]:
+    taken = set(paired)
+    return [name for name in names if name not in taken]
 
 
 def dotted(path: str, tree: Any, whole: Collection[Any] = ()) -> dict[Any, Any]:

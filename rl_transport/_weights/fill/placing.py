@@ -15,10 +15,12 @@ def device_for(target: Any, asked: Any) -> Any:
     """The device on which to decode weights for `target`, if the caller has asked for `asked`.
 
     Filling copies each tensor to wherever its own part of the target is. Moving it first, to the
-    writer's GPU or to the CPU, would only add a detour.
+    writer's GPU or to any other device, would only add a detour and a second copy of the model.
     """
-    if asked is not None or target is None:
+    if target is None:
         return asked
+    if asked is not None:
+        return gpu.UNMOVED if _takes_only_copies(target, set()) else asked
     answers: list[Any] = []
 
     def device() -> Any:  # Looking through the target takes time, and most weights need no answer.

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from rl_transport._errors import CodecError
 from rl_transport._interrupts import is_interrupt
 from rl_transport._operations import dismiss, on_interrupt
-from rl_transport._weights.fill.misfits import blame
+from rl_transport._weights.fill.misfits import Torn, blame
+from rl_transport._weights.fill.names import Unmatched
 
 Step: TypeAlias = Callable[[], object]
 
@@ -32,7 +32,7 @@ class Write(NamedTuple):
 
 class Plan:
     def __init__(self, strict: bool) -> None:
-        self.strict = strict
+        self.unmatched = Unmatched(strict)
         self.loads: list[Load] = []
         self.steps: deque[tuple[str, Step]] = deque()
         """Changes that cannot fail once they are checked. Each may be made twice."""
@@ -69,7 +69,7 @@ class Plan:
             except Exception as error:
                 if is_interrupt(error):
                     raise
-                raise CodecError(
+                raise Torn(
                     f"copying into {path} failed after all checks had passed, so the target may "
                     f"hold parts of two versions until a read succeeds: {error!r}"
                 ) from error

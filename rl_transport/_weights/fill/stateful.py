@@ -8,10 +8,10 @@ from typing import Any
 
 from rl_transport._containers import is_tensor, tensor_dict_in
 from rl_transport._interrupts import ignoring
-from rl_transport._weights.fill.casts import check_cast
+from rl_transport._weights.fill.casts import check_cast, check_small_floats
 from rl_transport._weights.fill.leaves import owned, regions_of
 from rl_transport._weights.fill.misfits import Misfit, wrong_kind
-from rl_transport._weights.fill.names import check_names
+from rl_transport._weights.fill.names import unpaired
 from rl_transport._weights.fill.plan import Load, Plan, Step
 
 
@@ -27,15 +27,24 @@ def plan_stateful(plan: Plan, path: str, target: Any, source: Any) -> None:
         if not isinstance(state, Mapping):
             raise wrong_kind(path, "takes a state dict", state)
         # Many such objects load whatever they are given, and would keep part of their old state.
-        shared = {name: name for name in present if name in state}
-        if missing := [name for name in present if name not in state]:
-            check_names(path, missing, state, shared, plan.strict)
-            state = {**present, **{name: state[name] for name in shared}}
+        if missing := unpaired(present, state):
+            plan.unmatched.check(path, missing, unpaired(state, present))
+            state = {**present, **state}
+        _check_dtypes(path, present, state)
     if isinstance(target, getattr(sys.modules.get("torch.optim"), "Optimizer", ())):
         _check_optimizer(path, target, state)
     plan.leaves += 1
     load = functools.partial(target.load_state_dict, state)
     plan.loads.append(Load(path, load, functools.partial(_back_up, target)))
+
+
+def _check_dtypes(path: str, ours: Any, theirs: Any) -> None:
+    """Such an object may hand its state on to a module, which would cast anything."""
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        for name in ours.keys() & theirs.keys():
+            _check_dtypes(f"{path}[{name!r}]", ours[name], theirs[name])
+    elif hasattr(ours, "dtype") and hasattr(theirs, "dtype"):
+        check_small_floats(path, ours.dtype, theirs.dtype)
 
 
 def _check_optimizer(path: str, optimizer: Any, state: Any) -> None:

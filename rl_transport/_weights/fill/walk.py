@@ -24,19 +24,23 @@ from rl_transport._containers import (
     tensor_dict_in,
 )
 from rl_transport._weights.fill import leaves
+from rl_transport._weights.fill.casts import check_unscaled
 from rl_transport._weights.fill.misfits import Misfit, Unfillable, blame, wrong_kind
 from rl_transport._weights.fill.modules import is_module, plan_module
-from rl_transport._weights.fill.names import check_names, dotted, pair_names
+from rl_transport._weights.fill.names import dotted, pair_names, unpaired
 from rl_transport._weights.fill.overlaps import check_overlaps
-from rl_transport._weights.fill.plan import Plan
+from rl_transport._weights.fill.plan import Plan, Step
 from rl_transport._weights.fill.stateful import is_stateful, plan_stateful
 
 _NUMBERS = (numbers.Number, np.number, np.bool_)
 _CONSTANTS = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
-def fill(target: Any, source: Any, strict: bool) -> Any:
-    """Returns the target or, if JAX arrays make that immutable, a new tree like it."""
+def fill(target: Any, source: Any, strict: bool, when_filled: Step) -> Any:
+    """Returns the target or, if JAX arrays make that immutable, a new tree like it.
+
+    `when_filled` is called if the target has taken the weights, even if an interrupt is raised.
+    """
     if _is_value(target):
         raise Unfillable(f"into is a {type(target).__name__}, which cannot be filled in place")
     walk = _Walk(plan := Plan(strict))
@@ -48,7 +52,10 @@ def fill(target: Any, source: Any, strict: bool) -> Any:
         )
     if not (strict or plan.leaves):
         raise Misfit("into has no name in common with the weights")
+    for write in () if strict else plan.writes:
+        check_unscaled(write.path, write.target.dtype, write.source.dtype)
     check_overlaps(plan.writes)
+    plan.steps.append(("into", when_filled))
     plan.carry_out()
     return filled
 
@@ -151,8 +158,10 @@ class _Walk:
     ) -> dict[Any, Any]:
         """Returns those that must be replaced, each with its replacement."""
         pairs = pair_names(ours, theirs)
-        missing = [name for name in ours if name not in pairs]
-        check_names(path, missing, theirs, pairs, self._plan.strict)
+        if not len(ours) == len(pairs) == len(theirs):
+            self._plan.unmatched.check(
+                path, unpaired(ours, pairs), unpaired(theirs, pairs.values())
+            )
         replaced = {}
         for name, their_name in pairs.items():
             child = ours[name]

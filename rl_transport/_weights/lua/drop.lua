@@ -2,5 +2,9 @@
 
 local Versions = require('weights.versions')
 
-if call('HEXISTS', Versions.VERSIONS, args.serial) == 1 then Versions.remove_version(args.serial, args.outcome) end
+if call('HEXISTS', Versions.VERSIONS, args.serial) == 0 then return {'ok'} end
+for _, older in ipairs(call('ZREVRANGEBYSCORE', Versions.ORDER, '(' .. args.serial, '-inf', 'LIMIT', 0, PAGE / 4)) do
+  Versions.keep_ordinal(older)
+end
+Versions.remove_version(args.serial, args.outcome)
 return {'ok'}

@@ -16,5 +16,5 @@ if not serial or tonumber(serial) <= args.after or tonumber(label) < (args.min_v
 end
 Pins.unpin(ME .. ' ' .. args.read)
 Pins.pin(ME .. ' ' .. args.read, {serial})
-return {'ok', serial, label, call('HGET', Versions.RECORDS, serial), of_pieces ~= '' and 1 or 0,
-  of_pieces ~= '' and Versions.some_retained() or {}}
+return {'ok', serial, label, Versions.ordinal(serial), call('HGET', Versions.RECORDS, serial),
+  of_pieces ~= '' and 1 or 0, of_pieces ~= '' and Versions.some_retained() or {}}

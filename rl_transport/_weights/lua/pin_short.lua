@@ -9,4 +9,5 @@ local label = string.match(call('HGET', OBJECT .. 'versions', serial) or '', '^(
 if not label or label + 0 < (args.min_version or -math.huge) then return end
 if call('HSETNX', OBJECT .. 'reads', Short.READ, serial) == 0 then return end
 call('HINCRBY', OBJECT .. 'pins', serial, '1')
-return {'ok', serial, label, call('HGET', OBJECT .. 'records', serial), 0, {}, 0}
+local ordinal = call('HGET', OBJECT .. 'stats', 'produced')
+return {'ok', serial, label, ordinal, call('HGET', OBJECT .. 'records', serial), 0, {}, 0}

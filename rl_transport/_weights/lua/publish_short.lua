@@ -29,6 +29,7 @@ call('ZREM', OBJECT .. 'order', old)
 call('ZREM', OBJECT .. 'labels', old_label .. ' ' .. old)
 call('HDEL', OBJECT .. 'versions', old)
 call('HDEL', OBJECT .. 'records', old)
+call('HDEL', OBJECT .. 'ordinals', old)
 if area then
   local file = member .. '-' .. area
   call('SREM', OBJECT .. 'payloads', payload)

@@ -6,6 +6,7 @@ local Versions = require('weights.versions')
 local serial = Versions.labelled(args.label)
 if not serial then return {'gone'} end
 Versions.release(args.label)
+Versions.keep_ordinal(serial)
 call('ZREM', Versions.ORDER, serial)
 call('ZADD', Versions.RETAINED, serial, serial)
 call('HSET', Versions.RETAINED_LABELS, args.label, serial)

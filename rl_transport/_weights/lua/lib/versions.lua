@@ -15,6 +15,7 @@ M.LABELS = OBJECT .. 'labels' -- "label serial" for every version, sorted as tex
 M.VERSIONS = OBJECT .. 'versions'
 M.RECORDS = OBJECT .. 'records' -- serial -> record
 M.DRAFTS = OBJECT .. 'version_drafts' -- serial -> the drafts of a version in pieces
+M.ORDINALS = OBJECT .. 'ordinals' -- serial -> ordinal, for the versions that may outlast a later one
 M.ON_HOSTS = OBJECT .. 'on_hosts' -- host tag -> the serials of the versions that lie in its shared memory
 
 -- The last result is empty unless the version is in pieces.
@@ -30,6 +31,15 @@ function M.labelled(label)
   return found and string.match(found, ' (%d+)$')
 end
 
+-- A version's ordinal is its place among all publications, from 1. While all later ones are stored, counting finds it.
+function M.ordinal(serial)
+  local later = '(' .. serial
+  return call('HGET', M.ORDINALS, serial)
+    or int(counter('produced') - call('ZCOUNT', M.ORDER, later, '+inf') - call('ZCOUNT', M.RETAINED, later, '+inf'))
+end
+
+function M.keep_ordinal(serial) call('HSET', M.ORDINALS, serial, M.ordinal(serial)) end
+
 -- Readers keep these in their host's shared memory, where they have room.
 function M.some_retained() return call('ZRANGE', M.RETAINED, -PAGE, -1) end
 
@@ -42,6 +52,7 @@ function M.remove_version(serial, outcome)
   call('ZREM', M.LABELS, label .. ' ' .. serial)
   call('HDEL', M.VERSIONS, serial)
   call('HDEL', M.RECORDS, serial)
+  call('HDEL', M.ORDINALS, serial)
   Payloads.free(payload)
   if of_pieces ~= '' then
     Uploads.free_drafts(split(call('HGET', M.DRAFTS, serial)))
@@ -65,7 +76,12 @@ end
 function M.prune_step(job)
   local serial = call('ZRANGE', M.ORDER, job.pinned, job.pinned)[1]
   if call('ZCARD', M.ORDER) - job.pinned <= limit('keep') then return true end
-  if Pins.is_pinned(serial) then job.pinned = job.pinned + 1 else M.remove_version(serial, 'consumed') end
+  if Pins.is_pinned(serial) then
+    M.keep_ordinal(serial)
+    job.pinned = job.pinned + 1
+  else
+    M.remove_version(serial, 'consumed')
+  end
   spend(1)
 end
 
