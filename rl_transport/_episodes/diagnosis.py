@@ -83,6 +83,6 @@ def _progress(worker: dict[str, Any], latest: dict[str, int | None]) -> list[str
     if "playing" in worker and worker["playing"] != worker.get("last"):
         facts.append(f"playing {worker['playing']}")
     for name, version in worker["weights"].items():
-        behind = "" if latest.get(name) in (None, version) else f" (latest v{latest[name]})"
+        behind = f" (latest v{latest[name]})" if worker["lag"][name] else ""
         facts.append(f"weights v{version}{behind}")
     return facts

@@ -203,9 +203,13 @@ def _lag(status: _Data) -> Iterator[str]:
         if lag and worker["activity"] in ("advancing", "slow")
     ]
     if behind:
-        lag, name, worker = max(behind, key=lambda each: abs(each[0]))
-        version = worker["weights"][name]
-        versions = f"{shown(name)} v{version} (latest v{version + lag})"
+        _, name, worker = max(behind, key=lambda each: each[0])
+        (stats,) = (
+            each["stats"]
+            for each in status["objects"]
+            if (each["kind"], each["name"]) == ("weights", name)
+        )
+        versions = f"{shown(name)} v{worker['weights'][name]} (latest v{stats['version']})"
         yield f"worker {worker['worker']} is behind, on {versions}"
 
 
