@@ -12,7 +12,7 @@ from rl_transport._codec.encoder import flat_tensor
 from rl_transport._codec.frame import SECTION_ALIGNMENT
 from rl_transport._weights import manifest as m
 from rl_transport._weights.leaves import Splitter
-from rl_transport._weights.shards import Region, has_replicas, is_dtensor, local_regions, slabs
+from rl_transport._weights.shards import Region, is_dtensor, local_regions, may_have_replicas, slabs
 
 PAGE_BYTES = 4096
 PIECE_BYTES = 32 * 2**20 - 2 * PAGE_BYTES  # with its padding, it fits in a slot of 32 MiB
@@ -72,7 +72,7 @@ class Cutter:
         self.offers: list[Offer] = []
         self.count = 0
         self._splitter = Splitter(allow_pickle, takes_shards=world_size is not None)
-        self._has_peers = (world_size or 1) > 1
+        self._world_size = world_size or 1
         self._is_streamed = False
         self._offered: list[Region] = []
         self._open: dict[str | None, _OpenPiece] = {}
@@ -86,7 +86,9 @@ class Cutter:
             self.fields.append(field)
             for at, (leaf, part) in enumerate(zip(field.leaves, parts, strict=True)):
                 is_shard = is_dtensor(part)
-                is_offered = self._has_peers and (not is_shard or has_replicas(part))
+                is_offered = self._world_size > 1 and (
+                    not is_shard or may_have_replicas(part, self._world_size)
+                )
                 for region in local_regions(part) if is_shard else [((0,) * part.ndim, part)]:
                     if is_offered:
                         self._offer(at, leaf, region)

@@ -35,23 +35,29 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def has_replicas(tensor: Any) -> bool:
-    """Whether other ranks of a DTensor have the same regions as this one."""
+def may_have_replicas(tensor: Any, world_size: int) -> bool:
+    """Whether other publishing ranks may have the same regions of a DTensor as this one.
+
+    Its placements speak only of its own mesh. Ranks outside that may have a copy, as those of
+    tensor parallelism do of a layer that only FSDP has cut.
+    """
     mesh = tensor.device_mesh
-    return any(
+    return mesh.size() != world_size or any(
         placement.is_replicate() and mesh.size(axis) > 1
         for axis, placement in enumerate(tensor.placements)
     )
 
 
-def local_regions(tensor: Any) -> list[Region]:
-    """Views of this rank's memory. It talks to no other rank."""
-    mesh, local = tensor.device_mesh, tensor.detach().to_local()
-    if (coordinate := mesh.get_coordinate()) is None or not local.numel():
-        return []
-    torch = sys.modules["torch"]
-    indices: dict[int, Any] = {}
-    for mesh_axis, placement in enumerate(tensor.placements):
+def _cuts_in_order(tensor: Any) -> dict[int, list[tuple[int, Any]]]:
+    """For each sharded axis of a DTensor, the axes of the mesh that cut it, with their placements.
+
+    The mesh's axes cut from left to right, except that FSDP cuts what tensor parallelism has left.
+    It says so with a strided placement, whose split factor is the number of shards that it found.
+    Taken as a real stride, that gives other rows whenever the sizes do not divide evenly.
+    """
+    mesh, plain = tensor.device_mesh, sys.modules["torch.distributed.tensor"].Shard
+    cuts: dict[int, list[tuple[int, Any]]] = {}
+    for mesh_axis, placement in reversed(list(enumerate(tensor.placements))):
         if placement.is_replicate():
             continue
         if not hasattr(placement, "_split_tensor"):
@@ -59,12 +65,31 @@ def local_regions(tensor: Any) -> list[Region]:
                 f"it is a DTensor with the placement {placement}, so no rank has its values; "
                 "redistribute it first"
             )
-        # The placement cuts a list of indices just as it has cut the tensor.
         axis = placement.dim % tensor.ndim
-        held = indices.get(axis, torch.arange(tensor.shape[axis], device="cpu"))
+        order = cuts.setdefault(axis, [])
+        sizes = [mesh.size(each) for each, _ in order]
+        shards_after = [math.prod(sizes[:count]) for count in range(len(order) + 1)]
+        if (found := getattr(placement, "split_factor", 1)) in shards_after:
+            order.insert(shards_after.index(found), (mesh_axis, plain(axis)))
+        else:  # a real stride, as in a layer that packs several matrices
+            order.insert(0, (mesh_axis, placement))
+    return cuts
+
+
+def local_regions(tensor: Any) -> list[Region]:
+    """Views of this rank's memory. It talks to no other rank."""
+    mesh, local = tensor.device_mesh, tensor.detach().to_local()
+    if (coordinate := mesh.get_coordinate()) is None or not local.numel():
+        return []
+    indices: dict[int, Any] = {}
+    for axis, cuts in _cuts_in_order(tensor).items():
+        # The placements cut a list of indices just as they have cut the tensor.
+        held = sys.modules["torch"].arange(tensor.shape[axis], device="cpu")
         held = held.reshape([-1 if each == axis else 1 for each in range(tensor.ndim)])
-        shares, _ = placement._split_tensor(held, mesh.size(mesh_axis), with_padding=False)
-        indices[axis] = shares[coordinate[mesh_axis]].reshape(-1)
+        for mesh_axis, placement in cuts:
+            shares, _ = placement._split_tensor(held, mesh.size(mesh_axis), with_padding=False)
+            held = shares[coordinate[mesh_axis]]
+        indices[axis] = held.reshape(-1)
     if any(len(held) != local.shape[axis] for axis, held in indices.items()):
         raise ValueError("it is a DTensor whose shard is not of the size that its placements say")
     runs = [
