@@ -10,7 +10,7 @@ import rl_transport as rt
 from tests.cluster import Cluster
 from tests.scale.servers import make_certificate, tls_options
 from tests.scale.traffic import exercise, leftovers
-from tests.support import free_port
+from tests.support import eventually, free_port
 
 GUIDE = Path(__file__).parents[2] / "docs" / "scaling.md"
 
@@ -108,3 +108,32 @@ def test_a_confined_user_cannot_join_another_run(start_redis, join):
         with pytest.raises(rt.Unavailable, match=r"NOPERM.*key"):
             join(url, run=name)
     assert server.client.dbsize() == 0
+
+
+def produce_and_wait(pipe, url):
+    with rt.Queue(rt.connect(url, "ppo-17", heartbeat_timeout=1), "queue").producer():
+        pipe.send(None)
+        pipe.recv()
+
+
+def test_a_confined_user_tells_a_paused_process_from_a_killed_one(start_redis, join, spawn):
+    """Alone on its host, the process is known to be there only by its connection."""
+    server = start_redis()
+    url = confine(server)
+    queue = rt.Queue(join(url, run="ppo-17"), "queue")
+    worker = spawn(produce_and_wait, url, remote=True)
+    worker.receive()
+
+    def members_with(field):
+        keys = server.client.keys("rlt:{ppo-17}:member:" + "?" * 20)
+        return [value for key in keys if (value := server.client.hget(key, field))]
+
+    eventually(lambda: len(server.client.pubsub_shardchannels("*:member:" + "?" * 20)) == 2)
+    worker.pause()
+    eventually(lambda: members_with("silent") or b"dead" in members_with("state"))
+    with pytest.raises(rt.Timeout):
+        queue.get(timeout=0)
+    worker.kill()
+    with pytest.raises(rt.WorkerFailed):
+        queue.get(timeout=20)
+    assert server.client.acl_log() == []

@@ -16,12 +16,12 @@ function M.is_alive(member) return call('ZSCORE', M.ALIVE, member) ~= false end
 function M.is_silent(member) return call('HEXISTS', PREFIX .. 'member:' .. member, 'silent') == 1 end
 
 -- Each member listens on a channel of its own, and its host closes that connection when the process
--- ends. Returns nil if the server cannot tell.
+-- ends. Publishing counts the listeners, and unlike PUBSUB SHARDNUMSUB it needs no permission of its
+-- own. The message only wakes the member. Returns nil for a member that is not known to listen.
 function M.is_connected(member)
   local key = PREFIX .. 'member:' .. member
   if call('HEXISTS', key, 'listens') == 0 then return nil end
-  local listeners = redis.pcall('PUBSUB', 'SHARDNUMSUB', key)
-  if type(listeners) == 'table' and listeners[2] then return listeners[2] > 0 end
+  return call('SPUBLISH', key, '') > 0
 end
 
 -- The microseconds for which the caller waits for a new writer once all have failed.
