@@ -34,7 +34,10 @@ def checked_via(via: str) -> str:
 class Carriers:
     """Stages the payloads of one seat."""
 
-    def __init__(self, seat: Seat, scope: str, via: str, warn: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, seat: Seat, scope: str, via: str, warn: Callable[[str, str], None], starts_cuda: bool
+    ) -> None:
+        """With `starts_cuda`, readers open GPU memory even if that starts CUDA in them."""
         self.seat = seat
         self.payloads = Payloads.of(seat.member)
         self.readers_version = b""
@@ -44,6 +47,7 @@ class Carriers:
         self._scope = scope
         self._via = via
         self._warn = warn
+        self._starts_cuda = starts_cuda
         self._readers: dict[str, bool] = {}
         self._shares_memory = False
         self._uses_gpu = False
@@ -158,15 +162,21 @@ class Carriers:
         uuid = gpu.uuid_of(entry.frame.gpu_parts[0][1])
         assert uuid is not None
         arena, reach = self.payloads.on_gpu(uuid)
-        if self._via == "cuda" and (self.has_remote_reader or reach.known_refusal(self._readers)):
+        started = self.payloads.started_readers
+        if self._via == "cuda" and (
+            self.has_remote_reader
+            or any(each.known_refusal(self._readers) for each in (reach, started))
+        ):
             self.learn_readers(deadline)  # that reader may have left, and no commit will say so
         readers = list(self._readers)
         refusal = "it is on another host" if self.has_remote_reader else ""
+        if not (refusal or self._starts_cuda):
+            refusal = started.refusal(readers, "", deadline)
         try:
             if not (refusal := refusal or reach.known_refusal(readers)):
                 held = self._take(arena, entry, deadline)
                 if not (refusal := reach.refusal(readers, held.location.file, deadline)):
-                    arena.write(held, entry.frame)
+                    arena.write(held, entry.frame, starts_cuda=self._starts_cuda)
                     return
             problem: TransportError = OutOfReach(f"a reader cannot open GPU memory: {refusal}")
         except TransportError:

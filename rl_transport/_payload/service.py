@@ -13,7 +13,7 @@ from rl_transport._payload import chunks, scripts
 from rl_transport._payload.arena import Arena
 from rl_transport._payload.cuda.arena import GpuArena
 from rl_transport._payload.cuda.mappings import GpuMappings
-from rl_transport._payload.cuda.reach import Reach
+from rl_transport._payload.cuda.reach import NOT_STARTED, Reach
 from rl_transport._payload.record import Location, parse_location
 from rl_transport._payload.shm import Mappings, finds_token, leave_token
 from rl_transport._run.link import Link
@@ -36,6 +36,9 @@ class Payloads:
         self.mappings = Mappings(member)
         self.gpu_mappings = GpuMappings(member, self.mappings)
         self._gpus: dict[str, tuple[GpuArena, Reach]] = {}
+        self.started_readers = Reach(member, link.listener, "")
+        self._declined: set[str] = set()
+        """The questions to answer again once this process has started CUDA."""
         self.may_have_stray_chunks = False
         """Whether chunks that were given up could still arrive, after they were deleted."""
         self.last_reclaimed = b"-"
@@ -175,6 +178,10 @@ class Payloads:
     def do_upkeep(self, news: bool) -> None:
         if news:
             self._do_pending_work(thorough=True, files=True)
+        if self._declined and gpu.started_cuda():
+            for question in list(self._declined):
+                self._answer(question, "")
+                self._declined.remove(question)
         if self.holds_slots:
             self.reclaim(self.member.server.short_deadline())
         for arena in self._arenas:
@@ -220,10 +227,14 @@ class Payloads:
             self._sweep_files()
 
     def _answer(self, question: str, file: str) -> None:
-        """Tell a writer whether its GPU memory opens here."""
+        """Tell a writer whether its GPU memory opens here or, with no file, if CUDA has started."""
         known, refusal = True, ""
         try:
-            self.gpu_mappings.open(names.escape(file))
+            if file:
+                self.gpu_mappings.open(names.escape(file))
+            elif not gpu.started_cuda():
+                refusal = NOT_STARTED
+                self._declined.add(question)
         except FileNotFoundError:  # freed since; the writer will ask about another
             known = False
         except OSError as error:
@@ -277,6 +288,7 @@ class Payloads:
             arena.retire()
         for _, reach in self._gpus.values():
             reach.close()
+        self.started_readers.close()
         names.remove_files(self.member.epoch, [f"{self.member.id}-token"])
         with contextlib.suppress(TransportError, Closed):
             self._sweep_files(self.member.id)

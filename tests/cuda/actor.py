@@ -71,6 +71,12 @@ class Actor:
     def gpus(self):
         return list(gpu.visible())
 
+    def start_cuda(self):
+        torch.zeros(1).to("cuda")
+
+    def has_started_cuda(self):
+        return torch.cuda.is_initialized()
+
     def open_writer(self, kind="episodes", via="auto"):
         self.kind = kind
         if kind == "episodes":

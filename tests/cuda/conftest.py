@@ -59,8 +59,11 @@ class Machine:
         self._processes.append(process)
         return process
 
-    def reader(self, kind="episodes", **options):
+    def reader(self, kind="episodes", *, on_cpu=False, **options):
+        """Unless it is `on_cpu`, it has started CUDA, provided that it can."""
         process = self.start(**options)
+        if not on_cpu and options.get("gpus") != () and "start" not in options.get("refuses", ()):
+            process.start_cuda()
         process.open_reader(kind)
         return process
 

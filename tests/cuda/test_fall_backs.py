@@ -1,6 +1,7 @@
 """When GPU memory cannot be shared."""
 
 import contextlib
+import re
 import threading
 import time
 
@@ -13,7 +14,7 @@ from tests.support import eventually
 
 MIB = 2**20
 OBSTACLES = {  # the reader's options, the writer's, the cause, and what happens instead
-    "no gpu": ({"gpus": ()}, {}, "it has no GPU", "shm", None),
+    "no gpu": ({"gpus": ()}, {}, "it has (not started CUDA|no GPU)", "shm", None),
     "another host": ({"remote": True}, {}, "another host", "redis", "first"),
     "handle": ({"refuses": ["handles"]}, {}, "CUDA_ERROR_INVALID_HANDLE", "shm", "first"),
     "peer": ({"gpus": (1,), "refuses": ["peers"]}, {}, "PEER_ACCESS_UNSUPPORTED", "shm", None),
@@ -30,7 +31,7 @@ def test_auto_falls_back_with_one_warning_and_cuda_raises(machine, obstacle):
         writer.write(number)
         assert reader.read(number) == (number, via, place)
     (warning,) = writer.warnings()
-    assert cause in warning
+    assert re.search(cause, warning)
     assert writer.calls()["pin"] == 1
 
     writer.open_writer(via="cuda")
@@ -151,6 +152,20 @@ def test_the_pinned_buffer_works_in_and_out_of_inference_mode(machine):
     writer.do(write_in_inference_mode, 0)
     writer.write(1)
     assert [reader.read(number)[0] for number in (0, 1)] == [0, 1]
+
+
+def claim_rocm(actor):
+    actor.start_cuda()
+    torch.version.hip = "6.2.41133"
+
+
+def test_a_writer_on_rocm_is_not_told_to_install_nvidia_s_bindings(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer()
+    writer.do(claim_rocm)
+    writer.write(0)
+    assert reader.read(0) == (0, "shm", anywhere.uuids[0])
+    (warning,) = writer.warnings()
+    assert "built for ROCm" in warning and "[cuda]" not in warning
 
 
 @pytest.fixture

@@ -94,15 +94,11 @@ def fill_on_the_host(actor):
     return module["a"].unique().tolist(), np.unique(arrays["b"]).tolist()
 
 
-def cuda_has_started(actor):
-    return torch.cuda.is_initialized()
-
-
 def test_a_model_on_the_cpu_is_filled_without_starting_cuda(anywhere):
-    reader = anywhere.reader("weights")
+    reader = anywhere.reader("weights", on_cpu=True)
     anywhere.writer("weights", via="shm").do(publish)
     assert reader.do(fill_on_the_host) == ([5.0], [5.0])
-    assert not reader.do(cuda_has_started)
+    assert not reader.has_started_cuda()
 
 
 def fill_a_placeholder(actor):

@@ -28,7 +28,7 @@ def raising(error):
 
 
 def break_cuda(actor, fault):
-    """Torch starts CUDA in this call, which is the first that the library makes."""
+    """This is the first call into CUDA that the library makes."""
     actor.properties = torch.cuda.get_device_properties
     if fault == "torch 2.4":
         torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(name="a GPU")

@@ -84,13 +84,13 @@ class GpuArena(Arena):
         self._await_freeing()
         return super().take(size, scope, reclaim)
 
-    def write(self, held: Held, frame: Frame) -> None:
+    def write(self, held: Held, frame: Frame, *, starts_cuda: bool = True) -> None:
         target = self._gpu_section(held, frame.host_size)
         if target is None:  # the member has ended since it took the slot
             raise Fenced(b"fenced")
         sizes = [len(tensor) for _, tensor in frame.gpu_parts]
         head, tail = (
-            SLOT_HEAD.pack(frame.host_size, len(sizes)),
+            SLOT_HEAD.pack(frame.host_size, len(sizes), not starts_cuda),
             struct.pack(f"<{len(sizes)}Q", *sizes),
         )
         size = len(head) + frame.host_size + len(tail)
@@ -108,7 +108,7 @@ class GpuArena(Arena):
     def frame(self, held: Held) -> Frame | None:
         """None if the payload has been freed since the caller found it."""
         segment, slot = held.area.segment, held.location.slot
-        size, _ = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)
+        size, *_ = SLOT_HEAD.unpack(segment.data(slot, SLOT_HEAD.size).data)
         if held.location.id not in self.held or (section := self._gpu_section(held, size)) is None:
             return None
         host = segment.data(slot, SLOT_HEAD.size + size)[SLOT_HEAD.size :]

@@ -10,7 +10,9 @@ from rl_transport._server.locks import lock_range
 
 NOTE = struct.Struct("<64s64s")  # the IPC handle, and the GPU's UUID
 # A slot of the segment holds this head, the frame's host section, and each GPU tensor's size.
-SLOT_HEAD = struct.Struct("<QQ48x")  # the size of the host section, and how many tensors
+# The head has the size of the host section, how many tensors there are, and whether a reader that
+# has not started CUDA is to ask for the bytes another way.
+SLOT_HEAD = struct.Struct("<QQ?47x")
 # A slot is as large as the whole frame plus this. The 8 bytes are for the last tensor's size. The
 # other sizes fit because each of their tensors adds more than 8 bytes to the frame's size.
 SLOT_OVERHEAD = SLOT_HEAD.size + 8

@@ -52,6 +52,9 @@ def _call(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def _primary_context(index: int) -> Any:
+    # ROCm's torch calls its GPUs "cuda" too. Asking the bindings would advise installing them.
+    if getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+        raise OSError("this torch is built for ROCm, and only NVIDIA GPUs can share their memory")
     _call("cuInit", 0)
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 

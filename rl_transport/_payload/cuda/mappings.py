@@ -139,6 +139,8 @@ class GpuMappings:
         A peer GPU's memory cannot be viewed. It is copied at once, or with `on_demand` when sliced.
         """
         try:
+            if self._declines(location):
+                return None
             segment, mapping = self.open(location.file)
         except OSError as error:
             pass_on_interrupt(error)
@@ -151,7 +153,7 @@ class GpuMappings:
         if SLOT_OVERHEAD + location.size > segment.slot_size or not is_intact():
             return None
         stored = segment.data(slot, SLOT_OVERHEAD + location.size)
-        host_size, count = SLOT_HEAD.unpack_from(stored.data)
+        host_size, count, _ = SLOT_HEAD.unpack_from(stored.data)
         host_end = SLOT_HEAD.size + host_size
         if host_end + 8 * count > len(stored):
             return None
@@ -181,6 +183,15 @@ class GpuMappings:
                 blame_reader(error, "cannot read GPU memory: CUDA", Unplaced)
             return None
         return (host, section) if is_intact() else None
+
+    def _declines(self, location: Location) -> bool:
+        """A reader that joins after a write was not asked, so the slot says if it may decline."""
+        if gpu.started_cuda():
+            return False
+        segment = self._segments.segment(location.file)
+        if segment is None or not segment.holds(location.slot, location.stamp, location.size):
+            return True
+        return bool(SLOT_HEAD.unpack(segment.data(location.slot, SLOT_HEAD.size).data)[2])
 
     def writer_still_holds(self, location: Location) -> bool:
         """Whether a payload lies in the GPU memory of a living process on this host.

@@ -1,4 +1,8 @@
-"""Which readers can open this writer's GPU memory. They find out by really opening it."""
+"""Which readers can open this writer's GPU memory. They find out by really opening it.
+
+That starts CUDA in a reader, which takes hundreds of MB of the GPU. So a writer that is free to use
+another carrier first asks them, with no GPU and no file, whether they have started it already.
+"""
 
 import time
 from collections.abc import Collection
@@ -11,15 +15,19 @@ from rl_transport._server.listener import Listener
 
 _ANSWER_SECONDS = 20.0  # a reader may have to import torch and start CUDA first
 _SILENT = "it has not answered yet"
+NOT_STARTED = "it has not started CUDA"
+"""The one answer that a reader may replace later."""
 
 
 class Reach:
-    """The answers about one GPU."""
+    """The answers about one GPU or, with an empty `uuid`, about having started CUDA."""
 
     def __init__(self, member: Member, listener: Listener, uuid: str) -> None:
         self._member = member
         self._uuid = uuid
         self._refusals: dict[str, str] = {}
+        self._asked_at: dict[str, int] = {}
+        """How often `_answered` had rung when each reader's answer was fetched."""
         channel = b"%bmember:%b:answers" % (member.keys.prefix, member.id.encode())
         self._answered = Signal(listener, [channel])
 
@@ -30,7 +38,7 @@ class Reach:
     def refusal(self, readers: Collection[str], file: str, deadline: float) -> str:
         """Why one of the readers cannot open `file`, or "". Waits for each reader only once."""
         known = self._refusals
-        if unsure := [reader for reader in readers if known.get(reader, _SILENT) == _SILENT]:
+        if unsure := list(filter(self._may_have_news, readers)):
             patience = _ANSWER_SECONDS if set(unsure) - known.keys() else 0
             wait = Wait(
                 max(0.0, min(patience, (deadline - time.monotonic()) / 2)), limits_operation=False
@@ -43,13 +51,22 @@ class Reach:
                 known.update(dict.fromkeys(unsure, _SILENT))
         return next(filter(None, map(known.get, readers)), "")
 
+    def _may_have_news(self, reader: str) -> bool:
+        answer = self._refusals.get(reader, _SILENT)
+        if answer == NOT_STARTED:
+            self._answered.subscribe()
+            return self._asked_at[reader] != self._answered.rings
+        return answer == _SILENT
+
     def _ask(self, readers: list[str], file: str, deadline: float) -> list[str]:
         """Returns those who have not answered."""
+        rings = self._answered.rings
         answers = self._member.call(
             scripts.ASK_REACH, readers, deadline=deadline, gpu=self._uuid, file=file
         ).answers
         for reader, answer in zip(readers, answers, strict=True):
             if answer is not None:
+                self._asked_at[reader] = rings
                 self._refusals[reader] = answer.decode(errors="replace")
         return [reader for reader, answer in zip(readers, answers, strict=True) if answer is None]
 

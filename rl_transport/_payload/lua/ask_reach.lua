@@ -1,5 +1,6 @@
 -- Asks the readers in rest() to open one of the caller's allocations on a GPU. Each answer is nil if it has yet to
--- come, '' for success, or the cause of the failure. A repeat asks those who have not answered again.
+-- come, '' for success, or the cause of the failure. A repeat asks those who have not answered again. With an empty
+-- `gpu` and `file`, it asks whether they have started CUDA.
 
 local Presence = require('run.presence')
 
