@@ -59,10 +59,17 @@ class Destination(NamedTuple):
 
 class Writer(Part):
     def __init__(
-        self, connection: Connection, destination: Destination, via: str, compress: bool = False
+        self,
+        connection: Connection,
+        destination: Destination,
+        via: str,
+        compress: bool = False,
+        *,
+        starts_cuda: bool = True,
     ) -> None:
         self._compress = compress
         self.via = checked_via(via)
+        self._starts_cuda = starts_cuda and via == "cuda"
         self._connection = connection
         self._destination = destination
         self._warned: set[str] = set()
@@ -201,7 +208,9 @@ class Writer(Part):
         carriers = self._carriers
         if carriers is None or carriers.seat is not seat:
             warn = functools.partial(warn_once, self._connection.title, self._warned)
-            carriers = self._carriers = Carriers(seat, self._connection.scope, self.via, warn)
+            carriers = self._carriers = Carriers(
+                seat, self._connection.scope, self.via, warn, self._starts_cuda
+            )
         if self._compress:
             _pack(carriers, pending, self._destination.is_atomic, deadline)
         first, is_atomic = pending[0], self._destination.is_atomic

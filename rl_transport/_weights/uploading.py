@@ -96,7 +96,8 @@ class Uplink:
         self.connection, self.via = connection, via
         destination = Destination(scripts.UPLOAD, _name_draft, _note_reply)
         self.writers = {
-            carrier: Writer(connection, destination, carrier) for carrier in ("shm", "cuda")
+            carrier: Writer(connection, destination, carrier, starts_cuda=via == "cuda")
+            for carrier in ("shm", "cuda")
         }
         self.far = Writer(connection, destination, "inline" if via == "inline" else "redis")
         self.bases: dict[int, Base] = {}
