@@ -1,3 +1,4 @@
+import configparser
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+NEEDED = "torch cuda.bindings numpy msgpack redis hiredis greenlet xxhash zstandard pytest".split()  # noqa: SIM905
 
 
 def run(*command, **environment):
@@ -24,10 +26,20 @@ def test_the_check_names_the_packages_that_are_missing(tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
     result = run("scripts/gpu-check", PYTHON=str(tmp_path / "bin/python"))
     assert result.returncode == 2
-    assert (
-        "lacks torch, cuda-bindings, numpy, msgpack, redis, hiredis, xxhash, zstandard, pytest."
-        in result.stderr
+    assert f"lacks {', '.join(NEEDED).replace('.', '-')}." in result.stderr
+
+
+def test_the_check_asks_for_every_dependency_that_its_tests_load():
+    """The others are made impossible to import."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    required = re.findall(r"^\w+", setup["options"]["install_requires"], re.MULTILINE)
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({set(required) - set(NEEDED)}));"
+        "import pytest; sys.exit(pytest.main('tests/cuda -m gpu --collect-only -q'.split()))"
     )
+    result = run(sys.executable, "-c", program, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.slow
