@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import ipaddress
 import re
 import shlex
@@ -23,6 +22,7 @@ import click
 import rl_transport as rt
 from rl_transport._cli import looking
 from rl_transport._cli.common import Mistake, connect, run_option
+from rl_transport._server.directory import PRIVATE_UMASK, claimed
 
 _PR_SET_PDEATHSIG = 1
 
@@ -63,15 +63,12 @@ def _server_at(url: str, directory: Path | None) -> Iterator[str]:
     if program is None:
         raise click.ClickException("--url needs redis-server or valkey-server on PATH")
     with contextlib.ExitStack() as stack:
-        if directory is not None:  # the same lock as local_server's
-            lock = stack.enter_context((directory / "server.lock").open("w"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise click.ClickException(f"another server is using {directory}") from None
+        if directory is not None:
+            stack.enter_context(claimed(directory))
         process = subprocess.Popen(
             [program, "-"],  # on the command line, every user could read the password
             cwd=directory or stack.enter_context(tempfile.TemporaryDirectory(prefix="rlt-")),
+            umask=PRIVATE_UMASK,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -136,8 +133,6 @@ def run_serve(url: str | None, run_name: str, directory: Path | None) -> None:
     signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))
     with contextlib.ExitStack() as stack:
         try:
-            if directory is not None:
-                directory.mkdir(parents=True, exist_ok=True)
             if url is None:
                 url = stack.enter_context(rt.local_server(directory)).url
             else:

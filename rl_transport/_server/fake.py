@@ -1,5 +1,6 @@
-"""fakeredis's TCP server, made able to send replies that exceed the socket's buffer."""
+"""fakeredis's server on a Unix socket, made able to send replies that exceed its buffer."""
 
+import itertools
 import select
 import socket
 from typing import Any
@@ -25,13 +26,22 @@ class _PatientWriter:
         pass
 
 
-def fake_server() -> TcpFakeServer:
-    server = TcpFakeServer(("127.0.0.1", 0), server_version=(7, 0))
+class _UnixServer(TcpFakeServer):
+    """Every user of the machine can reach a TCP port, and a socket has its directory's rights."""
+
+    address_family = socket.AF_UNIX
+    _numbers = itertools.count()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        # fakeredis tells clients apart by their addresses, and those of a Unix socket have none.
+        return self.socket.accept()[0], ("client", next(self._numbers))
+
+
+def fake_server(path: str) -> TcpFakeServer:
+    server = _UnixServer(path, server_version=(7, 0))  # type: ignore[arg-type]
     stock: Any = server.RequestHandlerClass
 
     class Handler(stock):  # type: ignore[misc]
-        disable_nagle_algorithm = True
-
         def setup(self) -> None:
             super().setup()
             self.writer.writer = _PatientWriter(self.connection)

@@ -1,7 +1,6 @@
 """The process behind a LocalServer. It outlives its owner just long enough to clean up."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -19,6 +18,7 @@ from urllib.parse import quote
 from rl_transport._errors import TransportError, Unavailable
 from rl_transport._server import names
 from rl_transport._server.address import Node, parse_address
+from rl_transport._server.directory import PRIVATE_UMASK, claimed
 from rl_transport._server.server import Server
 from rl_transport._server.topology import OLDEST_SERVER
 from rl_transport._server.wire import Wire
@@ -40,46 +40,54 @@ def _answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def _real_server(program: str, directory: str | None) -> Iterator[str]:
+def _server(program: str | None, directory: str | None) -> Iterator[str]:
+    """Yields the URL of a socket in a directory that only this user can enter."""
+    # A socket's path has room for about 100 bytes, which a deep TMPDIR would use up.
+    parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="rlt-", dir=parent) as private:
+        path = Path(private, "redis.sock")
+        with _real_server(program, path, directory) if program else _fake_server(path):
+            yield _url_of(path)
+
+
+def _url_of(path: Path) -> str:
+    return f"unix://{quote(str(path))}"
+
+
+@contextlib.contextmanager
+def _real_server(program: str, path: Path, directory: str | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # A socket's path has room for about 100 bytes, which a deep TMPDIR would use up.
-        parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlt-", dir=parent)))
         if directory:
-            lock = stack.enter_context(open(Path(directory, "server.lock"), "w"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Unavailable(f"another local server is using {directory}") from None
-        path, log_path = private / "redis.sock", private / "log"
+            stack.enter_context(claimed(Path(directory)))
+        log_path = path.with_name("log")
         options = ["--port", "0", "--unixsocket", str(path), "--save", ""]
         # A scheduler sends SIGTERM to every process of a job, and the owner then needs the server
         # to save its work. Redis inherits the blocked signal, and also shuts down on SIGINT.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         process = subprocess.Popen(
             [program, *options, "--appendonly", "yes" if directory else "no"],
-            cwd=directory or private,
+            cwd=directory or path.parent,
+            umask=PRIVATE_UMASK,
             stdin=subprocess.DEVNULL,
             stdout=stack.enter_context(log_path.open("w")),
             stderr=subprocess.STDOUT,
         )
         stack.callback(process.wait)
         stack.callback(process.send_signal, signal.SIGINT)
-        url = f"unix://{quote(str(path))}"
-        while not _answers(url):
+        while not _answers(_url_of(path)):
             if process.poll() is not None:
                 raise Unavailable(f"{program} ended: {log_path.read_text()[-400:].strip()}")
             time.sleep(0.01)
-        yield url
+        yield
 
 
 @contextlib.contextmanager
-def _fake_server() -> Iterator[str]:
+def _fake_server(path: Path) -> Iterator[None]:
     from rl_transport._server.fake import fake_server
 
-    with fake_server() as server:
+    with fake_server(str(path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"redis://127.0.0.1:{server.server_address[1]}"
+        yield
 
 
 def _remove_run_files(url: str) -> None:
@@ -105,7 +113,7 @@ def main(programs: list[str], directory: str | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when its owner does
     try:
         program = next(filter(_is_recent, programs), None)
-        with _real_server(program, directory) if program else _fake_server() as url:
+        with _server(program, directory) as url:
             try:
                 print(json.dumps({"url": url, "is_real": program is not None}), flush=True)
                 _wait_for_end_of(owner)

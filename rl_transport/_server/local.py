@@ -24,7 +24,7 @@ class LocalServer:
         ]
         if directory is not None:
             directory = Path(directory).expanduser().absolute()
-            directory.mkdir(parents=True, exist_ok=True)
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._owner = os.getpid()
         orders = {"programs": programs, "directory": directory and str(directory)}
         self._keeper = subprocess.Popen(
@@ -65,6 +65,8 @@ class LocalServer:
 
 def local_server(directory: "str | os.PathLike[str] | None" = None) -> LocalServer:
     """Start a private redis-server or valkey-server from PATH, or else fakeredis.
+
+    Other users of the machine can neither reach it nor read its files.
 
     With `directory`, a real server keeps its data there and finds it again at the next start.
     """

@@ -126,7 +126,7 @@ def test_serve_keeps_runs_in_its_directory(launch, tmp_path):
                 *SERVE, "--url", f"unix://{tmp_path}/s", "--directory", tmp_path / "data"
             )
             rival.ends(1)
-            assert "another server is using" in rival.errors
+            assert "another local server is using" in rival.errors
         serving.process.send_signal(signal.SIGINT)
         serving.ends(130)
 

@@ -23,9 +23,8 @@ def programs(monkeypatch, tmp_path):
 
 
 def listens(url):
-    parts = urlsplit(url)
-    with socket.socket(socket.AF_UNIX if parts.scheme == "unix" else socket.AF_INET) as probe:
-        return probe.connect_ex(parts.path or (parts.hostname, parts.port)) == 0
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(urlsplit(url).path) == 0
 
 
 def store(url, via):
@@ -68,7 +67,7 @@ def test_fakeredis_stands_in_and_says_so_in_one_line(programs, caplog, found):
         program.write_text("#!/bin/sh\necho 'Redis server v=6.2.14'\n")
         program.chmod(0o755)
     with rt.local_server() as server:
-        assert not server.is_real and urlsplit(server.url).hostname == "127.0.0.1"
+        assert not server.is_real
         store(server.url, "redis")
         assert fetch(server.url) == [7]
     (line,) = caplog.text.splitlines()
