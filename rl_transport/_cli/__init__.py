@@ -10,6 +10,7 @@ from rl_transport._cli.doctor import run_doctor
 from rl_transport._cli.launch.command import run_launch
 from rl_transport._cli.metrics import run_metrics
 from rl_transport._cli.peek import run_peek
+from rl_transport._cli.process_list import hide_passwords
 from rl_transport._cli.serve import run_serve
 from rl_transport._cli.status import run_status
 from rl_transport._cli.top import run_top
@@ -19,6 +20,7 @@ from rl_transport._cli.top import run_top
 @click.version_option(package_name="rl_transport")
 def main() -> None:
     """Carry reinforcement-learning rollouts and weights over Redis."""
+    hide_passwords()
 
 
 main.add_command(run_archive)

@@ -36,10 +36,11 @@ def check() -> Result:
 
 def _attempt(handle: str, timeout: float) -> str:
     """Run `take_part` in a new process. Returns why it failed, or ""."""
-    program = f"import sys, {__name__} as cuda; sys.exit(cuda.take_part(sys.argv[1]) or None)"
+    program = f"import sys, {__name__} as cuda; sys.exit(cuda.take_part(sys.stdin.read()) or None)"
     try:
         ended = subprocess.run(
-            [sys.executable, "-c", program, handle],
+            [sys.executable, "-c", program],
+            input=handle,  # every user could read a command line
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             capture_output=True,
             text=True,
