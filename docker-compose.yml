@@ -76,7 +76,9 @@ services:
       # Without -e, redis-cli succeeds even while the server is loading or refuses the password.
       test:
         - CMD-SHELL
-        - redis-cli -e -p 6379 $${REDIS_PASSWORD:+--no-auth-warning -a "$$REDIS_PASSWORD"} ping
+        - |
+          [ -z "$$REDIS_PASSWORD" ] || export REDISCLI_AUTH="$$REDIS_PASSWORD"
+          redis-cli -e -p 6379 ping
       interval: 2s
       timeout: 3s
       retries: 5
