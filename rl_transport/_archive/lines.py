@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from rl_transport._archive.files import lock, replacing, sync_directory
 from rl_transport._archive.rows import FORMAT, Entry, Loadable, Origin, Row, checked_labels
+from rl_transport._archive.text import TextSource
 from rl_transport._archive.written import WrittenIds
 from rl_transport._codec import encode
 from rl_transport._errors import CodecError
@@ -18,7 +19,6 @@ from rl_transport._text import log, shown
 
 MARK = "rl_transport"
 _OPENING = b'{"%b":' % MARK.encode()
-_ENCODING_HINT = "If the file is not in {}, name its encoding, such as utf-16"
 
 
 def _line(row: Row, **more: Any) -> bytes:
@@ -104,39 +104,11 @@ class LineSink:
                     )
 
 
-class LineSource:
-    unit = "line"
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.title = shown(str(path))
-        self._hint = _ENCODING_HINT.format(encoding or "UTF-8")
-        try:
-            self._file = path.open(encoding=encoding or "utf-8-sig")
-        except LookupError:
-            raise ValueError(f"there is no text encoding {encoding!r}") from None
-        self.is_repeatable = self._file.seekable()
-
+class LineSource(TextSource):
     def entries(self, start: int) -> Iterator[Entry]:
         for number, line in self._lines():
             if number >= start and line.strip():
                 yield number, functools.partial(self._parse, number, line)
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        if self.is_repeatable:
-            self._file.seek(0)
-        number = 0
-        try:
-            for number, line in enumerate(self._file, 1):
-                yield number, line
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):  # the file is decoded ahead of its lines
-                number += error.object[: error.start].count(b"\n")
-            raise CodecError(
-                f"line {number + 1} of {self.title} cannot be read as text. {self._hint}"
-            ) from None
-
-    def close(self) -> None:
-        self._file.close()
 
     def _parse(self, number: int, line: str) -> Loadable:
         try:
@@ -147,6 +119,8 @@ class LineSource:
                 hint = "The file ends in this line, and may have been cut short"
             if number == 1 and line.lstrip().startswith("["):
                 hint += ". A file that is one array must end in .json"
+            elif number == 1 and not line.lstrip().startswith("{"):
+                hint += ". A table must end in .csv or .tsv"
             if number == 1:
                 hint += f". {self._hint}"
             column = min(error.pos, len(line.rstrip())) + 1

@@ -1,4 +1,4 @@
-"""From an archive, or anyone's JSON or Parquet, to a queue or a buffer."""
+"""From an archive, or anyone's JSON, CSV or Parquet, to a queue or a buffer."""
 
 import contextlib
 import itertools
@@ -34,7 +34,7 @@ def load(
     timeout: float | None = None,
     stop: threading.Event | None = None,
 ) -> int:
-    """Add an archive's items, or the values in a JSON or Parquet file, in order. Returns how many.
+    """Add an archive's items, or a JSON, CSV or Parquet file's, in order. Returns how many.
 
     All of `source` is checked first, so a bad line raises `CodecError` before anything is loaded,
     or with `skip_bad` is logged and left out. `from_run` and `from_name` choose among the objects

@@ -8,9 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from rl_transport._archive import delimited
 from rl_transport._archive.json_array import JsonSource
 from rl_transport._archive.lines import LineSink, LineSource
 from rl_transport._archive.rows import Origin, QueueSink, SnapshotSink, Source
+from rl_transport._archive.text import ending_of
 
 if TYPE_CHECKING:
     from rl_transport._archive.sql import SqlSink
@@ -57,7 +59,9 @@ def open_source(source: Place, encoding: str | None) -> Source:
         with needing_pyarrow():
             from rl_transport._archive.parquet.source import ParquetSource
         return ParquetSource(place)
-    return (JsonSource if place.suffix.lower() == ".json" else LineSource)(place, encoding)
+    if ending_of(place) in delimited.ENDINGS:
+        return delimited.DelimitedSource(place, encoding)
+    return (JsonSource if ending_of(place) == ".json" else LineSource)(place, encoding)
 
 
 def parquet_path(place: Place) -> Path | None:

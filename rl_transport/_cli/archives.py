@@ -184,8 +184,9 @@ def run_load(
 ) -> None:
     """Add the items of SOURCE to queue NAME.
 
-    SOURCE is an archive, or any JSON Lines, .json or .parquet file. If it has a bad line, nothing
-    is loaded. An empty buffer also takes a snapshot's settings.
+    SOURCE is an archive, or any JSON Lines, .json, .csv, .tsv or .parquet file. Text may be
+    gzipped (.gz). If it has a bad line, nothing is loaded. An empty buffer also takes a snapshot's
+    settings.
     """
     with connect(url, run_name, allow_pickle=allow_pickle) as run, _stoppable() as stop:
         kind = _kind_to_load(run, name, source, replay)
