@@ -28,10 +28,14 @@ def lock(descriptor: int, path: Path, title: str) -> None:
     raise Unavailable(f"another archive is writing to {title}")
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
 @contextlib.contextmanager
-def replacing(path: Path, title: str) -> Iterator[BinaryIO]:
+def replacing(path: Path, title: str, draft: Path | None = None) -> Iterator[BinaryIO]:
     """An empty draft, which takes the place of `path` if the block ends without an error."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = draft or draft_of(path)
     with draft.open("a+b") as file:
         lock(file.fileno(), draft, title)
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from rl_transport._codec.decoder import read
 from rl_transport._codec.sketch import Sketch, StandIn
 
-_MAX_DEPTH = 8
+_MAX_DEPTH = 16
 
 
 class _SketchWithTensors(Sketch):

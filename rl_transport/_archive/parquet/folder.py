@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
-from rl_transport._archive.files import lock, replacing, sync_directory
+from rl_transport._archive.files import draft_of, lock, replacing, sync_directory
 from rl_transport._archive.parquet import format, items
 from rl_transport._archive.rows import Origin, Row
 from rl_transport._archive.written import WrittenIds
@@ -33,7 +33,7 @@ class FolderSink:
                 f"{self._title} is a file, but a queue's Parquet archive is a folder. Name another"
             )
         path.mkdir(exist_ok=True)
-        self._schema, self._number = items.LABELS, 0
+        self._number = 0
         self._newest: pa.Table | None = None
         """The rows of part `_number`, while that has room."""
         with contextlib.ExitStack() as stack:
@@ -41,38 +41,41 @@ class FolderSink:
             stack.callback(os.close, descriptor)
             lock(descriptor, self._path, self._title)
             self._ids = stack.enter_context(contextlib.closing(WrittenIds()))
-            self._survey(origin)
+            self._tables = self._survey(origin)
+            self._draft = self._place_for_drafts()
             os.fsync(descriptor)  # a killed writer may not have got this far
             sync_directory(self._path.parent)
-            self._widen_parts()  # nor to the end of this
+            self._align_parts()  # nor to the end of this
             self._opened = stack.pop_all()
 
     def append(self, rows: list[Row]) -> int:
         records = [items.record_of(row) for row in rows if self._ids.add(row.id)]
         if not records:
             return 0
-        table = items.table_of(records, self._schema)
-        is_wider, self._schema = table.schema != self._schema, table.schema
-        if self._newest is None or is_wider:
+        before = self._tables.schema
+        table = self._tables.of_new(records)
+        has_changed = table.schema != before
+        if self._newest is None or has_changed:
             self._number += 1
         else:
             table = pa.concat_tables([self._newest, table]).combine_chunks()
         self._write(self._path / f"part-{self._number:08}.parquet", [table])
         self._newest = table if table.nbytes < _PART_BYTES else None
-        if is_wider:
-            self._widen_parts()
+        if has_changed:
+            self._align_parts()
         return len(records)
 
     def close(self) -> None:
         self._opened.close()
 
-    def _survey(self, origin: Origin) -> None:
-        """The last part has the widest schema, since it is written before the others follow it."""
+    def _survey(self, origin: Origin) -> items.Tables:
+        """The last part has the newest schema, since it is written before the others follow it."""
+        schema, rows = items.LABELS, 0
         for part in format.files_in(self._path):
             with format.opened(part) as file:
-                self._schema = file.schema_arrow
+                schema, rows = file.schema_arrow, rows + file.metadata.num_rows
                 named = _PART.fullmatch(part.name)
-                if not named or not set(items.LABELS.names) <= set(self._schema.names):
+                if not named or not set(items.LABELS.names) <= set(schema.names):
                     raise CodecError(
                         f"{shown(part.name)} in {self._title} is no part of an archive, so nothing "
                         "was added. Name another folder, or remove that file"
@@ -81,14 +84,33 @@ class FolderSink:
                 for record in file.read(["_id", "_epoch"]).to_pylist():
                     if record["_epoch"] == origin.epoch:
                         self._ids.add(record["_id"])
+        return items.Tables(schema, rows)
 
-    def _widen_parts(self) -> None:
+    def _place_for_drafts(self) -> Path:
+        """Beside the folder, as polars takes every file in it for data, even a hidden one."""
+        for leftover in self._path.glob(draft_of(Path("part*")).name):
+            leftover.unlink()
+        beside, inside = draft_of(self._path), draft_of(self._path / "part")
+        try:
+            beside.write_bytes(b"")  # polars does pass over an empty file
+            beside.replace(inside)
+        except OSError:  # the folder is a mount point, or its parent is not ours to write to
+            with contextlib.suppress(OSError):
+                beside.unlink()
+            return inside
+        inside.unlink()
+        return beside
+
+    def _align_parts(self) -> None:
         for part in format.files_in(self._path):
             with format.opened(part) as file:
-                if file.schema_arrow != self._schema:
-                    self._write(part, items.widened_tables(file, self._schema))
+                if file.schema_arrow != self._tables.schema:
+                    self._write(part, self._tables.of_earlier(file))
 
     def _write(self, part: Path, tables: Iterable[pa.Table]) -> None:
-        with replacing(part, self._title) as draft, format.writer_of(draft, self._schema) as writer:
+        with (
+            replacing(part, self._title, self._draft) as draft,
+            format.writer_of(draft, self._tables.schema) as writer,
+        ):
             for table in tables:
                 writer.write_table(table)

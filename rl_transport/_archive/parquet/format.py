@@ -10,7 +10,8 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rl_transport._archive.files import replacing
-from rl_transport._archive.rows import BATCH_BYTES, BATCH_ITEMS, FORMAT, Origin
+from rl_transport._archive.parquet.batches import File
+from rl_transport._archive.rows import FORMAT, Origin
 from rl_transport._errors import CodecError
 from rl_transport._text import printable, shown
 
@@ -35,29 +36,17 @@ def writer_of(file: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
     )
 
 
-def reader_of(file: IO[bytes]) -> pq.ParquetFile:
-    return pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
-
-
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[pq.ParquetFile]:
+def opened(path: Path) -> Iterator[File]:
     """Whatever pyarrow finds wrong with the file, in the block too, becomes a `CodecError`."""
     with path.open("rb") as file:
         try:
-            yield reader_of(file)
+            yield File(file)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None):  # the disk is at fault, and not the file's content
                 raise
             reason = printable(str(error).strip())
             raise CodecError(f"{shown(str(path))} cannot be read as Parquet: {reason}") from None
-
-
-def batches_of(file: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """Others' files may have huge row groups, so each is read a little at a time."""
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        size = BATCH_BYTES * group.num_rows // (group.total_byte_size + 1)
-        yield from file.iter_batches(max(1, min(BATCH_ITEMS, size)), [number], columns)
 
 
 def metadata_of(origin: Origin, settings: Mapping[str, Any], **more: Any) -> dict[bytes, str]:

@@ -1,17 +1,15 @@
 """Reading items from a Parquet file or a folder of them, whoever wrote those."""
 
-import datetime
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from uuid import UUID
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
 from rl_transport._archive.parquet import format, items
+from rl_transport._archive.parquet.values import converter_for
 from rl_transport._archive.rows import Entry, Loadable, checked_labels
 from rl_transport._codec import encode
 from rl_transport._errors import CodecError
@@ -46,11 +44,16 @@ class ParquetSource:
                 if number + file.metadata.num_rows < start:
                     number += file.metadata.num_rows
                     continue
-                for batch in format.batches_of(file):
+                schema = file.schema_arrow
+                labels = [name for name in schema.names if name in items.LABELS.names]
+                is_archive = items.MARK in labels
+                convert = converter_for(pa.struct(schema))
+                read = _archived if is_archive else functools.partial(_foreign, convert)
+                for batch in file.batches(labels if is_archive else None):
                     for record in _records(batch):
                         number += 1
                         if number >= start:
-                            yield number, functools.partial(_loadable, record)
+                            yield number, functools.partial(_loadable, read, record)
 
     def close(self) -> None:
         pass
@@ -58,8 +61,6 @@ class ParquetSource:
 
 def _records(batch: pa.RecordBatch) -> list[Any]:
     """Each row as a dict, or as the error that says why Python cannot hold it."""
-    if items.MARK in batch.schema.names:
-        batch = batch.select([name for name in batch.schema.names if name in items.LABELS.names])
     try:
         return list(batch.to_pylist())
     except (OverflowError, ValueError) as error:
@@ -68,22 +69,17 @@ def _records(batch: pa.RecordBatch) -> list[Any]:
         return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]
 
 
-def _sendable(value: Any) -> Any:
-    """Parquet has a few types that a frame lacks. They become text, as they would in JSON."""
-    if isinstance(value, dict):
-        return {key: _sendable(child) for key, child in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_sendable, value))
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    return str(value) if isinstance(value, Decimal | UUID | datetime.timedelta) else value
-
-
-def _loadable(record: dict[str, Any] | Exception) -> Loadable:
+def _loadable(read: Callable[[Any], Loadable], record: dict[str, Any] | Exception) -> Loadable:
     if isinstance(record, Exception):
         raise ValueError(str(record))
-    if items.MARK not in record:
-        return Loadable(encode(_sendable(record)), {})
+    return read(record)
+
+
+def _foreign(convert: Callable[[Any], Any] | None, record: dict[str, Any]) -> Loadable:
+    return Loadable(encode(convert(record) if convert else record), {})
+
+
+def _archived(record: dict[str, Any]) -> Loadable:
     if not isinstance(record.get("_frame"), bytes):
         raise ValueError(f"it has no _frame. To load the other columns, drop {items.MARK} as well")
     labels = {name.removeprefix("_"): value for name, value in record.items()}

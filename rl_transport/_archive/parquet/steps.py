@@ -74,10 +74,13 @@ class StepFile:
             raise CodecError(f"{title} no longer has the columns that it was saved with")
 
     def stretches(self) -> Iterator[Stretch]:
-        for number in range(self._file.num_row_groups):
-            table = self._file.read_row_group(number)
+        # Other programs may have joined the row groups that `write_steps` kept small.
+        row_bytes = sum(field.size for field in self._fields) + 8 * len(_LABELS)
+        size = max(1, 2 * BATCH_BYTES // row_bytes)
+        groups = range(self._file.num_row_groups)
+        for batch in (b for group in groups for b in self._file.iter_batches(size, [group])):
             try:
-                yield from self._cut(table)
+                yield from self._cut(pa.Table.from_batches([batch]))
             except ValueError as error:
                 raise CodecError(f"{self._title} is damaged: {error}") from None
 
