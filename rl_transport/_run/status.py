@@ -178,7 +178,7 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
 def _add_lags(entry: dict[str, Any], members: dict[str, Any]) -> None:
     """Notes for each member the version that it has, and how many have been published since.
 
-    That is the newest version of any of its open handles, since others may read on the side.
+    That is the newest version of any of its handles, since others may read on the side.
     """
     stats, readers = entry["stats"], []
     for handle in entry["handles"]:
@@ -188,8 +188,8 @@ def _add_lags(entry: dict[str, Any], members: dict[str, Any]) -> None:
                 lag = stats.get("version", handle["version"]) - handle["version"]
             else:
                 lag = stats["produced"] - ordinal
-            readers.append((handle["state"] != "alive", max(0, lag), handle))
-    for _, lag, handle in sorted(readers, key=lambda reader: reader[:2]):
+            readers.append((max(0, lag), handle))
+    for lag, handle in sorted(readers, key=lambda reader: reader[0]):
         known = members[handle["member"]]
         known["weights"].setdefault(entry["name"], handle["version"])
         known["lag"].setdefault(entry["name"], lag)

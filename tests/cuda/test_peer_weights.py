@@ -121,9 +121,12 @@ def test_a_gpu_without_room_for_two_pieces_leaves_the_target_as_it_was(machine):
     assert reader.do(held) == ({0}, None)
 
 
-def test_a_stream_stays_whole_while_the_trainer_publishes_more(anywhere):
+def test_a_stream_keeps_its_slots_when_their_pieces_are_moved_into_redis(anywhere):
     reader, trainer = start(anywhere)
     reader.do(stream, 3)
+    remote = anywhere.reader("weights", remote=True)
+    assert remote.do(read_value, True) == {1}
+    remote.close()
     for _ in range(4):
         trainer.do(publish, 2)
     reader.do(stream)
