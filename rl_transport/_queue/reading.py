@@ -23,7 +23,7 @@ class QueueSource:
         self._connection = connection
         self._reader = reader
         self._limits = limits
-        self._has_decoded = self._has_warned_of_lag = False
+        self._has_decoded = False
 
     def unpack(
         self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
@@ -71,15 +71,7 @@ class QueueSource:
         return "dropped_dead_lettered" if is_letter else "dropped_lost"
 
     def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
-        if lease.common_note != b"-" and not self._has_warned_of_lag:
-            self._has_warned_of_lag = True
-            late, max_lag = lease.common_note.decode().split(":")
-            log.warning(
-                "%s has handed out %s items at version %s that are older than max_lag=%s allows. "
-                "Pacing counts on the trainer to take per_version items at every version; "
-                "min_version drops late ones. From now on they are only counted, as 'late'",
-                *(self._connection.title, late, order.options[0], max_lag),
-            )
+        """A queue's leases have no notes."""
 
     def refusal(self, order: Order, reply: Reply) -> Exception | None:
         if reply.status != b"overdrawn":
@@ -91,19 +83,23 @@ class QueueSource:
         )
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
-        stats, (_, min_version) = self._connection.inspect(order.wait.deadline).stats, order.options
+        stats, (version, min_version) = (
+            self._connection.inspect(order.wait.deadline).stats,
+            order.options,
+        )
         waiting = stats.get(f"waiting:{unescape(order.group)}", 0)
         parts = [f"{self._connection.title} has {waiting} of {need} items after {elapsed}"]
         if not stats["produced"]:
             parts.append("Nobody has ever put an item")
         if stats["reserved"]:
             parts.append(f"{stats['reserved']} reserved rollouts are still being played")
-        if min_version != b"" and stats["dropped_stale"]:
+        if (version, min_version) != (b"", b"") and stats["dropped_stale"]:
             drops = [drop for drop in self.recent_drops() if drop["reason"] == "stale"]
             newest = max((drop["version"] for drop in drops), default=None)
             parts.append(
                 f"All {'other ' if waiting else ''}arrivals were stale: {stats['dropped_stale']} "
-                f"dropped so far, the newest of v{newest}, with min_version {min_version}"
+                f"dropped so far, the newest of v{newest}, with "
+                + (f"version {version}" if min_version == b"" else f"min_version {min_version}")
             )
         if stats["finished"]:
             parts.append("It has finished, but what other readers hold may come back")

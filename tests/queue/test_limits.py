@@ -61,13 +61,13 @@ def test_drop_oldest_pushes_out_nothing_in_vain(open_queue):
 
 
 def test_drop_oldest_pushes_out_many_small_items_for_a_large_one(open_queue):
-    queue = open_queue(when_full="drop_oldest", max_bytes=250 * SIZE, groups=["a", "b"])
+    queue = open_queue(when_full="drop_oldest", max_bytes=250 * SIZE + 122 * 512, groups=["a", "b"])
     queue.put_many(map(blob, range(250)))
     take(queue, 100, group="a")
     with queue.get(10, group="b"):
         large = blob(255, 150 * SIZE)
         pushed = queue.put(large)
-    assert pushed == -(-size_of(large) // SIZE)
+    assert pushed == -(-size_of(large) // (SIZE + 512))  # each frees its bookkeeping too
     assert numbers(take(queue, 250 - 10 - pushed, group="b")) == list(range(10 + pushed, 250))
 
 

@@ -226,6 +226,10 @@ class Histories(RuleBasedStateMachine):
     @rule(index=st.integers(0, 5))
     def restart_reader(self, index):
         group = self.pick(index)
+        # Items that are cut short at their last attempt become suspects: see test_preemption.py.
+        for at, (each, batch) in reversed(list(enumerate(self.batches))):
+            if each == group != NAMED and any(item.attempt == MAX_ATTEMPTS for item in batch):
+                self.settle(at, "release")
         self.handles[group].close()
         self.handles[group] = self.reader_of(group)
         held = self.take_batches(group)

@@ -180,14 +180,29 @@ def test_pacing_goes_on_after_an_exact_resume(open_queue, world_size):
     assert after == [*before, [3, 3], [4, 4]]
 
 
-def test_items_that_are_handed_out_late_are_counted_with_one_warning(join, caplog):
-    queue = rt.Queue(join(), "late", max_lag=1, per_version=3)
+def reserved_at_version_0(run):
+    queue = rt.Queue(run, "late", max_lag=1, per_version=3)
     for _ in range(6):
         with queue.reserve(version=0) as slot:
             slot.put("rollout")
-    late = []
-    for version in range(4):  # a trainer that takes too few
+    return queue
+
+
+def test_a_trainer_that_takes_too_few_gets_nothing_older_than_max_lag(join):
+    queue = reserved_at_version_0(join())
+    for version in range(2):
         queue.get(1, version=version).ack()
+    with pytest.raises(rt.Timeout, match="stale: 4 dropped so far, the newest of v0"):
+        queue.get(1, version=2, timeout=0.05)
+    with queue.reserve(version=2, timeout=20) as slot:
+        slot.put("fresh")
+    assert queue.get(1, version=2).values == ["fresh"]
+    assert queue.stats()["late"] == 0
+
+
+def test_a_lower_min_version_lets_late_items_through_and_counts_them(join):
+    queue, late = reserved_at_version_0(join()), []
+    for version in range(4):
+        queue.get(1, version=version, min_version=0).ack()
         late.append(queue.stats()["late"])
     assert late == [0, 0, 1, 2]
-    assert caplog.text.count("older than max_lag=1") == 1

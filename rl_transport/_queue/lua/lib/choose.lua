@@ -9,11 +9,14 @@ local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 local M = ...
 
--- A take's options are the trainer's version, and the lowest version that it accepts.
+-- A take's options are the trainer's version, and the lowest version that it accepts. With pacing, that is by default
+-- the lowest that max_lag allows.
 function M.admit(job)
   Groups.add_group(job.group)
   job.is_paced = job.options[1] ~= '' and Stream.is_paced() ~= nil
-  if job.is_paced then Pacing.follow_trainer(job.group, tonumber(job.options[1])) end
+  if not job.is_paced then return end
+  Pacing.follow_trainer(job.group, tonumber(job.options[1]))
+  if job.options[2] == '' then job.options[2] = int(job.options[1] - limit('max_lag')) end
 end
 
 -- Drops those of the items that are stale, and returns how many are left.
@@ -92,9 +95,7 @@ function M.pick(job)
   local group, most, ids = job.group, math.min(Items.page(), job.units - job.dealt), {}
   local urgent = job.is_paced and call('ZRANGE', Stream.DUE, 0, most - 1) or {}
   if #urgent > 0 then
-    local late = math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. int(job.options[1] - limit('max_lag'))))
-    job.late = (job.late or 0) + late
-    count('late', late)
+    count('late', math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. int(job.options[1] - limit('max_lag')))))
   end
   for i, padded in ipairs(urgent) do ids[i] = int(tonumber(padded)) end
   Groups.leave_waiting(group, ids)
@@ -116,8 +117,7 @@ function M.pick(job)
   return shares, most
 end
 
--- If items were older than the pacing allows: how many, and max_lag.
-function M.notes(job) return (job.late or 0) > 0 and {int(job.late) .. ':' .. int(limit('max_lag'))} or nil end
+function M.notes() end
 
 -- The ids; their attempts, or nothing if all are at their first; and then each record.
 function M.deliver(group, ids)

@@ -7,6 +7,7 @@ local Leases = require('delivery.leases')
 local Pacing = require('queue.pacing')
 local Putting = require('queue.putting')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 local Taking = require('delivery.taking')
 local Writers = require('delivery.writers')
 local M = ...
@@ -47,7 +48,8 @@ function M.stats()
   stats.depth, stats.groups = Items.depth(), #Items.groups()
   for _, group in ipairs(Items.groups()) do
     stats['waiting:' .. group] = Items.ready(group)
-    local id = call('ZRANGE', Groups.waiting_set(group), 0, 0)[1] or Stream.following(recall('pulled ' .. group), 1)[1]
+    local id = Suspects.next_up(group) or call('ZRANGE', Groups.waiting_set(group), 0, 0)[1]
+      or Stream.following(recall('pulled ' .. group), 1)[1]
     if id and (not oldest or tonumber(id) < tonumber(oldest)) then oldest = id end
   end
   stats.oldest_age_us = oldest and math.max(0, now() - Stream.time_of(oldest)) or 0

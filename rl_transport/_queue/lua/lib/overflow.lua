@@ -6,6 +6,7 @@ local Groups = require('queue.groups')
 local Items = require('queue.items')
 local Marks = require('delivery.marks')
 local Stream = require('queue.stream')
+local Suspects = require('queue.suspects')
 local M = ...
 
 local MOST_BUSY = 4096 -- after passing so many leased items, the search gives up and the new item is dropped
@@ -64,6 +65,9 @@ end
 local function continue_search(search)
   local items, bytes, stored = Budget.room()
   if items >= 1 and bytes >= search.size then return true end
+  for _, group in ipairs(Items.groups()) do -- suspects are among the oldest, and the search must see them
+    if Suspects.number(group) > 0 then return Marks.spend_on(#Suspects.readmit(group, Items.page())) end
+  end
   search.most = math.min(search.most * 8, math.ceil(Items.page() / math.max(1, #Items.groups())))
   local ids, horizon, busy = oldest_idle(search.after, math.ceil(search.most))
   local victims, is_enough = {}, false

@@ -16,6 +16,7 @@ local function suspects(group) return OBJECT .. 'suspects:' .. group end -- id -
 local function on_trial(group) return OBJECT .. 'on_trial:' .. group end
 
 function M.number(group) return recall('suspects ' .. group) end
+function M.next_up(group) return M.number(group) > 0 and call('ZRANGE', suspects(group), 0, 0)[1] end
 
 local function recount(group)
   local number = call('ZCARD', suspects(group))
