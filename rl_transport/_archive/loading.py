@@ -15,6 +15,7 @@ from rl_transport._archive.settings import SavedSettings
 from rl_transport._archive.verbatim import FrameWriter, check
 from rl_transport._arguments import integer, seconds
 from rl_transport._errors import CodecError, TransportError, Unavailable
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._queue import Queue
 from rl_transport._replay import ReplayBuffer
 from rl_transport._run.handle import connection_of
@@ -58,11 +59,9 @@ def load(
         return trajectories.restore(source, into, wanted, timeout, stop)
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(contextlib.closing(open_source(source, encoding)))
-        target = FrameWriter(into, timeout, stop)
-        stack.callback(target.close, timeout)
         allow_pickle = connection_of(into).link.allow_pickle
         reading = _Reading(opened, start, wanted, skip_bad, allow_pickle, stop)
-        return _transfer(reading, into, target, timeout)
+        return _transfer(reading, into, timeout, stack)
 
 
 @dataclass
@@ -93,6 +92,7 @@ class _Reading:
                         "trust this archive"
                     )
             except (CodecError, OverflowError, RecursionError, TypeError, ValueError) as error:
+                pass_on_interrupt(error)
                 reason = "it is nested too deeply" if type(error) is RecursionError else str(error)
                 problem = f"{self.source.unit} {number} of {self.source.title}: {printable(reason)}"
                 if not self.skip_bad:
@@ -120,7 +120,10 @@ def _settings_for(into: Queue | ReplayBuffer, reading: _Reading) -> SavedSetting
 
 
 def _transfer(
-    reading: _Reading, into: Queue | ReplayBuffer, target: FrameWriter, timeout: float | None
+    reading: _Reading,
+    into: Queue | ReplayBuffer,
+    timeout: float | None,
+    stack: contextlib.ExitStack,
 ) -> int:
     checked, reached, in_doubt = reading.source.is_repeatable, 0, False
     try:
@@ -131,6 +134,9 @@ def _transfer(
         first = list(itertools.islice(items, 1))  # a pipe shows its settings only when it is read
         if settings := _settings_for(into, reading):
             settings.restore_before_data()
+        restores = settings is not None and settings.has_room_for_snapshot()
+        target = FrameWriter(into, timeout, reading.stop, restores=restores)
+        stack.callback(target.close, timeout)
         batches = in_batches(itertools.chain(first, items), lambda pair: pair[1].frame.size)
         for batch in map(dict, batches):
             before = target.confirmed

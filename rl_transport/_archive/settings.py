@@ -1,9 +1,11 @@
 """Giving a buffer the settings that a snapshot was saved with."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from rl_transport._errors import CodecError, ConfigMismatch
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._run.handle import Handle, connection_of
 from rl_transport._run.settings import GivenSettings
 from rl_transport._text import log, printable
@@ -22,6 +24,7 @@ class SavedSettings:
         try:
             saved = GivenSettings(connection.type.settings, saved).named
         except (TypeError, ValueError) as error:
+            pass_on_interrupt(error)
             reason = printable(str(error))
             raise CodecError(f"the snapshot's settings cannot be used: {reason}") from None
         found = connection.inspect()
@@ -33,6 +36,12 @@ class SavedSettings:
         """Pacing comes later, since it would make the load wait for a learner's samples."""
         wanted = [name for name in self._differing if name not in _PACING]
         self._warn(self._offer(wanted) if self._is_empty else wanted)
+
+    def has_room_for_snapshot(self) -> bool:
+        """Whether `max_bytes` is no less than in the buffer that was saved."""
+        own = self._connection.inspect().settings["max_bytes"]
+        saved = self._differing.get("max_bytes", self._own["max_bytes"])
+        return (self._is_empty or self._is_resumed) and (own or math.inf) >= (saved or math.inf)
 
     def restore_after_data(self) -> None:
         wanted = [name for name in self._differing if name in _PACING]

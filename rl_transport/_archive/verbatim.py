@@ -54,7 +54,12 @@ class FrameWriter(Handle):
 
     @operation
     def __init__(
-        self, into: Queue | ReplayBuffer, timeout: float | None, stop: threading.Event | None
+        self,
+        into: Queue | ReplayBuffer,
+        timeout: float | None,
+        stop: threading.Event | None,
+        *,
+        restores: bool,
     ) -> None:
         Wait(timeout)  # limits this operation
         like = connection_of(into)
@@ -64,7 +69,7 @@ class FrameWriter(Handle):
         if self._is_queue:
             destination = queues.queue_destination(limits)
         else:
-            destination = buffers.replay_destination(self._connection, limits)
+            destination = buffers.replay_destination(self._connection, limits, restores=restores)
 
         def on_reply(reply: Reply, taken: list[Entry]) -> None:
             destination.on_reply(reply, taken)

@@ -11,6 +11,8 @@ from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._text import amount, printable
 
+_FEW = 128  # as in budget.lua
+
 
 class Limits:
     def __init__(self, connection: Connection, item_limit: str = "max_items") -> None:
@@ -59,6 +61,8 @@ class Limits:
             f"It holds {stats['items']}{f' of at most {most}' if most else ''} {self._noun} and "
             f"{amount(stats['bytes'])}{f' of {amount(most_bytes)}' if most_bytes else ''}"
         )
+        if most_bytes and stats["items"] > _FEW:
+            usage += ", without their bookkeeping, which counts too"
         if stats.get("in_flight"):
             usage += f"; {stats['in_flight']} are with readers and not acknowledged"
         if stats.get("kept_bytes"):

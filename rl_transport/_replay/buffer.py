@@ -52,7 +52,9 @@ def entry_of(frame: Frame, priority: float | None, version: Any, position: int) 
     return Entry(frame, NO_LABELS if label is None else Labels(None, label), extras, position)
 
 
-def replay_destination(connection: Connection, limits: Limits) -> Destination:
+def replay_destination(
+    connection: Connection, limits: Limits, *, restores: bool = False
+) -> Destination:
     warned: set[str] = set()
 
     def note_keys(reply: Reply, taken: list[Entry]) -> None:
@@ -70,7 +72,10 @@ def replay_destination(connection: Connection, limits: Limits) -> Destination:
         title = connection.title
         return f"{title} has held up an add for {elapsed}: samples lag behind samples_per_insert"
 
-    return limits.destination(scripts.ADD, note_keys)._replace(describe_wait=describe)
+    return limits.destination(scripts.ADD, note_keys)._replace(
+        arguments=lambda seat, first: {"token": connection.token, "restores": restores},
+        describe_wait=describe,
+    )
 
 
 class ReplayBuffer(Handle):

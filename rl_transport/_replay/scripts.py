@@ -28,7 +28,7 @@ _SETTINGS = {
 _kind = Kind("replay")
 REPLAY = ObjectType(_kind, _SETTINGS, "ReplayBuffer")
 ADD = _kind.write(
-    "add", "token", "too_large: #taken #size | any: #taken #first_key #is_short_of_bytes"
+    "add", "token #restores", "too_large: #taken #size | any: #taken #first_key #is_short_of_bytes"
 )
 SAMPLE = _kind.once(
     "sample",

@@ -1,5 +1,6 @@
 -- Adds items in order, for as long as the limiter lets them in, and evicts to stay within the limits. Each entry's
--- extras are its priority, by default the highest so far, and its version.
+-- extras are its priority, by default the highest so far, and its version. `restores` says that the items are those of
+-- a snapshot, which the limits have held before.
 
 local Buckets = require('replay.buckets')
 local Budget = require('delivery.budget')
@@ -35,6 +36,8 @@ for i = REST, #ARGV, 5 do
   count('bytes', size)
 end
 if taken == 0 then return {status, 0, result} end
+-- A snapshot of format 2 filled its max_bytes without bookkeeping. It loads whole, and later adds evict.
+if args.restores == 1 then bytes = (limit('max_bytes') or math.huge) - counter('bytes') end
 
 in_pieces('HSET', Items.RECORDS, records)
 in_pieces('ZADD', Items.AGES, ages)

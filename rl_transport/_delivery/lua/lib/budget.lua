@@ -7,7 +7,7 @@ local M = ...
 M.BLOCKED = OBJECT .. 'blocked'
 
 -- Beside an item's own bytes, Redis spends up to about this much on listing it, which is far more than a small item
--- takes. The first few items are let off, so that a budget for a handful of items holds them. Also in limits.py.
+-- takes. The first few items are let off, so that a budget for a handful of items holds them.
 local BOOKKEEPING, LET_OFF = 512, 128
 
 -- What the `nth` stored item takes from max_bytes.
