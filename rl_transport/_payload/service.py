@@ -123,6 +123,11 @@ class Payloads:
             are_local = all(finds_token(self.member, reader) for reader in readers)
             self._move_all(self._arenas[1:] if are_local else self._arenas, each)
 
+    def holds_gpu_payloads(self, scope: str) -> bool:
+        return any(
+            each.scope == scope for arena in self._arenas[1:] for each in list(arena.held.values())
+        )
+
     def _move_all(self, arenas: list[Arena], scope: str | None) -> None:
         for arena in arenas:
             for held in list(arena.held.values()):

@@ -339,7 +339,12 @@ class Writer(Part):
                     with contextlib.suppress(Fenced):
                         self._carriers.payloads.move_out(self._connection.scope)
             except (Full, Unavailable) as error:
-                title = self._connection.title
+                title, scope = self._connection.title, self._connection.scope
+                if self._carriers is not None and self._carriers.payloads.holds_gpu_payloads(scope):
+                    message = f"{title} has items on this process's GPU, which end with it"
+                    raise type(error)(
+                        f"{message}. Moving them into Redis failed: {error}"
+                    ) from None
                 log.warning("%s: could not move payloads into Redis: %s", title, error)
 
     def abandon(self) -> None:

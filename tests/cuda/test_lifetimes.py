@@ -10,6 +10,7 @@ import rl_transport as rt
 from rl_transport._codec import gpu
 from rl_transport._payload.cuda import arena
 from tests.cuda import standin
+from tests.cuda.conftest import Machine
 from tests.support import eventually
 
 MIB = 2**20
@@ -102,6 +103,24 @@ def test_a_closing_writer_moves_its_payloads_out(machine, kind):
     eventually(lambda: standin.memory_in_use(machine.memory) == 0)
     writer.kill()
     assert reader.read(0) == (0, "redis", "first")
+
+
+def close_writer(actor):
+    actor.writer.close()
+
+
+def test_close_raises_if_payloads_cannot_leave_the_gpu(nursery, start_redis, run_name, shm):
+    server = start_redis()
+    machine = Machine(nursery, server.url, run_name, shm)
+    try:
+        machine.reader()
+        writer = machine.writer()
+        writer.write(0)
+        server.client.config_set("maxmemory", 1)
+        with pytest.raises(rt.Full, match="on this process's GPU"):
+            writer.do(close_writer)
+    finally:
+        machine.finish()
 
 
 def forget_writer(actor):
