@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from rl_transport._interrupts import pass_on_interrupt
+
 Path: TypeAlias = tuple[Any, ...]
 
 
@@ -120,7 +122,8 @@ def rebuild(like: Any, fields: dict[Any, Any], batch_size: Sequence[int] | None 
         return rebuilt
     try:
         return type(like)(fields)
-    except TypeError:  # a mapping whose constructor takes something else
+    except TypeError as error:  # a mapping whose constructor takes something else
+        pass_on_interrupt(error)
         return fields
 
 

@@ -9,6 +9,7 @@ Never give `SimpleQueue.get` a timeout. Before Python 3.13 it waits for ever if 
 while a signal handler runs, or while the thread is suspended. Sleep on a `Wakeup` instead.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import functools
@@ -27,6 +28,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 T = TypeVar("T")
 
 _call = operator.methodcaller("__call__")
+_MOST_CAUSES = 10
 _SIGNALS = signal.valid_signals()
 _watches: dict[object, Any] = {}
 
@@ -60,7 +62,8 @@ def _is_handler(caller: FrameType, callee: FrameType) -> bool:
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
     if any(name not in variables for name in code.co_varnames[:count]):
         return True
-    return any(_code_of(signal.getsignal(number)) is code for number in _SIGNALS)
+    # `signal.getsignal` would itself swallow a handler's ValueError.
+    return any(_code_of(_signal.getsignal(number)) is code for number in _SIGNALS)
 
 
 def _code_of(handler: Any) -> CodeType | None:
@@ -69,6 +72,19 @@ def _code_of(handler: Any) -> CodeType | None:
     if callable(handler) and not inspect.isroutine(handler):
         handler = type(handler).__call__
     return getattr(handler, "__code__", None)
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """Raise a signal handler's exception as itself. Call this before translating an error.
+
+    Causes are searched too, since torch wraps whatever is raised while it starts CUDA.
+    """
+    for _ in range(_MOST_CAUSES):
+        if is_interrupt(error):
+            raise error
+        if error.__cause__ is None:
+            return
+        error = error.__cause__
 
 
 class ignoring(contextlib.suppress):

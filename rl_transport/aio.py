@@ -308,6 +308,8 @@ class _Wrapper:
     async def __aexit__(self, *outcome: Any) -> None:
         try:
             leave = functools.partial(self._opened.result().__exit__, *outcome)
+            if outcome[0] is GeneratorExit and self._desk and self._desk.is_closed:
+                return  # the desk has left the block, and there is no loop to wait on
             await awaited(self._submit, leave, _give_back)
         finally:
             if self._desk is not None:

@@ -21,6 +21,7 @@ from rl_transport import aio
 from rl_transport._codec import gpu
 from rl_transport._collate import stack
 from rl_transport._containers import Path, fields_of, is_jax_array, rebuild, tensor_dict_in
+from rl_transport._interrupts import ignoring
 
 __all__ = ["RolloutDataset"]
 
@@ -140,7 +141,7 @@ class _Read:
     def wait(self, timeout: float | None) -> bool:
         """Returns whether there is an outcome. If there is none in time, the read is undone."""
         if not self._ended.wait(timeout):
-            with contextlib.suppress(RuntimeError):  # the loop has closed just now
+            with ignoring(RuntimeError):  # the loop has closed just now
                 self._loop.call_soon_threadsafe(self.task.cancel)
             # The garbage collector may get here on the thread itself, or in a forked child.
             if self._thread is not threading.current_thread():

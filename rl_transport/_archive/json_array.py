@@ -9,6 +9,7 @@ from typing import Any
 from rl_transport._archive.lines import LineSource, loadable_of
 from rl_transport._archive.rows import Entry
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 
 _CHUNK = 2**16
 _LONGEST_TOKEN = len("-Infinity")
@@ -76,6 +77,7 @@ class JsonSource(LineSource):
                 if not (may_be_cut and self._read_on()):
                     raise self._not_json(error.msg.removesuffix(" at"), error.pos) from None
             except (RecursionError, ValueError) as error:
+                pass_on_interrupt(error)
                 raise CodecError(f"{self.title} cannot be read as JSON: {error}") from None
             else:
                 if end < safe or not self._read_on():  # a number may go on in the next chunk

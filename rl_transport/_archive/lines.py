@@ -15,6 +15,7 @@ from rl_transport._archive.text import TextSource
 from rl_transport._archive.written import WrittenIds
 from rl_transport._codec import encode
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import log, shown
 
 MARK = "rl_transport"
@@ -88,7 +89,8 @@ class LineSink:
                 is_ended = line.endswith(b"\n")
                 try:
                     record = json.loads(line)
-                except (ValueError, RecursionError):
+                except (ValueError, RecursionError) as error:
+                    pass_on_interrupt(error)
                     record = None
                 if isinstance(record, dict) and record.get(MARK) == FORMAT:
                     if not is_ended:
@@ -137,7 +139,8 @@ def loadable_of(record: Any) -> Loadable:
     if record.get("frame") is not None:
         try:
             frame = base64.b64decode(record["frame"], validate=True)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as error:
+            pass_on_interrupt(error)
             raise ValueError("its frame is not base64") from None
         return Loadable.of(frame, labels)
     if "value" in record:

@@ -23,6 +23,7 @@ from rl_transport._archive.rows import (
     in_batches,
 )
 from rl_transport._errors import CodecError, Unavailable
+from rl_transport._interrupts import ignoring, pass_on_interrupt
 from rl_transport._text import printable, shown
 
 TABLE = sa.Table(
@@ -65,7 +66,7 @@ def _columns(row: Row) -> dict[str, Any]:
 def _parsed(place: str | Path) -> sa.URL:
     if isinstance(place, Path):
         return sa.URL.create("sqlite", database=str(place))
-    with contextlib.suppress(ArgumentError, ValueError):
+    with ignoring(ArgumentError, ValueError):
         url = sa.make_url(place)
         # After a bare @ in a password, its rest would pass for the host or database, and be shown.
         if url.get_backend_name() == "sqlite" or place.count("@") == (url.username is not None):
@@ -93,6 +94,7 @@ class _Database:
         except ImportError as error:
             raise ValueError(f"{url.drivername} needs a driver: {error}") from None
         except (ArgumentError, TypeError, ValueError) as error:
+            pass_on_interrupt(error)
             raise ValueError(f"cannot use {self.title}: {self._told(error)}") from None
 
     def close(self) -> None:

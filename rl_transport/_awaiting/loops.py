@@ -32,6 +32,7 @@ class Desk:
         self._is_announced = False
         self._on_close: dict[object, Callable[[], object]] = {}
         self._watch: Any = None
+        self.is_closed = False
 
     def on_close(
         self, loop: asyncio.AbstractEventLoop, key: object, action: Callable[[], object]
@@ -60,6 +61,7 @@ class Desk:
             loop.call_later(_WATCH_SECONDS, self._watch_for_close, loop, token, context=context)
 
     def _note_close(self, pid: int) -> None:
+        self.is_closed = True
         self._ended.clear()
         self._to_start.clear()
         while self._on_close and pid == os.getpid() and not sys.is_finalizing():

@@ -7,7 +7,6 @@ interfaces. A greenlet cannot change threads, so each thread keeps its own parke
 """
 
 import atexit
-import contextlib
 import heapq
 import itertools
 import threading
@@ -21,7 +20,7 @@ from greenlet import getcurrent, greenlet
 
 from rl_transport import _operations
 from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import Wakeup
+from rl_transport._interrupts import Wakeup, ignoring
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
@@ -160,7 +159,7 @@ class _Thread:
                 if pool.new_jobs and pool.idle:  # this thread may have been woken for those
                     pool.wake_a_thread()
                 return job
-            with contextlib.suppress(IndexError):
+            with ignoring(IndexError):
                 return pool.new_jobs.popleft()
             with pool.lock:
                 ends_at = idle_since + pool.idle_seconds

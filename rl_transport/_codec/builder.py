@@ -11,9 +11,10 @@ from numpy.lib.format import descr_to_dtype
 
 from rl_transport._codec import classes, composites, gpu, registry
 from rl_transport._codec import frame as f
-from rl_transport._codec.blame import blame_reader, malformed, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader, malformed
 from rl_transport._codec.composites.composite import MAX_COLLISIONS, check_collisions
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 
 SPLIT_ABOVE = 2**20
 _DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[(?!0)\w{1,12}\])?")

@@ -9,8 +9,9 @@ import numpy as np
 import zstandard
 
 from rl_transport._codec import buffers
-from rl_transport._codec.blame import malformed, pass_on_interrupt
+from rl_transport._codec.blame import malformed
 from rl_transport._codec.frame import MAX_FRAME, Bytes, Frame
+from rl_transport._interrupts import pass_on_interrupt
 
 _MAGIC = b"RLZ\x02"
 _PREFIX = struct.Struct("<4sIQ")  # magic and format, sections, size of the frame

@@ -4,11 +4,12 @@ from typing import Any
 
 from rl_transport._codec import format_1
 from rl_transport._codec import frame as f
-from rl_transport._codec.blame import blame_reader, malformed, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader, malformed
 from rl_transport._codec.builder import SPLIT_ABOVE
 from rl_transport._codec.header import TRUSTED_LENGTH, HeaderReader, unpack_plain
 from rl_transport._codec.sketch import Sketch
 from rl_transport._errors import CodecError, Damaged
+from rl_transport._interrupts import pass_on_interrupt
 
 _PREFIX_SIZE, _unpack_prefix = f.PREFIX.size, f.PREFIX.unpack_from
 

@@ -15,7 +15,6 @@ from numpy.lib.format import dtype_to_descr
 
 from rl_transport._codec import classes, composites, gpu, pickling, registry
 from rl_transport._codec import frame as f
-from rl_transport._codec.blame import pass_on_interrupt
 from rl_transport._codec.limits import (
     LONG,
     MOST_WEIGHT,
@@ -27,6 +26,7 @@ from rl_transport._codec.limits import (
     weigh,
 )
 from rl_transport._errors import CodecError, TooLarge
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import amount
 
 _WEIGHT_OF_A_CALL = 32

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from rl_transport._codec.blame import blame_reader, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader
 from rl_transport._errors import Unplaced
+from rl_transport._interrupts import pass_on_interrupt
 
 STAGING_BYTES = 8 * 2**20
 

@@ -9,10 +9,10 @@ import msgpack
 import numpy as np
 
 from rl_transport._codec import frame as f
-from rl_transport._codec.blame import blame_reader, malformed, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader, malformed
 from rl_transport._codec.builder import Builder, dtype_of
 from rl_transport._codec.composites.composite import MAX_COLLISIONS
-from rl_transport._interrupts import ignoring
+from rl_transport._interrupts import ignoring, pass_on_interrupt
 
 # A longer header could claim much memory or time, so it is looked over before it is unpacked.
 # Nested lists in one of this length can claim 11 MiB, and that grows with the square.

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from rl_transport._codec import frame as f
-from rl_transport._codec.blame import pass_on_interrupt
 from rl_transport._containers import fields_of, is_tensor
 from rl_transport._errors import CodecError, TooLarge
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import amount
 
 LONG = 64 * 2**10

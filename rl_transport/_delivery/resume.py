@@ -7,6 +7,7 @@ from rl_transport._arguments import integer
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.scripts import DECISION
 from rl_transport._errors import Gone, LeaseLost
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._run.connection import Connection
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import Wait
@@ -161,6 +162,7 @@ class Checkpoints:
                 for team, group in state["groups"].items()
             }
         except (AttributeError, KeyError, TypeError, ValueError) as error:
+            pass_on_interrupt(error)
             raise ValueError(f"the state is damaged: {error!r}") from None
         for team, (_, trained) in covered.items():
             size = sum(abs(last - first) for first, last in trained)

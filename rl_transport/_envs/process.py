@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from rl_transport._errors import LeaseLost
-from rl_transport._interrupts import undisturbed
+from rl_transport._interrupts import pass_on_interrupt, undisturbed
 
 STOPPING_SECONDS = 5.0
 """How long a server that is stopping may take over each of its environments."""
@@ -60,6 +60,7 @@ class ServerProcess:
         try:
             undisturbed(lambda: variables.run(self._start_if_wanted), threading.TIMEOUT_MAX)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
+            pass_on_interrupt(error)
             raise TypeError(
                 f"with the start method {self._start_method!r}, make_env must be picklable, as a "
                 f"function or class at the top of a module is: {error}"

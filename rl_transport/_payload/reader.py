@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from rl_transport._codec import Bytes, buffers, decode
 from rl_transport._codec.compression import is_packed, unpacked
 from rl_transport._errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._items import Item
 from rl_transport._payload import chunks, scripts
 from rl_transport._payload.record import Location, parse_location, unpack_record
@@ -65,6 +66,7 @@ def reading(copy: bool, device: Any) -> Reading:
                 raise ValueError(f"device={device!r} needs torch, which is not installed") from None
             device = None
         except RuntimeError as error:
+            pass_on_interrupt(error)
             raise ValueError(f"device: {error}") from None
     return Reading(bool(copy), device)
 

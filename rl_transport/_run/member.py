@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeAlias
 
 from rl_transport import _operations
 from rl_transport._errors import Fenced, Full, Overdue, TransportError, Unavailable
-from rl_transport._interrupts import ignoring
+from rl_transport._interrupts import ignoring, pass_on_interrupt
 from rl_transport._run import scripts
 from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.waiting import GRACE_SECONDS
@@ -209,7 +209,8 @@ class Member:
         """What came from the server and, if the script has run, its reply."""
         try:
             lane, serial = self._lanes.pop()
-        except IndexError:
+        except IndexError as error:
+            pass_on_interrupt(error)
             lane, serial = next(self.serials), 0
         sent = _Sent(script, head[0].decode(), lane, serial + 1, undo)
         # Once an operation calls a script again, it has dealt with that script's earlier reply.

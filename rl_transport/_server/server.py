@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from rl_transport import _operations
 from rl_transport._errors import Closed, Full, Overdue, TransportError, Unavailable
 from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import ignoring, is_interrupt
+from rl_transport._interrupts import ignoring, is_interrupt, pass_on_interrupt
 from rl_transport._server.address import Address, Node
 from rl_transport._server.durability import Durability
 from rl_transport._server.script import Script
@@ -149,7 +149,8 @@ class Server:
     def take(self, node: Node, timeout: float) -> Wire:
         try:
             wire = self._idle[node].pop()
-        except IndexError:
+        except IndexError as error:
+            pass_on_interrupt(error)
             wire = self._await_wire(node, timeout) or Wire(self.address, node, timeout)
             self._wires.add(wire)
         wire.set_timeout(timeout)
@@ -295,7 +296,8 @@ class Server:
             try:
                 while True:
                     self.discard(wires.pop())
-            except IndexError:
+            except IndexError as error:
+                pass_on_interrupt(error)
                 continue
 
     def close(self) -> None:

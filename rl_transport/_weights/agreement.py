@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rl_transport._codec import loads
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._weights import manifest as m
 from rl_transport._weights.cutting import Offer
 from rl_transport._weights.leaves import where_is
@@ -50,6 +51,7 @@ def decide(proposals: list[Proposal]) -> Verdict:
         _check_fields(proposals)
         return Verdict(call=call, chosen=_choose(proposals))
     except ValueError as problem:
+        pass_on_interrupt(problem)
         return Verdict(str(problem), call=call)
 
 

@@ -1,6 +1,5 @@
 """Getting the pieces of one version to this process, with each downloaded once for the host."""
 
-import contextlib
 import functools
 import itertools
 import time
@@ -11,6 +10,7 @@ import numpy as np
 
 from rl_transport._codec import Bytes
 from rl_transport._errors import Damaged, Gone
+from rl_transport._interrupts import ignoring, pass_on_interrupt
 from rl_transport._items import Item
 from rl_transport._payload.cuda.peer import PeerSection
 from rl_transport._payload.reader import Reader, Reading
@@ -304,7 +304,7 @@ class Download:
 
     def _new_file(self, size: int) -> NewFile | None:
         """None if shared memory has no room, even without the versions that nobody is reading."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return self._host.create(size)
         if not self._has_made_room:
             self._retained, self._has_made_room = (), True
@@ -312,6 +312,7 @@ class Download:
         try:
             return self._host.create(size)
         except OSError as error:
+            pass_on_interrupt(error)
             self._downlink.warn(f"{self._host.lacks_room(error)}. Each reader downloads the rest")
             return None
 

@@ -1,8 +1,7 @@
 """Moving weights from their writer's slots into Redis."""
 
-import contextlib
-
 from rl_transport._codec import Frame
+from rl_transport._interrupts import ignoring
 from rl_transport._payload.reader import Reader
 from rl_transport._payload.record import NO_LABELS, Location, pack_record, parse_location
 from rl_transport._payload.service import Payloads
@@ -35,5 +34,5 @@ def before_move(member: Member, scope: str, old: Location, frame: Frame, is_aske
     named = {"id": old.id, "checksum": checksum.hex()}
     reply = member.call(scripts.NOTE_MOVE, scope=scope, deadline=deadline, **named)  # type: ignore[arg-type]
     if reply.status == b"ok" and is_asked:
-        with contextlib.suppress(OSError):  # without room, they download it
+        with ignoring(OSError):  # without room, they download it
             HostStore(member, scope).put(checksum, frame)

@@ -10,6 +10,7 @@ import numpy as np
 
 from rl_transport._codec import Bytes, Frame, buffers
 from rl_transport._errors import NoSlot, OutOfReach, TransportError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._payload.carriers import MAX_INLINE_BYTES
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
@@ -233,6 +234,7 @@ class Draft:
         try:
             self._host.put(piece.checksum, Frame.of(data))
         except OSError as error:
+            pass_on_interrupt(error)
             self._warn(f"{self._host.lacks_room(error)}. Readers here download what does not fit")
             return piece
         return piece._replace(host=self._host.tag)

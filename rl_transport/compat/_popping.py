@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import rl_transport as rt
 from rl_transport._errors import Closed
+from rl_transport._interrupts import pass_on_interrupt
 
 T = TypeVar("T")
 
@@ -62,7 +63,8 @@ class InUse:
         for _ in range(len(self._batches)):
             try:
                 self._batches.popleft().ack()
-            except IndexError:  # another thread has been quicker
+            except IndexError as error:  # another thread has been quicker
+                pass_on_interrupt(error)
                 return
             except rt.LeaseLost as error:
                 _log.info("%s", error)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import rl_transport as rt
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport.compat._popping import SLICE_SECONDS, InUse
 
 NAME = "verl"
@@ -149,7 +150,8 @@ class Channel:
     def pop(self) -> tuple[Any, int] | None:
         try:
             sample, left, batch = self._fetched.popleft()
-        except IndexError:
+        except IndexError as error:
+            pass_on_interrupt(error)
             return None
         self._given_in_step += 1
         if batch is not None:

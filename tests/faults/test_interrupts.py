@@ -70,7 +70,7 @@ ONE_OF_EACH_OBJECT = (
 )
 CTRL_C = (signal.SIGINT, [KeyboardInterrupt])
 # The library catches errors of these types for reasons of its own, as a TimeoutError is an OSError.
-ALARM = (signal.SIGALRM, [TimeoutError, ValueError])
+ALARM = (signal.SIGALRM, [TimeoutError, ValueError, IndexError, TypeError, RuntimeError])
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 
+from rl_transport._interrupts import pass_on_interrupt
+
 _MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _NUMBERS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _KINDS = {
@@ -179,5 +181,6 @@ def _number(value: Any, kind: pa.DataType) -> Any:
 def _json(value: Any) -> str | None:
     try:
         return json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist)
-    except TypeError:  # it holds bytes
+    except TypeError as error:  # it holds bytes
+        pass_on_interrupt(error)
         return None

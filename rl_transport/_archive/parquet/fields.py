@@ -1,6 +1,5 @@
 """A frame's fields as data that Arrow can hold, found without the writer's classes or torch."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from rl_transport._codec.decoder import read
 from rl_transport._codec.sketch import Sketch, StandIn
+from rl_transport._interrupts import ignoring
 
 _MAX_DEPTH = 16
 
@@ -18,7 +18,7 @@ class _SketchWithTensors(Sketch):
     def tensor(self, name: Any, shape: Any, uuid: Any) -> Any:
         found = super().tensor(name, shape, uuid)
         # Some of torch's dtypes and shapes do not exist in NumPy. Such a tensor gets no column.
-        with contextlib.suppress(TypeError, ValueError):
+        with ignoring(TypeError, ValueError):
             dtype = np.dtype("<u2" if name == "bfloat16" else name)
             count = int(np.prod(shape))
             start = self._claimed if count else 0

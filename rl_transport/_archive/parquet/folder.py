@@ -13,6 +13,7 @@ from rl_transport._archive.parquet import format, items
 from rl_transport._archive.rows import Origin, Row
 from rl_transport._archive.written import WrittenIds
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import shown
 
 _PART = re.compile(r"part-(\d{8})\.parquet")
@@ -94,7 +95,8 @@ class FolderSink:
         try:
             beside.write_bytes(b"")  # polars does pass over an empty file
             beside.replace(inside)
-        except OSError:  # the folder is a mount point, or its parent is not ours to write to
+        except OSError as error:  # the folder is a mount point, or its parent is read-only
+            pass_on_interrupt(error)
             with contextlib.suppress(OSError):
                 beside.unlink()
             return inside

@@ -13,6 +13,7 @@ from rl_transport._archive.files import replacing
 from rl_transport._archive.parquet.batches import File
 from rl_transport._archive.rows import FORMAT, Origin
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import printable, shown
 
 _KEY = b"rl_transport"
@@ -43,6 +44,7 @@ def opened(path: Path) -> Iterator[File]:
         try:
             yield File(file)
         except (pa.ArrowException, OSError, UnicodeError) as error:
+            pass_on_interrupt(error)
             if getattr(error, "errno", None):  # the disk is at fault, and not the file's content
                 raise
             reason = printable(str(error).strip())
@@ -60,7 +62,8 @@ def header_of(file: pq.ParquetFile, title: str) -> dict[str, Any]:
         return {}
     try:
         header = json.loads(text)
-    except ValueError:
+    except ValueError as error:
+        pass_on_interrupt(error)
         header = None
     if not isinstance(header, dict) or not isinstance(header.get("settings"), dict):
         raise CodecError(f"{title} is damaged: its description of the snapshot cannot be read")

@@ -13,6 +13,7 @@ from rl_transport._archive.parquet.values import converter_for
 from rl_transport._archive.rows import Entry, Loadable, checked_labels
 from rl_transport._codec import encode
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import shown
 
 
@@ -64,6 +65,7 @@ def _records(batch: pa.RecordBatch) -> list[Any]:
     try:
         return list(batch.to_pylist())
     except (OverflowError, ValueError) as error:
+        pass_on_interrupt(error)
         if len(batch) == 1:
             return [error]
         return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from rl_transport._archive.parquet import format
 from rl_transport._archive.rows import BATCH_BYTES, Origin
 from rl_transport._errors import CodecError
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._trajectories.chunks import NO_VERSION, Ending
 from rl_transport._trajectories.layout import Field, Layout
 from rl_transport._trajectories.snapshots import Stretch
@@ -82,6 +83,7 @@ class StepFile:
             try:
                 yield from self._cut(pa.Table.from_batches([batch]))
             except ValueError as error:
+                pass_on_interrupt(error)
                 raise CodecError(f"{self._title} is damaged: {error}") from None
 
     def _cut(self, table: pa.Table) -> Iterator[Stretch]:

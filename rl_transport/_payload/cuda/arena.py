@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rl_transport._codec import Frame, buffers, gpu
-from rl_transport._codec.blame import pass_on_interrupt
 from rl_transport._errors import Fenced
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._payload.arena import SEGMENT_BYTES, Area, Arena, Held
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.cuda.control import (

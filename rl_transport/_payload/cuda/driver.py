@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rl_transport._codec import gpu
-from rl_transport._codec.blame import pass_on_interrupt
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._text import log
 
 HANDLE_BYTES = 64

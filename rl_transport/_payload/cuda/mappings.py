@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._codec import Bytes, buffers, gpu
-from rl_transport._codec.blame import blame_reader, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader
 from rl_transport._errors import Unplaced
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.cuda.arena import own_addresses, quietly
 from rl_transport._payload.cuda.control import (

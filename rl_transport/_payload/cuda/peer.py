@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from rl_transport._codec.blame import blame_reader, pass_on_interrupt
+from rl_transport._codec.blame import blame_reader
 from rl_transport._errors import Unplaced
+from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._payload.cuda import driver
 
 

@@ -16,8 +16,7 @@ local area = payload ~= '-'
   and string.match(call('HGET', PREFIX .. 'payloads', payload) or '', '^shm:[^:]+:%d+:' .. member .. ':(%d+):')
 if payload ~= '-' and not area then return end
 
-local time = call('TIME')
-local serial = format('%d', math.max(time[1] * 1000000 + time[2], last + 2))
+local serial = format('%d', math.max(Short.now(), last + 2))
 local label = ARGV[REST + 3] ~= '' and ARGV[REST + 3] or format('%d', last_label + 1)
 call('HSET', OBJECT .. 'records', serial, ARGV[REST + 2]) -- as the first write, this is refused over maxmemory
 call('HSET', OBJECT .. 'versions', serial, label .. ' ' .. ARGV[REST] .. ' ' .. Short.adopt())

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, cast
 
+from rl_transport._interrupts import ignoring
 from rl_transport._run.waiting import Signal, Wait, sleep_on
 from rl_transport.compat.ml_starter._workers import (
     Action,
@@ -114,7 +115,7 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
         while True:
             seen = self._news.rings
             self._require_open()  # another thread may clean the pool up meanwhile
-            with contextlib.suppress(IndexError):
+            with ignoring(IndexError):
                 reply = self._replies.popleft()
                 break
             if time.monotonic() >= deadline:
