@@ -8,10 +8,10 @@ from pathlib import Path
 from rl_transport._archive.places import Place, needing_pyarrow, parquet_path
 from rl_transport._archive.settings import SavedSettings
 from rl_transport._archive.verbatim import check, origin_of
-from rl_transport._errors import TransportError
+from rl_transport._errors import Gone, TransportError, Unavailable
 from rl_transport._text import shown
 from rl_transport._trajectories.buffer import TrajectoryBuffer
-from rl_transport._trajectories.snapshots import Restorer, Scan, Stretch
+from rl_transport._trajectories.snapshots import Restorer, Scan, Stretch, keeping_all
 
 
 def holds_steps(source: Place) -> bool:
@@ -31,7 +31,11 @@ def save(buffer: TrajectoryBuffer, target: Place, stop: threading.Event | None) 
         from rl_transport._archive.parquet.steps import write_steps
     scan = Scan(buffer)
     stretches = _until(stop, scan.stretches())
-    return write_steps(path, origin_of(buffer), scan.settings, scan.layout, stretches)
+    try:
+        return write_steps(path, origin_of(buffer), scan.settings, scan.layout, stretches)
+    except (Gone, Unavailable) as error:
+        error.args = (f"{str(error).rstrip('.')}. Nothing was saved",)
+        raise
 
 
 def restore(
@@ -55,13 +59,14 @@ def restore(
                 pass  # damage is found before anything is loaded
             restorer = snapshot.layout and Restorer(buffer, snapshot.layout, timeout)
             settings.restore_before_data()
-            if restorer:
-                has_begun = True
-                with contextlib.closing(restorer):
-                    for stretch in _until(stop, snapshot.stretches()):
-                        restorer.write(stretch)
-                        count += stretch.steps
-            settings.restore_after_data()
+            with keeping_all(buffer, snapshot.header["settings"].get("max_bytes")):
+                if restorer:
+                    has_begun = True
+                    with contextlib.closing(restorer):
+                        for stretch in _until(stop, snapshot.stretches()):
+                            restorer.write(stretch)
+                            count += stretch.steps
+                settings.restore_after_data()
     except TransportError as error:
         outcome = "Nothing was loaded"
         if has_begun:

@@ -13,16 +13,14 @@ from rl_transport._delivery.replay import priorities_of
 from rl_transport._delivery.team import Ranks
 from rl_transport._fork import PerProcess
 from rl_transport._operations import operation
-from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
 from rl_transport._run.connection import Connection
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.waiting import Wait
-from rl_transport._server.script import Reply
 from rl_transport._trajectories import gathering, scripts
-from rl_transport._trajectories.appending import Appender, Window
+from rl_transport._trajectories.appending import Allowance, Appender
 from rl_transport._trajectories.gathering import Sample
 from rl_transport._trajectories.replica import Replica
 from rl_transport._trajectories.sampling import Gather, Sampler
@@ -64,14 +62,12 @@ class TrajectoryBuffer(Handle):
         self._ranks = ranks = Ranks.checked(rank, world_size)
         fields = {"role": "replay", "rank": rank}
         connection = Connection(run, name, scripts.TRAJECTORIES, settings, fields, reads=False)
-        self._connection, window = connection, Window()
-
-        def note_window(reply: Reply, taken: list[Entry]) -> None:
-            window.steps = reply.window or 0 if taken else window.steps
-
-        destination = Limits(connection, "max_steps").destination(scripts.APPEND, note_window)
+        self._connection, allowance = connection, Allowance(connection.title)
+        destination = Limits(connection, "max_steps").destination(scripts.APPEND, allowance.note)
         self._writer = Writer(connection, destination, "redis")
-        self._appender = PerProcess(functools.partial(Appender, connection, self._writer, window))
+        self._appender = PerProcess(
+            functools.partial(Appender, connection, self._writer, allowance)
+        )
         self._replica = PerProcess(functools.partial(Replica, connection, ranks))
         self._sampler = Sampler(connection, self._replica, seed)
 
@@ -86,7 +82,8 @@ class TrajectoryBuffer(Handle):
     def writer(self, *, worker: int | None = None) -> TrajectoryWriter:
         """A writer for one environment. `worker` is only a label."""
         self._appender.here.check()
-        return TrajectoryWriter(self._connection, self._appender, version_label(worker, "worker"))
+        worker = version_label(worker, "worker")
+        return TrajectoryWriter(self._connection, self._appender, self._replica, worker)
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
@@ -94,6 +91,7 @@ class TrajectoryBuffer(Handle):
         wait = Wait(timeout)
         self._appender.here.flush(wait)
         self._replica.here.write_back(wait)
+        self._replica.here.report_losses()
 
     @operation
     def sync(self, timeout: float | None = None) -> None:
@@ -170,8 +168,6 @@ class TrajectoryBuffer(Handle):
         keys = keys if is_array else np.array(integers("keys", keys), np.int64)
         priorities, replica = priorities_of(priorities, len(keys)), self._replica.here
         replica.check()
-        if replica.state is None or keys.max(initial=-1) >= replica.state.end:
-            replica.refresh(Wait(None))
         return replica.set_priorities(keys, priorities)
 
     @operation

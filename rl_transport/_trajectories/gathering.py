@@ -10,7 +10,8 @@ from rl_transport._arguments import real
 from rl_transport._codec import buffers
 from rl_transport._codec.compression import decompress
 from rl_transport._trajectories.chunks import Ending
-from rl_transport._trajectories.layout import Field, Layout
+from rl_transport._trajectories.fields import Field
+from rl_transport._trajectories.layout import Layout
 from rl_transport._trajectories.store import NOWHERE, Frames, Store
 
 _TERMINATED, _HAS_LAST, _HAS_LAST_OBS = map(
@@ -58,23 +59,30 @@ def _take(store: Store, number: int, at: Any, has_gaps: bool) -> Callable[[], An
         flat = at.reshape(-1)
         blocks, places = column.blocks[flat], column.places[flat]
         blocks[flat == NOWHERE] = None
-        return lambda: _unpack(field, blocks, places).reshape(*at.shape, *field.shape)
+        forms = store.frame_fields[number]
+        return lambda: _unpack(field, forms, blocks, places).reshape(*at.shape, *field.shape)
     rows = column.take(at, 0)
     if has_gaps:
         rows[at == NOWHERE] = 0
     return lambda: rows
 
 
-def _unpack(field: Field, blocks: Any, places: Any) -> Any:
+def _unpack(field: Field, forms: list[Field], blocks: Any, places: Any) -> Any:
     """Each block is unpacked once, and copied from while it is in the CPU's cache."""
     size, listed = field.size, blocks.tolist()
     flat = buffers.allocate(len(listed) * size)
     target, block, frames = flat.data, False, memoryview(b"")
     order = np.argsort(np.fromiter(map(id, listed), np.int64, len(listed)), kind="stable")
-    for row, (place, rows) in zip(order.tolist(), places[order].tolist(), strict=True):
+    for row, (place, rows, form) in zip(order.tolist(), places[order].tolist(), strict=True):
         if listed[row] is not block:
             block = listed[row]
-            frames = memoryview(bytes(size) if block is None else decompress(block, rows * size))
+            if block is None:
+                frames = memoryview(bytes(size))
+            elif (written := forms[form]).dtype == field.dtype:
+                frames = memoryview(decompress(block, rows * size))
+            else:
+                narrow = np.frombuffer(decompress(block, rows * written.size), written.storage)
+                frames = field.converted(narrow, written).view(np.uint8).data
         start = 0 if block is None else place * size
         target[row * size : (row + 1) * size] = frames[start : start + size]
     return flat.view(field.storage)
@@ -119,9 +127,11 @@ def check_transitions(layout: Layout) -> None:
                 f"transitions make the field {name!r} themselves, so steps must not have it; "
                 "rename it, or draw with sample()"
             )
-    reward = layout.fields[layout.below("reward")[0]]
-    if reward.path != ("reward",) or not reward.is_native or reward.rows_in_a_block:
-        raise ValueError("transitions need a reward that is a number or a small NumPy-like array")
+    for reward in (layout.fields[number] for number in layout.below("reward")):
+        if not reward.is_native or reward.rows_in_a_block:
+            raise ValueError(
+                f"transitions need {reward.shown()} to be a number or a small NumPy-like array"
+            )
 
 
 def _stacked(store: Store, at: Any, stack: int) -> Any:
@@ -134,23 +144,32 @@ def _stacked(store: Store, at: Any, stack: int) -> Any:
     return rows
 
 
+def _as_reward(field: Field, values: Any, device: Any) -> Any:
+    """In the field's own dtype or, if that is an integer, in a float that holds it."""
+    dtype = field.storage
+    if dtype.kind not in "fc":
+        dtype = np.promote_types(dtype, np.float32)
+        field = field.with_dtype(dtype.name, dtype.itemsize)
+    return field.typed(values.astype(dtype, copy=False), device)
+
+
 def transitions(store: Store, at: Any, n_step: int, gamma: float, stack: int) -> Finish:
     layout, episodes = store.layout, store.episodes[at]
     endings = store.table.endings[episodes]
     steps_left = store.table.steps[episodes] - store.indices[at]
     # Without a last observation or a termination, the final step serves only as `next_obs`.
     count = np.minimum(n_step, steps_left - (endings & (_TERMINATED | _HAS_LAST_OBS) == 0))
-    (reward_at,) = layout.below("reward")
-    column = store.columns[reward_at]
-    dtype = column.dtype if column.dtype.kind in "fc" else np.dtype(np.float32)
+    columns = {number: store.columns[number] for number in layout.below("reward")}
     if n_step == 1:
-        later, reward = store.successors[at], column.take(at, 0)
+        later = store.successors[at]
+        rewards = {number: column.take(at, 0) for number, column in columns.items()}
     else:
         rows = _following(store, at, int(count.max()))
-        later, ahead = rows[count, np.arange(len(at))], np.arange(len(rows) - 1)
-        rewards = column.take(rows[:-1], 0)
-        rewards[ahead[:, None] >= count] = 0
-        reward = np.moveaxis(rewards, 0, -1) @ gamma**ahead
+        later, ahead, rewards = rows[count, np.arange(len(at))], np.arange(len(rows) - 1), {}
+        for number, column in columns.items():
+            each = column.take(rows[:-1], 0)
+            each[ahead[:, None] >= count] = 0
+            rewards[number] = np.moveaxis(each, 0, -1) @ gamma**ahead
     discount = gamma**count * ((count < steps_left) | (endings & _TERMINATED == 0))
 
     both = np.concatenate([at, later])
@@ -159,19 +178,18 @@ def transitions(store: Store, at: Any, n_step: int, gamma: float, stack: int) ->
     taken = {
         number: _take(store, number, both if number in observed else at, has_gaps)
         for number in range(len(layout.fields))
-        if number != reward_at
+        if number not in rewards
     }
 
     def finish(device: Any) -> Any:
         fields, size = layout.fields, len(at)
         arrays = {number: take() for number, take in taken.items()}
         leaves = {n: fields[n].typed(rows[:size], device) for n, rows in arrays.items()}
-        like_reward = fields[reward_at]._replace(dtype=dtype.name)
-        leaves[reward_at] = like_reward.typed(reward.astype(dtype, copy=False), device)
+        leaves.update({n: _as_reward(fields[n], sums, device) for n, sums in rewards.items()})
         following = {n: fields[n].typed(arrays[n][size:], device) for n in observed}
         data = layout.nested(leaves)
         data["next_obs"] = layout.nested(following, "obs")
-        data["discount"] = like_reward.typed(discount.astype(dtype), device)
+        data["discount"] = _as_reward(fields[min(rewards)], discount, device)
         return layout.finished(data, (size,))
 
     return finish

@@ -1,74 +1,36 @@
 """The fields that every step of a buffer has, and turning steps into bytes and columns back."""
 
-import functools
 import importlib
-import math
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
 
-from rl_transport._codec import gpu
-from rl_transport._codec.builder import torch_dtype
-from rl_transport._codec.encoder import flat_tensor
-from rl_transport._codec.frame import COMMON_DTYPES, MAX_DEPTH
-from rl_transport._containers import Path, is_tensor, tensor_dict_in
+from rl_transport._codec.frame import MAX_DEPTH
+from rl_transport._codec.limits import check_size
+from rl_transport._containers import Path, tensor_dict_in
 from rl_transport._errors import CodecError
-from rl_transport._interrupts import is_interrupt
+from rl_transport._trajectories.fields import (
+    EXACT_IN_A_FLOAT,
+    LONG_INTEGERS,
+    NUMBERS,
+    Field,
+    elements_of,
+    shown,
+)
 
 _DICT, _TENSOR_DICT, _TUPLE, _LEAF = range(4)
-_BLOCK_BYTES = 64 * 2**10
-_NUMBERS = (bool, int, float, complex, np.generic)
-_NATIVE = {dtype.name for dtype in COMMON_DTYPES}
-_RANK_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_MOST_FIELDS = 2**16
 
 
-class Field(NamedTuple):
-    path: Path
-    dtype: str
-    """NumPy's name, or that of a float which only torch and ml_dtypes have."""
-    item_size: int
-    shape: tuple[int, ...]
-    is_tensor: bool
+class TooNarrow(Exception):
+    """A step is valid, but a layout would change its values. `wider` would not."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.item_size
-
-    @property
-    def storage(self) -> np.dtype[Any]:
-        """The dtype of its column."""
-        return np.dtype(self.dtype if self.is_native else f"u{self.item_size}")
-
-    @property
-    def is_native(self) -> bool:
-        return self.dtype in _NATIVE
-
-    @property
-    def rows_in_a_block(self) -> int:
-        """For a frame, which a learner keeps compressed. It is 0 for a small field."""
-        if self.size < (2**10 if "int" in self.dtype or self.dtype == "bool" else 2**14):
-            return 0
-        return 1 if self.size > _BLOCK_BYTES else max(4, _BLOCK_BYTES // self.size)
-
-    def shown(self, root: str = "step") -> str:
-        return _shown(root, self.path)
-
-    def typed(self, column: Any, device: Any = None) -> Any:
-        """Rows of its column, as what its first writer gave."""
-        if self.is_tensor:
-            dtype, torch = torch_dtype(self.dtype), importlib.import_module("torch")
-            tensor = torch.from_numpy(column).view(dtype)
-            return tensor if device is None else gpu.move(tensor, device)
-        if self.is_native:
-            return column
-        return column.view(getattr(importlib.import_module("ml_dtypes"), self.dtype))
-
-
-def _shown(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+    def __init__(self, wider: "Layout") -> None:
+        self.wider = wider
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
@@ -79,44 +41,40 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     return dict(enumerate(value)) if isinstance(value, tuple) else None
 
 
-def _elements(value: Any, where: str) -> Any:
-    """A leaf as an array or a tensor of numbers."""
-    if is_tensor(value):
-        if value.layout is importlib.import_module("torch").strided and not value.is_nested:
-            return value
-    elif isinstance(value, (list, *_NUMBERS)) or hasattr(value, "__array__"):
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            if is_interrupt(error):
-                raise
-            raise ValueError(f"{where} is a list whose elements differ in shape") from None
-        if array.dtype.name in _NATIVE or array.dtype.type.__module__ == "ml_dtypes":
-            return array
-    what = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
-    raise CodecError(f"{where} is {what}; a step holds only arrays, tensors and numbers")
+def _leaf_of(field: Field) -> list[Any]:
+    notes: dict[str, Any] = {"original": field.original} if field.original else {}
+    if field.dtype in LONG_INTEGERS and not field.has_huge_integers:
+        notes["fits_float"] = True
+    leaf = [_LEAF, field.dtype, field.item_size, field.shape, field.is_tensor]
+    return [*leaf, notes] if notes else leaf
 
 
-def _dtype_name(elements: Any) -> str:
-    return (
-        str(elements.dtype).removeprefix("torch.") if is_tensor(elements) else elements.dtype.name
-    )
+def _field_of(leaf: list[Any], path: Path) -> Field:
+    _, dtype, item_size, shape, is_tensor, *optional = leaf
+    notes = dict(*optional)
+    is_huge = dtype in LONG_INTEGERS and not notes.get("fits_float")
+    original = tuple(notes["original"]) if "original" in notes else None
+    return Field(path, dtype, item_size, tuple(shape), is_tensor, is_huge, original)
 
 
-def _tree_of(value: Any, path: Path, axes: int) -> list[Any]:
+def _tree_of(value: Any, path: Path, axes: int, seen: Iterator[int]) -> list[Any]:
+    if next(seen) > _MOST_FIELDS:
+        raise CodecError(f"a step has more than {_MOST_FIELDS} fields; use arrays")
     if (children := _children(value)) is None:
-        elements = _elements(value, _shown("step", path))
-        name, size = _dtype_name(elements), elements.itemsize
-        if path == ("reward",) and type(value) in (int, list) and name == "int64":
-            name = "float64"  # many environments give 0 as an int, and other rewards as floats
-        return [_LEAF, name, size, list(elements.shape[axes:]), is_tensor(elements)]
+        field = Field.of(path, elements_of(value, "step", path), axes)
+        is_plain = type(value) in (int, list) and field.dtype == "int64"
+        if path[0] == "reward" and is_plain and not field.has_huge_integers:
+            # Many environments give 0 as an int, and other rewards as floats.
+            field = field._replace(dtype="float64")
+        return _leaf_of(field)
     if len(path) > MAX_DEPTH // 4:
-        raise CodecError(f"{_shown('step', path[:4])} is nested too deeply, or contains itself")
+        raise CodecError(f"{shown('step', path[:4])} is nested too deeply, or contains itself")
     if odd := [key for key in children if not isinstance(key, str | int)]:
-        raise CodecError(f"{_shown('step', path)} has the key {odd[0]!r}; use text or integers")
+        raise CodecError(f"{shown('step', path)} has the key {odd[0]!r}; use text or integers")
     kind = _TUPLE if isinstance(value, tuple) else _DICT
     kind = kind if tensor_dict_in(value) is None else _TENSOR_DICT
-    return [kind, [[key, _tree_of(child, (*path, key), axes)] for key, child in children.items()]]
+    below = [[key, _tree_of(child, (*path, key), axes, seen)] for key, child in children.items()]
+    return [kind, below]
 
 
 def _check_root(value: Any, root: str) -> None:
@@ -132,21 +90,56 @@ class Layout:
         self.step_bytes = sum(field.size for field in self.fields)
         self._numbers = {field.path: number for number, field in enumerate(self.fields)}
         self._quick = self._quick_packer(self._tree, ())
+        self.blocks = [field.rows_in_a_block for field in self.fields]
+        self.originals = [field.original or (field.dtype, field.item_size) for field in self.fields]
+        self.dtypes = None
+        """Each field's dtype and item size if any has been widened. A chunk then names them."""
+        if any(field.original for field in self.fields):
+            self.dtypes = tuple((field.dtype, field.item_size) for field in self.fields)
 
     @classmethod
     def of(cls, step: Any, *, has_time_axis: bool = False) -> "Layout":
         _check_root(step, "steps" if has_time_axis else "a step")
-        layout = cls(msgpack.packb(_tree_of(step, (), int(has_time_axis))))
+        check_size(step)
+        layout = cls(msgpack.packb(_tree_of(step, (), int(has_time_axis), itertools.count())))
         if not layout.fields:
             raise ValueError("a step must have at least one field")
         return layout
 
     def _fields(self, node: list[Any], path: Path) -> Iterator[Field]:
         if node[0] == _LEAF:
-            yield Field(path, node[1], node[2], tuple(node[3]), node[4])
+            yield _field_of(node, path)
         else:
             for key, child in node[1]:
                 yield from self._fields(child, (*path, key))
+
+    def with_fields(self, fields: Sequence[Field]) -> "Layout":
+        def rebuilt(node: list[Any], path: Path) -> list[Any]:
+            if node[0] == _LEAF:
+                return _leaf_of(fields[self._numbers[path]])
+            return [node[0], [[key, rebuilt(child, (*path, key))] for key, child in node[1]]]
+
+        return Layout(msgpack.packb(rebuilt(self._tree, ())))
+
+    def widened_for(self, other: "Layout", whose: str) -> "Layout":
+        """One that also holds the steps of another layout. That may be this one."""
+        ours, theirs = ({field.path: field for field in each.fields} for each in (self, other))
+        fields = []
+        for path in {**ours, **theirs}:
+            own, given = ours.get(path), theirs.get(path)
+            wider = own.widened_for(given) if own and given and own.shape == given.shape else None
+            if wider is None:
+                raise ValueError(f"{shown('step', path)} differs between {whose} and the buffer")
+            fields.append(wider)
+        return self if fields == self.fields else self.with_fields(fields)
+
+    def holds(self, fields: Sequence[Field]) -> bool:
+        """Whether its fields are these, or have come from them by widening."""
+        return len(fields) == len(self.fields) and all(
+            (own.path, own.shape, own.rows_in_a_block) == (its.path, its.shape, its.rows_in_a_block)
+            and own.holds(its)
+            for own, its in zip(self.fields, fields, strict=True)
+        )
 
     def _quick_packer(self, node: list[Any], path: Path) -> Callable[[Any], Any]:
         """For a step just like the first. It gives each field's bytes, or raises `_Unusual`."""
@@ -165,38 +158,46 @@ class Layout:
         return pack
 
     def pack(self, step: Any) -> Sequence[bytes]:
-        """The bytes of each field."""
+        """The bytes of each field. Like the other ways to pack, it may raise `TooNarrow`."""
         try:
             return self._quick(step)  # type: ignore[no-any-return]
         except _Unusual:
             pass
-        leaves = self._leaves(step, "step")
-        return [_bytes_of(field, leaves[field.path], (), "step") for field in self.fields]
+        return self._packed(self._leaves(step, "step"), (), "step")
 
     def pack_many(self, steps: Any) -> tuple[int, list[bytes]]:
         """How many steps there are, and the bytes of each field for all of them."""
         leaves, first = self._leaves(steps, "steps"), self.fields[0]
-        shape = _elements(leaves[first.path], first.shown("steps")).shape
+        shape = elements_of(leaves[first.path], "steps", first.path).shape
         if not shape:
             raise ValueError(f"{first.shown('steps')} needs a leading time axis")
-        return shape[0], [_bytes_of(f, leaves[f.path], shape[:1], "steps") for f in self.fields]
+        return shape[0], self._packed(leaves, shape[:1], "steps")
 
     def pack_last(self, last: Any) -> tuple[list[bytes], bool]:
         """Missing fields are zeros. Also returns whether it has a whole observation."""
         leaves = self._leaves(last, "last", is_partial=True)
+        row = self._packed(leaves, (), "last")
+        return row, all(field.path in leaves for field in self.fields if field.path[0] == "obs")
+
+    def _packed(self, leaves: dict[Path, Any], axes: tuple[int, ...], root: str) -> list[bytes]:
+        """Every field is checked first, so that a step which is refused widens nothing."""
         row = [
-            _bytes_of(field, leaves[field.path], (), "last")
+            field.packed(leaves[field.path], axes, root)
             if field.path in leaves
             else bytes(field.size)
             for field in self.fields
         ]
-        return row, all(field.path in leaves for field in self.fields if field.path[0] == "obs")
+        packed = [each for each in row if isinstance(each, bytes)]
+        if len(packed) < len(row):
+            pairs = zip(self.fields, row, strict=True)
+            raise TooNarrow(self.with_fields([f if isinstance(r, bytes) else r for f, r in pairs]))
+        return packed
 
     def _leaves(self, value: Any, root: str, *, is_partial: bool = False) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
 
         def visit(node: list[Any], value: Any, path: Path) -> None:
-            children, where = _children(value), _shown(root, path)
+            children, where = _children(value), shown(root, path)
             if (node[0] == _LEAF) != (children is None):
                 has = "one array" if node[0] == _LEAF else "fields inside"
                 raise ValueError(
@@ -255,37 +256,24 @@ def _quick_leaf(field: Field) -> Callable[[Any], tuple[bytes]]:
         plain = {"bool": bool, "int64": int, "float64": float}.get(field.dtype)
         packers.update({plain: struct.Struct(dtype.char).pack} if plain else {})
 
+    is_bounded = field.dtype in LONG_INTEGERS and not field.has_huge_integers
+    most = EXACT_IN_A_FLOAT if is_bounded else 2**63 - 1
+    signs = b"\x00\xff" if field.dtype == "int64" else b"\x00"
+
     def pack(value: Any) -> tuple[bytes]:
         kind = type(value)
         if kind is np.ndarray and value.dtype is dtype and value.shape == shape:
-            return (value.tobytes(),)
-        if kind in packers and (kind is not int or -(2**63) <= value < 2**63):
+            data = value.tobytes()
+            # An integer whose top two bytes only repeat its sign is far from huge. Looking at those
+            # takes a tenth of the time that NumPy needs for a minimum and a maximum.
+            if not is_bounded or ((top := data[7::8]) == data[6::8] and not top.strip(signs)):
+                return (data,)
+        elif kind in packers and (not (is_bounded or kind is int) or -most <= int(value) <= most):
             return (packers[kind](value),)
-        if dtype is None or shape or not isinstance(value, _NUMBERS):
-            raise _Unusual
-        return (_bytes_of(field, value, (), "step"),)
+        if (kind is np.ndarray or isinstance(value, NUMBERS)) and isinstance(
+            packed := field.packed(value, (), "step"), bytes
+        ):
+            return (packed,)
+        raise _Unusual
 
     return pack
-
-
-def _bytes_of(field: Field, value: Any, axes: tuple[int, ...], root: str) -> bytes:
-    """Arrays must have the field's dtype. Single numbers and lists are converted where they fit."""
-    where = functools.partial(field.shown, root)
-    elements = _elements(value, where())
-    if (shape := tuple(elements.shape)) != (wanted := (*axes, *field.shape)):
-        raise ValueError(f"{where()} has the shape {shape}; this buffer needs {wanted}")
-    name = _dtype_name(elements)
-    if name == field.dtype and is_tensor(elements):
-        return bytes(flat_tensor(elements).cpu().numpy().tobytes() if field.size else b"")
-    if name == field.dtype:
-        return bytes(elements.astype(elements.dtype.newbyteorder("="), copy=False).tobytes())
-    if field.is_native and (not field.shape or isinstance(value, list)):
-        numbers = np.asarray(elements.tolist()) if is_tensor(elements) else elements
-        rank, own = _RANK_OF_KIND.get(numbers.dtype.kind, 2), _RANK_OF_KIND[field.storage.kind]
-        with np.errstate(over="ignore"):
-            converted = numbers.astype(field.storage) if rank <= own else None
-        if converted is not None and np.array_equal(
-            *((converted, numbers) if own < 2 else map(np.isinf, (converted, numbers)))
-        ):
-            return bytes(converted.tobytes())
-    raise ValueError(f"{where()} has dtype {name}, and does not fit this buffer's {field.dtype}")

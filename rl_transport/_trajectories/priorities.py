@@ -2,11 +2,10 @@
 
 Keys are grouped in pages. Each page has a numbered list of updates, and an update is an array of
 keys and priorities. A learner that finds a list long replaces its start by one update with the same
-effect.
+effect. One round trip serves many pages, since a sample's keys lie all over a large buffer.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from rl_transport._trajectories import scripts
 
 PAGE_KEYS = 2**15  # also in log.lua
 UPDATE = np.dtype([("key", "<i8"), ("priority", "<f8")])
+_PAGES_IN_A_CALL, _KEYS_IN_A_CALL = 512, 2**18
 
 
 def merged(updates: Sequence[Any]) -> Any:
@@ -25,38 +25,85 @@ def merged(updates: Sequence[Any]) -> Any:
     return joined[len(joined) - 1 - last]
 
 
+def stored_keys(connection: Connection) -> range:
+    reply = connection.call(scripts.PRIORITIES)
+    return range(reply.floor, reply.end)
+
+
 class Priorities:
     """One reader's place in those lists."""
 
     def __init__(self, connection: Connection) -> None:
+        self.latest: dict[int, int] = {}
+        """The number of each page's last update, as the server last listed them."""
+        self.version = b""
+        """Names that list."""
         self._connection = connection
         self._seen: dict[int, int] = {}
+        """The page that has gone unread for longest comes first."""
+        self._long: set[int] = set()
 
-    def _read(self, page: int, after: int, deadline: float) -> tuple[int, Any]:
-        reply = self._connection.call(scripts.PRIORITIES, deadline=deadline, page=page, after=after)
-        return reply.number, merged([np.frombuffer(each, UPDATE) for each in reply.updates])
+    def note(self, version: bytes, pages: list[bytes]) -> None:
+        """`pages` has each page and its latest number, unless the version is the known one."""
+        if version != self.version:
+            self.latest = dict(zip(map(int, pages[::2]), map(int, pages[1::2]), strict=True))
+            seen = {page: number for page, number in self._seen.items() if page in self.latest}
+            self._seen = dict.fromkeys(self.latest.keys() - seen.keys(), 0) | seen
+            self.version = version
 
-    def news(self, pages: list[bytes], deadline: float = math.inf) -> Iterator[Any]:
-        """What has changed since the last call. `pages` has each page and its latest number."""
-        latest = dict(zip(map(int, pages[::2]), map(int, pages[1::2]), strict=True))
-        self._seen = {page: self._seen.get(page, 0) for page in latest}
-        for page, number in latest.items():
-            if number > self._seen[page]:
-                yield self._read(page, self._seen[page], deadline)[1]
-                # Later updates may name steps that this reader lacks, so it reads them again.
-                self._seen[page] = number
+    def unread(self, keys: range, numbers: Mapping[int, int] | None = None) -> list[int]:
+        """The pages with some of these keys that it has not read up to their latest `numbers`."""
+        numbers = self.latest if numbers is None else numbers
+        pages = range(keys.start // PAGE_KEYS, -(-keys.stop // PAGE_KEYS) if keys else 0)
+        return [
+            page
+            for page, seen in self._seen.items()
+            if page in pages and seen < min(numbers.get(page, 0), self.latest.get(page, 0))
+        ]
+
+    def read(self, pages: Sequence[int]) -> Any:
+        """What is new in as many of these pages as one round trip brings, from the first on."""
+        updates = []
+        for page, number, update in self._read({page: self._seen[page] for page in pages}):
+            # A server that has lost updates counts on from an earlier number.
+            del self._seen[page]
+            self._seen[page], self.latest[page] = number, min(number, self.latest.get(page, 0))
+            updates.append(update)
+        return np.concatenate(updates)
+
+    def _read(self, after: dict[int, int]) -> Iterator[tuple[int, int, Any]]:
+        words = [word for pair in list(after.items())[:_PAGES_IN_A_CALL] for word in pair]
+        reply = self._connection.call(scripts.PRIORITIES, words)
+        for page, (number, updates) in zip(after, reply.found, strict=False):
+            update = merged([np.frombuffer(b"".join(updates), UPDATE)])
+            yield page, number, update[update["key"] >= reply.floor]
 
     def write(self, update: Any) -> None:
         """`update` is merged."""
-        pages = update["key"] // PAGE_KEYS
-        for part in np.split(update, np.flatnonzero(np.diff(pages)) + 1) if len(update) else ():
-            page, top = int(part["key"][0]) // PAGE_KEYS, repr(float(part["priority"].max()))
-            named: dict[str, Any] = {"page": page, "top": top, "update": part.tobytes()}
-            reply = self._connection.call(scripts.PRIORITIZE, **named)
-            if reply.number == self._seen.get(page, 0) + 1:
-                self._seen[page] = reply.number
-            if reply.is_long:
-                number, whole = self._read(page, 0, math.inf)
-                self._connection.call(
-                    scripts.COMPACT, page=page, number=number, update=whole.tobytes()
-                )
+        while len(update):
+            pages = update["key"][:_KEYS_IN_A_CALL] // PAGE_KEYS
+            ends = [*(np.flatnonzero(np.diff(pages)) + 1), len(pages)][:_PAGES_IN_A_CALL]
+            *parts, update = np.split(update, ends)
+            self._write({int(part["key"][0]) // PAGE_KEYS: part for part in parts})
+
+    def _write(self, parts: dict[int, Any]) -> None:
+        top = repr(max(float(part["priority"].max()) for part in parts.values()))
+        words = [word for page, part in parts.items() for word in (page, part.tobytes())]
+        outcomes = list(
+            map(int, self._connection.call(scripts.PRIORITIZE, words, top=top).outcomes)
+        )
+        for page, number, is_long in zip(parts, outcomes[::2], outcomes[1::2], strict=True):
+            if number == self._seen.get(page, 0) + 1:
+                self._seen[page] = number
+            if is_long:
+                self._long.add(page)
+
+    def compact_some(self) -> None:
+        """As many of the long pages as two round trips allow."""
+        if self._long:
+            found = list(self._read(dict.fromkeys(self._long, 0)))
+            words = [
+                word for page, number, whole in found for word in (page, number, whole.tobytes())
+            ]
+            self._connection.call(scripts.COMPACT, words)
+            self._long -= {page for page, _, _ in found}

@@ -73,13 +73,12 @@ class Sampler:
 
     def _has_starts(self, replica: Replica, query: Query) -> bool:
         """Needs the lock."""
-        state, store = replica.state, replica.store
-        if state is None or store is None:
+        if replica.state is None or (store := replica.store) is None:
             return False
-        if not query.is_window and self._checked is not store:
+        if not query.is_window and self._checked is not store.layout:
             check_transitions(store.layout)
-            self._checked = store
-        return state.steps >= replica.log.settings["min_steps"] and replica.starts(query).count > 0
+            self._checked = store.layout
+        return replica.has_enough() and replica.starts(query).count > 0
 
     def _draw(
         self, replica: Replica, count: int, query: Query, gather: Gather
@@ -100,12 +99,14 @@ class Sampler:
 
     def _ask(self, replica: Replica, count: int, query: Query, wait: Wait) -> bool:
         """Returns whether a draw is worth trying. Raises if waiting cannot help."""
-        with replica.lock:
-            has_starts = self._has_starts(replica, query)
-        if not has_starts:
-            replica.refresh(wait)
+
+        def can_draw() -> bool:
             with replica.lock:
-                has_starts = self._has_starts(replica, query)
+                return self._has_starts(replica, query)
+
+        if not (has_starts := can_draw()):
+            replica.refresh(wait, unless=can_draw)
+            has_starts = can_draw()
         if has_starts and (self._credit >= count or not replica.log.settings["samples_per_insert"]):
             return True
         is_quick = time.monotonic() < self._credited_at + _CREDIT_SECONDS

@@ -20,14 +20,17 @@ _SETTINGS = {
 
 _kind = Kind("trajectories")
 TRAJECTORIES = ObjectType(_kind, _SETTINGS, "TrajectoryBuffer", "steps")
-DECLARE = _kind.once(
-    "declare", "layout", "ok: #source #window", details="trajectories.log.stored_layout"
+_LAYOUT = "trajectories.log.stored_layout"
+DECLARE = _kind.once("declare", "layout", "ok: #source #window #budget", details=_LAYOUT)
+WIDEN = _kind.once("widen", "known wider", details=_LAYOUT)
+APPEND = _kind.write(
+    "append", "token", "too_large: #taken #size | any: #taken #window #budget #is_first_shortage"
 )
-APPEND = _kind.write("append", "token", "too_large: #taken #size | any: #taken #window")
 FOLLOW = _kind.repeatable(
     "follow",
-    "cursor #has_layout updates #sampled #reported",
-    "ok: entries has_more #floor #end #steps settings layout updates pages",
+    "cursor layout updates #most_steps #sampled #reported",
+    "ok: entries has_more last #floor #end #steps #cleared settings layout_version layout updates "
+    "pages",
 )
 REJECT = _kind.once("reject", "entry outcome")
 DRAW = _kind.once(
@@ -36,8 +39,9 @@ DRAW = _kind.once(
     "ok: #granted",
     details="trajectories.log.writers_failures",
 )
-PRIORITIZE = _kind.once("prioritize", "#page top update", "ok: #number #is_long")
-PRIORITIES = _kind.repeatable("priorities", "#page #after", "ok: #number updates")
-COMPACT = _kind.repeatable("compact", "#page #number update")
+PRIORITIZE = _kind.once("prioritize", "top", "ok: *outcomes")
+PRIORITIES = _kind.repeatable("priorities", "", "ok: #floor #end found")
+COMPACT = _kind.repeatable("compact")
+LOADING = _kind.repeatable("loading", "#has_begun")
 CLEAR = _kind.once("clear")
 FINISH = _kind.once("finish")

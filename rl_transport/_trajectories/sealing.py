@@ -14,18 +14,22 @@ from rl_transport._trajectories.layout import Layout
 
 
 class Track:
-    """Where one writer is in its episodes. Only the sending thread changes it."""
+    """Where one writer is in its episodes. Only the sending thread moves it on."""
 
     def __init__(self, number: int, worker: int | None) -> None:
         self.number, self.worker = number, worker
         self.episode = self.index = 0
         self.is_retired = False
+        self.round = 0
+        """The round of sending that takes the latest of its writer's steps or endings."""
 
 
 class Addition(NamedTuple):
     """Steps, or an ending with its last row if it has one."""
 
     track: Track
+    layout: Layout
+    """The one that packed its columns."""
     steps: int
     columns: Sequence[Any]
     priorities: Any = math.nan
@@ -37,7 +41,8 @@ class Addition(NamedTuple):
 class _Draft:
     """A chunk in the making."""
 
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: Track, layout: Layout) -> None:
+        self.layout = layout
         self.steps = 0
         self.numbers: list[range] = []
         self._track = track
@@ -48,7 +53,7 @@ class _Draft:
         self._first = track.index
 
     def add_steps(self, addition: Addition, start: int, count: int, number: int) -> None:
-        _, steps, columns, priorities, versions, _ = addition
+        _, _, steps, columns, priorities, versions, _ = addition
         if isinstance(priorities, np.ndarray):
             views = [(memoryview(column), len(column) // steps) for column in columns]
             columns = [view[start * size : (start + count) * size] for view, size in views]
@@ -78,27 +83,35 @@ class _Draft:
         if steps or ending:
             self._segments.append(Segment(self._track.episode, self._first, steps, int(ending)))
 
-    def sealed(self, fields: int) -> Iterator[tuple[Chunk, list[range]]]:
+    def sealed(self, source: int) -> Iterator[Entry]:
         self._close_segment(Ending.OPEN)
-        if self._segments:
-            columns = [b"".join([row[field] for row in self._rows]) for field in range(fields)]
-            numbers = np.array(self._priorities, np.float64), np.array(self._versions, np.int64)
-            track = self._track
-            yield Chunk(track.number, track.worker, self._segments, *numbers, columns), self.numbers
+        if not self._segments:
+            return
+        track, fields = self._track, self.layout.fields
+        columns = [b"".join([row[field] for row in self._rows]) for field in range(len(fields))]
+        numbers = np.array(self._priorities, np.float64), np.array(self._versions, np.int64)
+        chunk = Chunk(track.number, track.worker, self._segments, *numbers, columns, fields)
+        given = float(np.fmax.reduce(chunk.priorities, initial=-1.0))
+        has_default = self.steps and math.isnan(self._priorities[0])
+        extras = b"%d" % self.steps, b"%d" % source, b"%r" % given, b"1" if has_default else b""
+        yield Entry(Frame.of(encode_chunk(self.layout, chunk)), NO_LABELS, extras, self.numbers)
 
 
-def chunks_of(
-    additions: list[Addition], fields: int, number: int, most_steps: int
-) -> Iterator[tuple[Chunk, list[range]]]:
-    """Each chunk, and the numbers of its steps among the handle's, which go on from `number`."""
+def entries_of(
+    additions: list[Addition], source: int, number: int, most_steps: int
+) -> Iterator[Entry]:
+    """One for each chunk. Its key numbers its steps among the handle's, going on from `number`."""
     drafts: dict[Track, _Draft] = {}
     for addition in additions:
-        track, steps, start = addition.track, addition.steps, 0
-        draft = drafts.get(track) or drafts.setdefault(track, _Draft(track))
+        track, layout, steps, start = addition.track, addition.layout, addition.steps, 0
+        draft = drafts.get(track) or drafts.setdefault(track, _Draft(track, layout))
+        if draft.layout is not layout:
+            yield from draft.sealed(source)
+            draft = drafts[track] = _Draft(track, layout)
         while start < steps:
             if draft.steps == most_steps:
-                yield from draft.sealed(fields)
-                draft = drafts[track] = _Draft(track)
+                yield from draft.sealed(source)
+                draft = drafts[track] = _Draft(track, layout)
             count = min(steps - start, most_steps - draft.steps)
             draft.add_steps(addition, start, count, number)
             start += count
@@ -106,12 +119,4 @@ def chunks_of(
         if addition.ending:
             draft.end(addition)
     for draft in drafts.values():
-        yield from draft.sealed(fields)
-
-
-def entry_of(layout: Layout, source: int, chunk: Chunk, numbers: list[range]) -> Entry:
-    steps = sum(segment.steps for segment in chunk.segments)
-    given = np.fmax.reduce(chunk.priorities, initial=-1.0)
-    has_default = steps and np.isnan(chunk.priorities[0])
-    extras = b"%d" % steps, b"%d" % source, b"%r" % float(given), b"1" if has_default else b""
-    return Entry(Frame.of(encode_chunk(layout, chunk)), NO_LABELS, extras, numbers)
+        yield from draft.sealed(source)

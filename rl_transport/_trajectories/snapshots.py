@@ -1,19 +1,26 @@
 """For archives: all that a buffer holds as stretches of episodes, and putting those back."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_transport._errors import Gone, TransportError, Unavailable
 from rl_transport._operations import operation
 from rl_transport._run.handle import connection_of
 from rl_transport._run.waiting import Wait
+from rl_transport._server.script import Reply
+from rl_transport._trajectories import scripts
 from rl_transport._trajectories.buffer import TrajectoryBuffer
-from rl_transport._trajectories.chunks import Ending, whole_column
+from rl_transport._trajectories.chunks import Ending, Event, whole_column
 from rl_transport._trajectories.layout import Layout
-from rl_transport._trajectories.log import Event, Log
+from rl_transport._trajectories.log import Log, place_of
 from rl_transport._trajectories.priorities import Priorities, merged
 from rl_transport._trajectories.sealing import Addition, Track
+
+_MOST_OVERTAKINGS = 8
 
 
 class Stretch(NamedTuple):
@@ -36,56 +43,94 @@ class Stretch(NamedTuple):
 
 
 class Scan:
-    """What is stored when it is made, less what is evicted before its turn. It keeps no copy."""
+    """All that the buffer held at one moment, or else an error. It keeps no copy.
+
+    That moment is when it is made. If steps are evicted before their turn, it reads on to a later
+    moment, at which the buffer had dropped those steps too.
+    """
 
     @operation
     def __init__(self, buffer: TrajectoryBuffer) -> None:
         buffer.flush()
         self._connection = connection = connection_of(buffer)
-        self._log = Log(connection)
-        self._first_page = page = self._log.next_page(Wait(None))
-        self._updates = merged(list(Priorities(connection).news(page.pages)))
+        self._log, self._priorities = Log(connection), Priorities(connection)
+        self._first_page = self._log.next_page(Wait(None))
+        self._updates = merged([])
         self.layout: Layout | None = self._log.layout
         """None if nothing was ever appended. `Layout(layout.encoded)` makes it again."""
         self.settings = self._log.settings
 
     @operation
     def stretches(self) -> Iterator[Stretch]:
-        page, end = self._first_page, self._first_page.end
         open_episodes: dict[tuple[int, int], tuple[int, int, int]] = {}
         count = 0
-        while page.status == b"ok":
-            for event in self._log.events(page, Wait(None)):
-                if event.chunk is None:
-                    continue
-                if event.first_key > end or (
-                    event.first_key == end and event.chunk.segments[0].steps
-                ):
+        for event in self._events():
+            if event.chunk is None:
+                continue
+            writer = event.source, event.chunk.writer
+            for stretch in self._cut(event, self._first_page.floor):
+                episode, index, number = open_episodes.pop(writer, (-1, -1, 0))
+                if (episode, index) != stretch[:2]:
+                    if not stretch.steps:
+                        continue
+                    number, count = count, count + 1
+                if not stretch.ending:
+                    open_episodes[writer] = stretch.episode, stretch.first + stretch.steps, number
+                yield stretch._replace(episode=number)
+
+    def _events(self) -> Iterator[Event]:
+        page = moment = self._first_page
+        overtakings = 0
+        while True:
+            events = self._log.events(page, Wait(None))
+            # The page's payloads are read first, since they are the next to be evicted.
+            first = list(itertools.islice(events, 1))
+            if page is moment:
+                self._read_priorities(page)
+            for event in itertools.chain(first, events):
+                is_whole = self._log.missed <= moment.floor
+                if is_whole and place_of(self._log.cursor) >= place_of(moment.last):
                     return
-                writer = event.source, event.chunk.writer
-                for stretch in self._cut(event, page.floor):
-                    episode, index, number = open_episodes.pop(writer, (-1, -1, 0))
-                    if (episode, index) != stretch[:2]:
-                        if not stretch.steps:
-                            continue
-                        number, count = count, count + 1
-                    if not stretch.ending:
-                        open_episodes[writer] = (
-                            stretch.episode,
-                            stretch.first + stretch.steps,
-                            number,
-                        )
-                    yield stretch._replace(episode=number)
-            if not page.has_more:
+                yield event
+            is_whole = self._log.missed <= moment.floor
+            if is_whole and not page.has_more:
                 return
-            page = self._log.next_page(Wait(None))
+            page = self._next_page()
+            if not is_whole:
+                moment, overtakings = page, overtakings + 1
+            if overtakings > _MOST_OVERTAKINGS:
+                raise Gone(
+                    f"{self._connection.title} evicts its steps faster than this process reads "
+                    "them. Save it nearer to the server, or while its writers pause"
+                )
+
+    def _next_page(self) -> Reply:
+        page, title = self._log.next_page(Wait(None)), self._connection.title
+        if page.status != b"ok":
+            raise Unavailable(f"the server has lost steps of {title} while they were being read")
+        if page.cleared != self._first_page.cleared:
+            raise Gone(f"{title} was cleared while it was being read")
+        return page
+
+    def _read_priorities(self, page: Reply) -> None:
+        self._priorities.note(page.updates, page.pages)
+        updates = [self._updates]
+        while pages := self._priorities.unread(range(page.floor, page.end)):
+            updates.append(self._priorities.read(pages))
+        self._updates = merged(updates)
 
     def _cut(self, event: Event, floor: int) -> Iterator[Stretch]:
         chunk, key, row = event.chunk, event.first_key, 0
-        assert chunk is not None and self.layout is not None
+        assert chunk is not None
+        layout = self.layout
+        if layout is None or (self._log.layout is not layout and not layout.holds(chunk.fields)):
+            raise Gone(f"the fields of {self._connection.title} changed while it was being read")
+        rows_in_all = len(chunk.versions)
         columns = [
-            whole_column(field, column, len(chunk.versions)) if field.rows_in_a_block else column
-            for field, column in zip(self.layout.fields, chunk.columns, strict=True)
+            field.converted(whole_column(its, column, rows_in_all) if is_frame else column, its)
+            for field, is_frame, its, column in zip(
+                layout.fields, layout.blocks, chunk.fields, chunk.columns, strict=True
+            )
         ]
         for segment in chunk.segments:
             evicted = min(segment.steps, max(0, floor - key))
@@ -100,6 +145,28 @@ class Scan:
             key, row = key + segment.steps, row + segment.rows
 
 
+@contextlib.contextmanager
+def keeping_all(buffer: TrajectoryBuffer, saved_limit: int | None) -> Iterator[None]:
+    """An empty buffer takes a whole snapshot, unless it was given a smaller `max_bytes`.
+
+    The same steps may count for more bytes than when they were saved, and a server's share may
+    be smaller than the one that they came from.
+    """
+    connection = connection_of(buffer)
+    found = connection.inspect()
+    limit = found.settings["max_bytes"]
+    is_smaller = limit is not None and (saved_limit is None or limit < saved_limit)
+    try:
+        connection.call(scripts.LOADING, has_begun=int(not (found.stats["items"] or is_smaller)))
+        yield
+    except BaseException:
+        with contextlib.suppress(TransportError):  # the first error says more
+            deadline = connection.link.server.short_deadline()
+            connection.call(scripts.LOADING, deadline=deadline, has_begun=0)
+        raise
+    connection.call(scripts.LOADING, has_begun=0)
+
+
 class Restorer:
     """Adds stretches to a buffer. `close` truncates what is open, and confirms all."""
 
@@ -108,11 +175,9 @@ class Restorer:
         self._buffer, self._timeout = buffer, timeout
         self._appender = appender = buffer._appender.here
         own = appender.layout or appender.declare(layout, timeout)
-        ours, theirs = ({f.path: f[1:4] for f in each.fields} for each in (own, layout))
-        for field in (*own.fields, *layout.fields):
-            if ours.get(field.path) != theirs.get(field.path):
-                raise ValueError(f"{field.shown()} differs between the snapshot and the buffer")
-        self._order = [list(theirs).index(path) for path in ours]
+        self._layout = own = appender.widen_for(own, layout, "the snapshot", timeout)
+        theirs = {field.path: (number, field) for number, field in enumerate(layout.fields)}
+        self._sources = [(field, *theirs[field.path]) for field in own.fields]
         self._open: dict[int, Track] = {}
         self._idle: dict[int | None, list[Track]] = {}
 
@@ -125,15 +190,17 @@ class Restorer:
             track = appender.new_track(stretch.worker)
             track.index = stretch.first
         track = track or (idle.pop() if idle else appender.new_track(stretch.worker))
-        columns = [stretch.columns[number] for number in self._order]
+        columns = [own.converted(stretch.columns[n], its) for own, n, its in self._sources]
         self._open[stretch.episode] = track
         if steps:
             numbers = np.asarray(stretch.priorities[:steps]), np.asarray(stretch.versions[:steps])
             rows = [column[:steps].tobytes() for column in columns]
-            appender.add(Addition(track, steps, rows, *numbers), self._timeout)
+            appender.add(Addition(track, self._layout, steps, rows, *numbers), self._timeout)
         if stretch.ending:
             last = [column[steps:].tobytes() for column in columns]
-            appender.add(Addition(track, 0, last, ending=stretch.ending), self._timeout)
+            appender.add(
+                Addition(track, self._layout, 0, last, ending=stretch.ending), self._timeout
+            )
             idle.append(self._open.pop(stretch.episode))
 
     @operation

@@ -1,11 +1,14 @@
 """A learner's copy of the steps, in rings. The oldest rows are overwritten first."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rl_transport._trajectories.chunks import Chunk, Ending, Segment
+from rl_transport._trajectories.chunks import Chunk, Ending, Event, Segment
+from rl_transport._trajectories.fields import Field
 from rl_transport._trajectories.layout import Layout
 
 NOWHERE = -1
@@ -26,8 +29,9 @@ class Frames:
 
     def __init__(self, capacity: int) -> None:
         self.blocks: Any = np.full(capacity, None, object)
-        self.places: Any = np.zeros((capacity, 2), np.uint8)
-        """Where in its block each row lies, and how many rows that has."""
+        self.places: Any = np.zeros((capacity, 3), np.uint8)
+        """Where in its block each row lies, how many rows that has, and which of the store's
+        `frame_fields` it was written as."""
 
 
 class Episodes:
@@ -82,6 +86,8 @@ class Store:
         self.start = self.end = self.capacity = 0
         self.table = Episodes()
         self.columns: list[Any] = []
+        self.frame_fields: list[list[Field]] = [[] for _ in layout.fields]
+        """For each frame, the forms that it has had. Blocks are widened when they are drawn."""
         self._share = rank, world_size
         self._open: dict[int, dict[int, _Open]] = {}
         """By the number of the writer's handle, and then of the writer."""
@@ -130,32 +136,77 @@ class Store:
         rank, world_size = self._share
         return (source + chunk.writer + segment.episode) % world_size == rank
 
-    def add(self, source: int, first_key: int, chunk: Chunk) -> None:
-        """Its priorities must be numbers by now, and there must be room."""
-        rows: list[Any] = []
-        keys: list[Any] = []
-        row, key, start = 0, first_key, self.end
-        for segment in chunk.segments:
-            if self._add_segment(source, chunk, segment):
-                rows.append(own := np.arange(row, row + segment.rows))
-                keys.append(np.minimum(own + (key - row), key + segment.steps - 1))
-            row, key = row + segment.rows, key + segment.steps
-        if self.end == start:
-            return
-        at, taken = self.positions(start, self.end), np.concatenate(rows)
-        self.keys[at] = np.concatenate(keys)
-        self.versions[at], self.priorities[at] = chunk.versions[taken], chunk.priorities[taken]
-        for field, column, new in zip(self.layout.fields, self.columns, chunk.columns, strict=True):
-            if most := field.rows_in_a_block:
-                blocks, places = np.divmod(taken, most)
-                column.blocks[at] = np.array(new, object)[blocks]
-                column.places[at, 0] = places
-                column.places[at, 1] = np.minimum(most, row - blocks * most)
-            else:
-                column[at] = new[taken]
+    def widen(self, layout: Layout) -> None:
+        """Take on a layout that holds the present one."""
+        for number, (old, new) in enumerate(zip(self.layout.fields, layout.fields, strict=True)):
+            if not new.rows_in_a_block:
+                self.columns[number] = new.converted(self.columns[number], old)
+        self.layout = layout
 
-    def _add_segment(self, source: int, chunk: Chunk, segment: Segment) -> bool:
-        """Returns whether its rows are taken."""
+    def add(self, events: Sequence[Event]) -> None:
+        """There must be room. Arrays are filled once for all, since most chunks may be tiny."""
+        chunks: list[Chunk] = []
+        spans: list[tuple[int, ...]] = []
+        start, chunk_row = self.end, 0
+        for source, key, chunk in events:
+            if chunk is None:
+                self.truncate(source or None)
+                continue
+            row, count = chunk_row, len(spans)
+            for segment in chunk.segments:
+                if (joint := self._add_segment(source, chunk, segment)) and segment.rows:
+                    spans.append((segment.rows, row, key, segment.steps, segment.first, *joint))
+                row, key = row + segment.rows, key + segment.steps
+            if len(spans) > count:
+                chunks.append(chunk)
+                chunk_row = row
+        if spans:
+            at = self.positions(start, self.end)
+            self._fill(at, self._link(at, spans), chunks)
+
+    def _link(self, at: Any, spans: list[tuple[int, ...]]) -> Any:
+        """Give new rows their keys and neighbours. Returns which rows of their chunks they are."""
+        counts, rows, keys, steps, firsts, places, tails = np.array(spans, np.int64).T
+        ends, span = counts.cumsum(), np.repeat(np.arange(len(spans)), counts)
+        heads, offset = at[ends - counts], np.arange(len(at)) - (ends - counts)[span]
+        self.keys[at] = keys[span] + np.minimum(offset, steps[span] - 1)
+        self.episodes[at], self.indices[at] = places[span], firsts[span] + offset
+        self.successors[at[:-1]], self.predecessors[at[1:]] = at[1:], at[:-1]
+        self.successors[at[ends - 1]] = self.predecessors[heads] = NOWHERE
+        goes_on = tails >= self.start
+        tails, heads = tails[goes_on] % self.capacity, heads[goes_on]
+        self.successors[tails], self.predecessors[heads] = heads, tails
+        return rows[span] + offset
+
+    def _fill(self, at: Any, taken: Any, chunks: list[Chunk]) -> None:
+        """`taken` counts rows through all the chunks."""
+        self.versions[at] = np.concatenate([chunk.versions for chunk in chunks])[taken]
+        self.priorities[at] = np.concatenate([chunk.priorities for chunk in chunks])[taken]
+        for number, field in enumerate(self.layout.fields):
+            if field.rows_in_a_block:
+                self._fill_frames(number, at, taken, chunks)
+                continue
+            rows = np.concatenate(
+                [field.converted(c.columns[number], c.fields[number]) for c in chunks]
+            )
+            self.columns[number][at] = rows if len(rows) == len(at) else rows[taken]
+
+    def _fill_frames(self, number: int, at: Any, taken: Any, chunks: list[Chunk]) -> None:
+        column, most = self.columns[number], self.layout.blocks[number]
+        known = self.frame_fields[number]
+        known += {chunk.fields[number] for chunk in chunks}.difference(known)
+        forms = np.array([known.index(chunk.fields[number]) for chunk in chunks])
+        sizes = np.array([len(chunk.versions) for chunk in chunks])
+        counts = -(-sizes // most)
+        owner = np.repeat(np.arange(len(chunks)), sizes)[taken]
+        block, place = np.divmod(taken - (sizes.cumsum() - sizes)[owner], most)
+        blocks = np.array([*itertools.chain(*(chunk.columns[number] for chunk in chunks))], object)
+        column.blocks[at] = blocks[(counts.cumsum() - counts)[owner] + block]
+        rows = np.minimum(most, sizes[owner] - block * most)
+        column.places[at] = np.stack([place, rows, forms[owner]], 1)
+
+    def _add_segment(self, source: int, chunk: Chunk, segment: Segment) -> tuple[int, int] | None:
+        """If its rows are taken, returns its episode's place and the serial that they follow."""
         writers, table = self._open.setdefault(source, {}), self.table
         current = writers.pop(chunk.writer, None)
         goes_on = current and (current.episode, table.steps[current.place]) == segment[:2]
@@ -163,25 +214,18 @@ class Store:
             self._end(current, Ending.TRUNCATED)
             current = None
         if not self.is_own(source, chunk, segment) or not (current or segment.steps):
-            return False
+            return None
         current = current or _Open(segment.episode, table.new(segment.first))
-        if segment.rows:
-            at = self.positions(self.end, self.end + segment.rows)
-            tail = current.tail % self.capacity if current.tail >= self.start else NOWHERE
-            self.episodes[at] = current.place
-            self.indices[at] = np.arange(segment.first, segment.first + segment.rows)
-            self.successors[at[:-1]], self.successors[at[-1]] = at[1:], NOWHERE
-            self.predecessors[at[1:]], self.predecessors[at[0]] = at[:-1], tail
-            if tail != NOWHERE:
-                self.successors[tail] = at[0]
-            self.end += segment.rows
+        joint = current.place, current.tail
+        if rows := segment.rows:
+            self.end += rows
             current.tail = self.end - 1
-            table.steps[current.place] += segment.steps
+            table.steps[current.place] = segment.first + segment.steps
         if segment.ending:
             self._end(current, segment.ending)
         else:
             writers[chunk.writer] = current
-        return True
+        return joint
 
     def _end(self, episode: _Open, ending: int) -> None:
         self.table.endings[episode.place] = ending

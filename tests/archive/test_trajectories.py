@@ -1,5 +1,6 @@
 """Snapshots of a trajectory buffer."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 import rl_transport as rt
 from rl_transport._archive.parquet import steps
+from rl_transport._trajectories import log
+from rl_transport._trajectories.snapshots import Scan
 from tests.archive.support import settings_of
 from tests.codec.compare import fingerprint
 
@@ -125,3 +128,72 @@ def test_what_does_not_fit_loads_nothing(run, saved, restored, path):
         with pytest.raises((ValueError, rt.TransportError), match=message):
             attempt()
     assert (copy.stats()["items"], settings_of(run, "a")["sampler"]) == (0, "uniform")
+
+
+def add_numbers(buffer, first, count, width=1):
+    random = np.random.default_rng(first)
+    with buffer.writer() as writer:
+        writer.extend({"n": np.arange(first, first + count), "x": random.random((count, width))})
+
+
+def before_each_page(monkeypatch, action):
+    """Pages hold one chunk each, and `action` gets the number of each one after the first."""
+    numbers, next_page = itertools.count(1), Scan._next_page
+    monkeypatch.setattr(log, "_FIRST_PAGE_STEPS", 1)
+    monkeypatch.setattr(log, "_PAGE_STEPS", 1)
+    monkeypatch.setattr(Scan, "_next_page", lambda scan: action(next(numbers)) or next_page(scan))
+
+
+@pytest.fixture
+def full(run):
+    buffer = rt.TrajectoryBuffer(run, "full", max_steps=40)
+    for first in range(0, 40, 10):
+        add_numbers(buffer, first, 10)
+    return buffer
+
+
+def test_a_snapshot_that_eviction_overtakes_holds_all_of_a_later_moment(full, path, monkeypatch):
+    before_each_page(monkeypatch, lambda page: add_numbers(full, 40, 25) if page == 1 else None)
+    count = rt.archive(full, path)
+    numbers = pq.read_table(path)["n"].to_pylist()
+    assert len(numbers) == len(set(numbers)) == count
+    assert set(range(25, 65)) <= set(numbers)
+
+
+@pytest.mark.parametrize(
+    ("cause", "action"),
+    [
+        ("faster than", lambda buffer, _: [add_numbers(buffer, 0, 20) for _ in range(3)] and None),
+        ("was cleared", lambda buffer, _: buffer.clear()),
+    ],
+)
+def test_a_part_never_replaces_a_whole_snapshot(full, path, monkeypatch, cause, action):
+    rt.archive(full, path)
+    before_each_page(monkeypatch, lambda page: action(full, page))
+    with pytest.raises(rt.Gone, match=f"{cause}.*Nothing was saved"):
+        rt.archive(full, path)
+    assert pq.read_table(path)["n"].to_pylist() == list(range(40))
+
+
+def test_a_widened_buffer_is_saved_and_widens_the_one_that_loads_it(run, path):
+    wide, narrow = (rt.TrajectoryBuffer(run, name) for name in "ab")
+    for buffer, values in [(wide, [1, 0.1]), (narrow, [7])]:
+        with buffer.writer() as writer:
+            for value in values:
+                writer.append({"n": value, "frame": np.full(2000, value)})
+    assert rt.archive(wide, path) == rt.load(path, narrow) == 2
+    data = narrow.sample(200, timeout=20).data
+    assert set(data["n"][:, 0]) == {1, 0.1, 7}
+    assert (data["frame"] == data["n"][..., None]).all()
+
+
+def test_a_snapshot_arrives_whole_on_a_server_with_less_room(run, join, start_redis, path):
+    add_numbers(large := rt.TrajectoryBuffer(run, "large"), 0, 1000, width=2000)
+    rt.archive(large, path)
+    other = join(start_redis("--maxmemory", "32mb").url)
+    small, copy = rt.TrajectoryBuffer(other, "a", max_bytes="1MB"), rt.TrajectoryBuffer(other, "b")
+    rt.load(path, small)
+    assert 0 < small.stats()["bytes"] <= 1e6
+    assert rt.load(path, copy) == copy.stats()["items"] == 1000
+    add_numbers(copy, 1000, 10, width=2000)
+    assert copy.stats()["bytes"] < 16 * 2**20

@@ -152,6 +152,12 @@ def _append(buffer, timeout):
     buffer.writer().append(STEP, timeout=timeout)
 
 
+def _close_writer(buffer, timeout):
+    writer = buffer.writer()
+    writer.append(STEP, timeout=timeout)
+    writer.close(timeout)
+
+
 def _from_dataset(queue, timeout):
     with rt_torch.RolloutDataset(queue, 1, timeout=timeout) as dataset:
         next(iter(dataset))
@@ -219,6 +225,7 @@ OTHERS = {
     "TrajectoryBuffer.batches": ("trajectories", lambda h, t: next(h.batches(1, timeout=t))),
     "TrajectoryBuffer.sync": ("trajectories", lambda h, t: h.sync(t)),
     "TrajectoryBuffer.flush": ("trajectories", _then_flush(_append)),
+    "TrajectoryBuffer.writer, then close": ("trajectories", _close_writer),
     "EnvPool.reset": ("pool", lambda h, t: h.reset(timeout=t)),
     "EnvPool.call": ("pool", lambda h, t: h.call("render_mode", timeout=t)),
     "EnvPool.receive": ("pool", lambda h, t: h.receive(at_least=0, timeout=t)),

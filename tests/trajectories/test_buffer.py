@@ -91,20 +91,18 @@ def test_single_numbers_are_converted_where_they_fit(open_buffer):
     writer = buffer.writer()
     for reward, action in [(0, np.int8(1)), (0.5, 2), (np.float32(2), True), (torch.tensor(3), 4)]:
         writer.append({"action": action, "reward": reward})
-    with pytest.raises(ValueError, match=r"step\['action'\] has dtype int64.*int8"):
-        writer.append({"action": 300, "reward": 0})
     buffer.flush()
     data = buffer.sample(1, 4).data
     assert (data["reward"].tolist(), data["action"].tolist()) == ([[0, 0.5, 2, 3]], [[1, 2, 1, 4]])
+    assert data["action"].dtype == np.int8
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"obs": np.zeros(4, np.float32)}, r"step\['obs'\] has the shape \(4,\).*\(3,\)"),
-        ({"obs": np.zeros(3)}, r"step\['obs'\] has dtype float64.*float32"),
         ({"obs": {"x": 1}}, r"step\['obs'\] is a dict"),
-        ({"action": 0.5}, r"step\['action'\] has dtype float64"),
+        ({"reward": 2**53 + 1}, r"step\['reward'\] has dtype int64.*without rounding"),
         ({"action": 2**70}, r"step\['action'\]"),
         ({"action": "left"}, r"step\['action'\] is str"),
         ({"info": 1}, r"step\['info'\] is no field"),

@@ -113,7 +113,8 @@ def test_a_learner_rebuilds_its_copy_after_the_server_has_lost_steps(start_redis
 
 
 def test_steps_that_the_server_refuses_are_named(start_redis, join):
-    buffer = rt.TrajectoryBuffer(join(start_redis("--maxmemory", "4mb").url), "replay")
+    run = join(start_redis("--maxmemory", "4mb").url)
+    buffer = rt.TrajectoryBuffer(run, "replay", max_bytes="1GB")
     writer = buffer.writer()
     writer.append({"x": np.zeros(10_000)})
     buffer.flush()

@@ -16,7 +16,8 @@ from rl_transport._archive.rows import BATCH_BYTES, Origin
 from rl_transport._errors import CodecError
 from rl_transport._interrupts import pass_on_interrupt
 from rl_transport._trajectories.chunks import NO_VERSION, Ending
-from rl_transport._trajectories.layout import Field, Layout
+from rl_transport._trajectories.fields import Field
+from rl_transport._trajectories.layout import Layout
 from rl_transport._trajectories.snapshots import Stretch
 
 _LABELS = pa.schema(

@@ -5,18 +5,22 @@ local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
 local Limiter = require('delivery.limiter')
 local Log = require('trajectories.log')
+local Memory = require('trajectories.memory')
 local Payloads = require('payload.payloads')
 local Writers = require('delivery.writers')
 
 if Ending.is_finished() then return {'finished', 0} end
 local fault = Payloads.staging_fault()
 if fault then return {fault, 0} end
-local status, taken = 'ok', 0
+local status, taken, added = 'ok', 0, 0
 for i = REST, #ARGV, 7 do
   local size, location, record, steps, source, top, has_default = unpack(ARGV, i, i + 6)
   steps = tonumber(steps)
-  if tonumber(size) > (limit('max_bytes') or math.huge) then
-    if taken == 0 then return {'too_large', 0, size} end
+  local cost = Memory.cost(tonumber(size), location == '-')
+  -- A handle's first chunk also pays for the note that the handle will leave.
+  if taken == 0 and call('HEXISTS', Log.SOURCES, ME) == 0 then cost = cost + Memory.NOTE_BYTES end
+  if cost + Memory.reserve_for(steps) > (limit('max_bytes') or math.huge) then
+    if taken == 0 then return {'too_large', 0, int(cost + Memory.reserve_for(steps))} end
     break
   end
   if steps > 0 and not state.is_starved and Limiter.inserts_allowed(counter('items')) < 1 then
@@ -24,21 +28,24 @@ for i = REST, #ARGV, 7 do
     break
   end
   if location == Payloads.ASKING then return {'room', 0} end
-  Log.add(steps, size, Payloads.adopt(location, size), source, record)
+  Log.add(steps, cost, Payloads.adopt(location, size), source, record)
   if has_default ~= '' and not state.top then Log.note_priority('1') end
   Log.note_priority(top)
-  call('HSET', Log.SOURCES, ME, source)
+  if taken == 0 then call('HSET', Log.SOURCES, ME, source) end
   count('items', steps)
   count('produced', steps)
-  count('bytes', tonumber(size))
+  count('bytes', cost)
   remember('inserts', recall('inserts') + steps)
   remember('is_starved', nil)
-  taken = taken + 1
+  taken, added = taken + 1, added + cost
 end
 if taken == 0 then return {status, 0} end
 
 Writers.note_writer()
 if status == 'ok' then Budget.unblock(args.token) end
+Memory.measure(added)
 Log.evict()
 wake('data')
-return {status, taken, Log.window(select(2, Limiter.owed()))}
+local is_first_shortage = state.shortage == 'untold'
+if is_first_shortage then remember('shortage', 'told') end
+return {status, taken, Log.window(select(2, Limiter.owed())), int(Memory.budget() or 0), is_first_shortage and 1 or 0}

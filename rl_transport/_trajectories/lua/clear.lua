@@ -12,7 +12,7 @@ remember('floor', recall('end'))
 call('UNLINK', Log.LOG, Log.HOLES)
 Ledger.free_all()
 Writers.start_over()
-for _, field in ipairs({'inserts', 'samples', 'top', 'is_full', 'wanted'}) do remember(field, nil) end
+for _, field in ipairs({'inserts', 'samples', 'top', 'is_full', 'wanted', 'reserve'}) do remember(field, nil) end
 Log.evict()
 wake('room')
 return {'ok'}

@@ -2,7 +2,9 @@
 
 local Limiter = require('delivery.limiter')
 local Log = require('trajectories.log')
+local Memory = require('trajectories.memory')
 
-call('SET', Log.LAYOUT, args.layout, 'NX')
+if not Log.stored_layout() then Log.store_layout(args.layout) end
 remember('sources', recall('sources') + 1)
-return {'ok', state.sources, Log.window(select(2, Limiter.owed()))}
+Memory.measure(0)
+return {'ok', state.sources, Log.window(select(2, Limiter.owed())), int(Memory.budget() or 0)}

@@ -1,5 +1,7 @@
 """Workloads of trajectory buffers. A step's reward is its key."""
 
+import tempfile
+
 import numpy as np
 import redis
 
@@ -43,6 +45,18 @@ def trajectories_many_priorities(site: Site) -> None:
         buffer.flush()
     late = rt.TrajectoryBuffer(site.run, "steps")
     assert set(late.sample(100, timeout=PATIENCE).keys) == {7}
+
+
+@workload
+def trajectories_widened_and_loaded(site: Site) -> None:
+    buffer = filled(site, site.stored, 1000)
+    with buffer.writer() as writer:
+        writer.append({"obs": np.full(4, 1j), "reward": 0.0})
+    copy = rt.TrajectoryBuffer(site.run, "copy")
+    with tempfile.TemporaryDirectory() as folder:
+        rt.archive(buffer, f"{folder}/steps.parquet")
+        rt.load(f"{folder}/steps.parquet", copy)
+    check_stats(copy, items=site.stored + 1)
 
 
 @workload

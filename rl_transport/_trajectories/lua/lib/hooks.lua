@@ -2,6 +2,7 @@
 
 local Limiter = require('delivery.limiter')
 local Log = require('trajectories.log')
+local Memory = require('trajectories.memory')
 local Writers = require('delivery.writers')
 local M = ...
 
@@ -9,6 +10,8 @@ function M.modules_with_jobs() return {Log} end
 
 function M.on_configure()
   Writers.forget_waits()
+  remember('measured', nil)
+  Memory.measure(0)
   Log.evict()
 end
 

@@ -1,10 +1,12 @@
 -- The log of a trajectory buffer: a stream of chunks, and of notes that a handle has left or the buffer has finished.
 --
 -- Steps have consecutive keys, and those from `state.floor` up to `state.end` are stored. An entry's id is the key
--- after its last step, and a time. Its facts are "first steps size payload source top": `source` numbers the writer's
--- handle, and `top` is the highest priority before it. A chunk is deleted when the last of its steps is evicted.
+-- after its last step, and a time. Its facts are "first steps size payload source top": `size` is what it adds to
+-- the buffer's bytes, `source` numbers the writer's handle, and `top` is the highest priority before it. A chunk is
+-- deleted when the last of its steps is evicted.
 
 local Jobs = require('run.jobs')
+local Memory = require('trajectories.memory')
 local Payloads = require('payload.payloads')
 local Writers = require('delivery.writers')
 local M = ...
@@ -23,6 +25,11 @@ function M.parse_facts(facts) return string.match(facts, '^(%d+) (%d+) (%d+) (%S
 function M.stored_layout() return call('GET', M.LAYOUT) end
 function M.writers_failures(words) return words == 'workers_failed' and Writers.latest_failures(0) or {} end
 
+function M.store_layout(layout)
+  call('SET', M.LAYOUT, layout)
+  remember('layout', math.max(now(), recall('layout') + 1))
+end
+
 -- How many steps a handle may have unconfirmed. Without pacing, this sets no limit.
 function M.window(rate, slack)
   return rate and int(math.max(LEAST_WINDOW, math.min(MOST_WINDOW, slack / rate))) or 0
@@ -35,8 +42,8 @@ end
 function M.add(steps, size, payload, source, record)
   local first, time = recall('end'), math.max(now(), recall('time') + 1)
   local id = int(first + steps) .. '-' .. int(time)
-  call('XADD', M.LOG, id, 'facts', table.concat({int(first), int(steps), size, payload, source, state.top or -1}, ' '),
-    'record', record)
+  local facts = table.concat({int(first), int(steps), int(size), payload, source, state.top or -1}, ' ')
+  call('XADD', M.LOG, id, 'facts', facts, 'record', record)
   remember('end', first + steps)
   remember('time', time)
   remember('last', id)
@@ -76,12 +83,19 @@ end
 function M.evict_step()
   raise_floor(recall('end') - (limit('max_steps') or recall('end')))
   if forget_a_page() then return end
-  local is_over = counter('bytes') > (limit('max_bytes') or math.huge)
+  Memory.count_reserve()
+  local is_over = state.loader ~= ME and counter('bytes') > (Memory.budget() or math.huge)
   if recall('floor') == 0 and not is_over then return true end
   local oldest = call('XRANGE', M.LOG, '-', is_over and '+' or int(recall('floor')), 'COUNT', 1)[1]
   if not oldest then return true end
   local first, steps, size, payload = M.parse_facts(oldest[2][2])
-  if first + steps > recall('floor') then remember('is_full', 1) end
+  if first + steps > recall('floor') then
+    if not limit('max_bytes') then
+      if first + steps == recall('end') then return true end -- the newest steps stay, however small the share is
+      remember('shortage', state.shortage or 'untold')
+    end
+    remember('is_full', 1)
+  end
   raise_floor(first + steps)
   call('XDEL', M.LOG, oldest[1])
   Payloads.free(payload)
