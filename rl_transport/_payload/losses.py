@@ -83,7 +83,7 @@ class Losses:
     def _error(self, losses: list[_Loss]) -> TransportError:
         cause, keys = losses[0].cause, [key for loss in losses for key in loss.keys]
         kind = type(cause) if isinstance(cause, TransportError) else TransportError
-        which = f"Unconfirmed {self._noun}, by number: {listing(keys)}"
-        error = kind(f"{str(cause) or repr(cause)}. {which}")
+        which = f". Unconfirmed {self._noun}, by number: {listing(keys)}" if keys else ""
+        error = kind(f"{str(cause) or repr(cause)}{which}")
         error.unconfirmed = keys
         return error

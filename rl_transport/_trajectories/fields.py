@@ -125,6 +125,8 @@ class Field(NamedTuple):
         name, data = dtype_name(elements), None
         if name == self.dtype:
             data = _bytes(elements)
+        elif isinstance(value, float | list) and name == "float64" and self.storage.kind == "f":
+            data = _rounded(elements, self.storage)  # as in NumPy, Python's floats have no width
         elif self.is_native and _native_dtype(name) is not None:
             data = _exactly(_as_native(elements), self.storage)
         if data is not None:
@@ -222,6 +224,13 @@ def _as_native(elements: Any) -> Any:
 
 def _has_huge(integers: Any) -> bool:
     return max(int(integers.max(initial=0)), -int(integers.min(initial=0))) > EXACT_IN_A_FLOAT
+
+
+def _rounded(floats: Any, dtype: np.dtype[Any]) -> bytes | None:
+    """Their bytes in a shorter float, or None if one is too large for it."""
+    with np.errstate(over="ignore"):
+        rounded = floats.astype(dtype)
+    return bytes(rounded.tobytes()) if (np.isinf(rounded) == np.isinf(floats)).all() else None
 
 
 def _exactly(numbers: Any, dtype: np.dtype[Any]) -> bytes | None:

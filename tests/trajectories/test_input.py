@@ -48,6 +48,16 @@ def test_every_value_comes_back_exactly(open_buffer, values, dtype):
         np.testing.assert_equal(got.tolist(), [np.asarray(value).tolist() for value in values])
 
 
+def test_python_floats_take_the_width_of_their_field(open_buffer):
+    buffer = open_buffer()
+    with buffer.writer() as writer:
+        writer.append({"reward": np.float32(1), "action": np.ones(1, "f4")})
+        writer.append({"reward": 0.1, "action": [0.3]})
+    data = window(buffer, 2)
+    assert data["reward"].dtype == data["action"].dtype == np.float32
+    assert data["reward"][0, 1] == np.float32(0.1) and data["action"][0, 1, 0] == np.float32(0.3)
+
+
 def test_no_pair_of_dtypes_changes_a_value():
     def extremes(name):
         if name == "?":
@@ -84,7 +94,7 @@ def test_tensors_widen_too_also_by_extend_and_end(open_buffer):
 
 def test_handles_that_widen_different_fields_agree(open_buffer):
     first = {"a": 0, "b": np.float16(0)}
-    later = [{"a": 0.1, "b": 1}, {"a": 2, "b": 0.3}, {"a": 3, "b": 4}]
+    later = [{"a": 0.1, "b": 1}, {"a": 2, "b": np.array(0.3)}, {"a": 3, "b": 4}]
     writers = [open_buffer().writer() for _ in later]
     for writer in writers:
         writer.append(first)
