@@ -249,6 +249,7 @@ class Consumer:
                 lease.note_end(reply.status)
 
         if lease.outcome is None and lease.number != NO_LEASE:
+            lease.is_given_back = action != "ack"
             self._connection.link.cleanup.on_failure(
                 lease, functools.partial(self.end, lease, action)
             )

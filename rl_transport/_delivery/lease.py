@@ -1,7 +1,8 @@
 """A reader's hold on a batch of a queue or a table."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rl_transport._interrupts import WithTarget, forget_watch, is_interrupt
@@ -29,6 +30,10 @@ class Lease:
     outcome: bytes | None = None
     """Once this reader has tried to end it: "ok", or "lost" if it no longer held it."""
     on_end: Callable[[], None] = lambda: None
+    is_given_back: bool = False
+    """Whether this reader has tried to end it without acknowledging it."""
+    key_lists: deque[list[Any]] = field(default_factory=lambda: deque(maxlen=8))
+    """The latest lists that `batch.keys` has returned. A table tells by them whose call it is."""
 
     def page_names(self) -> list[bytes]:
         return [self.number, *(b"%b.%d" % (self.number, page) for page in range(1, self.pages))]
@@ -77,6 +82,11 @@ class LeasedBatch(GuardedBatch):
         is_cut_short = error is None or is_interrupt(error) or self._has_peers
         self._end_once(self._abandon if is_cut_short else self._release)
 
+    @property
+    def keys(self) -> list[Any]:
+        self._lease.key_lists.append(keys := super().keys)
+        return keys
+
     def _ending(self) -> Turn:
         """A write that completes it may wait for room, so this lock must not block a thread."""
         return self._turns.take(Wait(None))
@@ -89,6 +99,10 @@ def with_lease(batch: LeasedBatch, lease: Lease, title: str) -> LeasedBatch:
 
 def is_from(batch: object, title: str) -> bool:
     return isinstance(batch, LeasedBatch) and batch._title == title
+
+
+def has_ended(batch: Batch) -> bool:
+    return batch._ack is None
 
 
 def end_with(batch: Any, action: Callable[[Lease], object]) -> bool:
