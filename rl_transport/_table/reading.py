@@ -11,6 +11,7 @@ from rl_transport._delivery.consumer import Order, Rejects
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
 from rl_transport._errors import Finished, Gone
+from rl_transport._fork import PerProcess
 from rl_transport._items import Batch, Item
 from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
 from rl_transport._run.connection import Connection
@@ -20,6 +21,7 @@ from rl_transport._server.names import unescape
 from rl_transport._server.script import Reply
 from rl_transport._table import scripts
 from rl_transport._table.bundles import part_of
+from rl_transport._table.holds import Holds
 from rl_transport._table.writing import gone
 from rl_transport._text import listing, log
 
@@ -56,8 +58,9 @@ def _in_words(missing: Mapping[int, list[str]]) -> str:
 
 
 class TableSource:
-    def __init__(self, connection: Connection, limits: Limits) -> None:
+    def __init__(self, connection: Connection, limits: Limits, holds: PerProcess[Holds]) -> None:
         self._connection = connection
+        self._holds = holds
         self._title = connection.title
         self._reader = Reader(connection)
         self._limits = limits
@@ -82,7 +85,7 @@ class TableSource:
                     continue
                 rows, rejects = found
                 for row, outcome in rejects:
-                    self._connection.call(scripts.DROP, [row], outcome=outcome)
+                    self._connection.call(scripts.DROP, [row], outcome=outcome, guard="")
                 if not rejects:
                     items += rows
                     if len(items) == len(numbers):
@@ -187,6 +190,7 @@ class TableSource:
         return items, rejects
 
     def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        self._holds.here.add(lease, [item.key for item in batch if not item.is_filler], batch)
         names = list(map(unescape, json.loads(order.options[0]).get("token_columns", ())))
 
         def sums(note: bytes) -> dict[str, int]:

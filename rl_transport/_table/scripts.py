@@ -55,7 +55,7 @@ _kind = Kind("table")
 TABLE = ObjectType(_kind, _SETTINGS, "Table", "rows")
 WRITE = _kind.write(
     "write",
-    "token",
+    "token guard",
     "too_large: #taken #size | gone: #taken #row | ok: #taken added | any: #taken",
     long_input=True,
 )
@@ -66,17 +66,18 @@ READ = _kind.repeatable(
 )
 MISSING = _kind.repeatable("missing", "stage cursor", "ok: cursor missing")
 RECORDS = _kind.repeatable("records", "", "ok: records")
+FREED = _kind.repeatable("freed", "", "ok: rows")
 ALLOCATE = _kind.once("allocate", "#amount", "ok: #first")
-DROP = _kind.job("drop", "outcome")
-REISSUE = _kind.job("reissue", "stage", "ok: #rows")
+DROP = _kind.job("drop", "outcome guard")
+REISSUE = _kind.job("reissue", "stage guard", "ok: #rows")
 DROPS = _kind.repeatable("drops", "", "ok: #group_size drops")
 CLEAR = _kind.once("clear")
 SURVEY = _kind.repeatable(
     "survey", "#since cursor #watching", "ok: #revision is_first cursor has_more lines"
 )
 CLAIM = _kind.job("claim", "stage #below", "ok: number")
-RESTAGE = _kind.job("restage", "stage #done")
-ERASE = _kind.job("erase", "columns")
+RESTAGE = _kind.job("restage", "stage #done guard")
+ERASE = _kind.job("erase", "columns guard")
 LOG = _kind.once("log", "key value #append #most", grows=True)
 METRIC_NAMES = _kind.repeatable("metric_names", "cursor", "ok: cursor names")
 METRICS = _kind.repeatable("metrics", "#skip", "ok: lists has_more")

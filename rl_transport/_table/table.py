@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_transport._arguments import STORED, flag, integer, integers
-from rl_transport._delivery.consumer import Consumer, Order, amounts, seat_fields, until_finished
+from rl_transport._delivery.consumer import (
+    Consumer,
+    Order,
+    amounts,
+    lease_lost,
+    seat_fields,
+    until_finished,
+)
 from rl_transport._delivery.handle import LeasingHandle
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
@@ -13,17 +20,19 @@ from rl_transport._delivery.resume import Checkpoints
 from rl_transport._delivery.team import Ranks
 from rl_transport._errors import Finished
 from rl_transport._fork import PerProcess
-from rl_transport._items import Batch
+from rl_transport._items import Batch, Item
 from rl_transport._operations import operation
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
-from rl_transport._run.connection import Connection
+from rl_transport._run.connection import Connection, Seat
 from rl_transport._run.run import Run
+from rl_transport._run.scripts import Call
 from rl_transport._run.waiting import Wait, if_cancelled
 from rl_transport._server.names import word
 from rl_transport._server.script import Reply
 from rl_transport._table import scripts
+from rl_transport._table.holds import Holds, Named
 from rl_transport._table.metrics import Metrics
 from rl_transport._table.options import take_options
 from rl_transport._table.reading import TableSource
@@ -42,6 +51,7 @@ class Table(LeasingHandle):
     `stages` maps each stage to the columns that it needs, or to None if its readers will say. Rows
     `g * group_size` onwards form group `g`. A row is freed when every stage is done with it. A
     batch that is held for `lease_timeout` seconds, which may differ by stage, is offered again.
+    A handle that has lost its lease on rows gets `LeaseLost` from any call that would change them.
 
     `reader`, `rank` and `world_size` work as on `Queue`. The `replica_size` processes of one rank,
     numbered by `replica_rank`, get the same rows, which are done when all have acknowledged them.
@@ -79,7 +89,8 @@ class Table(LeasingHandle):
         flag("compress", compress)
         self._connection = connection = Connection(run, name, scripts.TABLE, settings, fields)
         limits = Limits(connection, "max_rows")
-        self._source = TableSource(connection, limits)
+        self._holds = PerProcess(functools.partial(Holds, connection))
+        self._source = TableSource(connection, limits, self._holds)
         self._consumer = Consumer(connection, limits, scripts.LEASES, self._source, ranks)
         self._checkpoints = Checkpoints(connection, self._consumer)
         self._writer = Writer(connection, table_destination(connection, limits), via, compress)
@@ -117,7 +128,7 @@ class Table(LeasingHandle):
     @operation
     def write(
         self,
-        rows: Iterable[int | None],
+        rows: Iterable[int | Item | None],
         columns: Mapping[str, Iterable[Any]] | None = None,
         *,
         shared: Mapping[str, Iterable[Any]] | None = None,
@@ -130,11 +141,13 @@ class Table(LeasingHandle):
 
         `shared` has one cell per group, in the order in which `rows` come to the groups. The
         rows of a batch share one copy of it.
-        `completes` is acknowledged in the same step; if its lease is lost, nothing is stored.
+        `completes` is acknowledged in the same step. With or without it, nothing is stored if this
+        handle has lost its lease on one of the rows.
         `partial`, for all rows or for each, offers the rows again to the stage that wrote them.
         A filler, whose key is None, is passed over, and so is a freed row among living ones.
         """
-        self._cells.write(rows, columns, shared, partial, completes, version, timeout)
+        named = self._holds.here.named(rows, fillers=True, completes=completes)
+        self._cells.write(named, columns, shared, partial, completes, version, timeout)
 
     @operation
     def take(
@@ -180,6 +193,7 @@ class Table(LeasingHandle):
             token_columns=token_columns,
         )
         how, wait = reading(copy, device), Wait(timeout)
+        self._holds.here.sweep(wait)
         return self._consumer.take(
             Order(word("stage", stage), *amounts(count, at_least), [options], how, wait)
         )
@@ -209,9 +223,9 @@ class Table(LeasingHandle):
         )
 
     @operation
-    def drop(self, rows: Iterable[int]) -> None:
+    def drop(self, rows: Iterable[int | Item]) -> None:
         """Free the whole groups of these rows, wherever they have got to."""
-        self._connection.call(scripts.DROP, integers("rows", rows), outcome="dropped_discarded")
+        self._change(scripts.DROP, self._holds.here.named(rows), outcome="dropped_discarded")
 
     @operation
     def recent_drops(self) -> list[dict[str, Any]]:
@@ -219,13 +233,13 @@ class Table(LeasingHandle):
         return self._source.recent_drops()
 
     @operation
-    def reissue(self, rows: Iterable[int], *, stage: str | None = None) -> int:
+    def reissue(self, rows: Iterable[int | Item], *, stage: str | None = None) -> int:
         """Take the batches that hold these rows away from their readers, and offer them again.
 
         Returns how many rows that is. Without `stage`, does so for every stage.
         """
         name = None if stage is None else word("stage", stage)
-        return int(self._connection.call(scripts.REISSUE, integers("rows", rows), stage=name).rows)
+        return int(self._change(scripts.REISSUE, self._holds.here.named(rows), stage=name).rows)
 
     @operation
     def missing(self, stage: str) -> dict[int, list[str]]:
@@ -286,38 +300,54 @@ class Table(LeasingHandle):
         below = None if below is None else integer("below", below)
         if not numbers:
             raise ValueError("rows is empty; claim at least one")
-        seat = self._connection.seat()
+        self._holds.here.sweep(Wait(None))
 
-        def undo(reply: Reply | None) -> None:
-            if reply and reply.status == b"ok":
-                self._consumer.end(Lease(reply.number, seat.id, name), "undo")
+        def claim_from(seat: Seat) -> Reply:
+            def undo(reply: Reply | None) -> None:
+                if reply and reply.status == b"ok":
+                    self._consumer.end(Lease(reply.number, seat.id, name), "undo")
 
-        reply = self._connection.call(scripts.CLAIM, numbers, undo=undo, stage=name, below=below)
-        if_cancelled(functools.partial(undo, reply))
+            named: dict[str, Any] = {"undo": undo, "stage": name, "below": below}
+            reply = self._connection.call_from(seat, scripts.CLAIM, numbers, **named)
+            if reply.status == b"ok":
+                lease = Lease(reply.number, seat.id, name)
+                if_cancelled(functools.partial(self._consumer.end, lease, "undo"))
+                self._holds.here.add(lease, numbers, None)
+            return reply
+
+        reply = self._connection.with_seat(claim_from)
         return self._for_stage(name, reply)
 
     @operation
-    def complete(self, stage: str, rows: Iterable[int]) -> None:
+    def complete(self, stage: str, rows: Iterable[int | Item]) -> None:
         """Say that a stage is done with these rows, whoever holds them."""
         self._restage(stage, rows, done=True)
 
     @operation
-    def redo(self, stage: str, rows: Iterable[int]) -> None:
+    def redo(self, stage: str, rows: Iterable[int | Item]) -> None:
         """Offer stored rows to a stage as if it had never had them, whoever holds them."""
         self._restage(stage, rows, done=False)
 
     @operation
-    def erase(self, rows: Iterable[int], columns: Iterable[str]) -> None:
+    def erase(self, rows: Iterable[int | Item], columns: Iterable[str]) -> None:
         """Free these cells. Stages that need them wait again. Shared cells stay."""
-        self._connection.call(
-            scripts.ERASE, _distinct(rows), columns=" ".join(column_words("columns", columns))
-        )
+        named = self._holds.here.named(rows)
+        self._change(scripts.ERASE, named, columns=" ".join(column_words("columns", columns)))
 
-    def _restage(self, stage: str, rows: Iterable[int], *, done: bool) -> None:
-        name = word("stage", stage)
-        self._for_stage(
-            name, self._connection.call(scripts.RESTAGE, _distinct(rows), stage=name, done=done)
-        )
+    def _restage(self, stage: str, rows: Iterable[int | Item], *, done: bool) -> None:
+        name, named = word("stage", stage), self._holds.here.named(rows)
+        let_go = functools.partial(named.let_go, name)  # also if the call fails after it has run
+        reply = self._change(scripts.RESTAGE, named, undo=let_go, stage=name, done=done)
+        let_go(reply)
+        self._for_stage(name, reply)
+
+    def _change(self, script: Call, rows: Named, **arguments: Any) -> Reply:
+        """Run a script that changes rows, unless this handle has lost its lease on one."""
+        guard = rows.guard(changes_cells=script is scripts.ERASE)
+        reply = self._connection.call(script, _distinct(rows.numbers), guard=guard, **arguments)
+        if reply.status == b"lost":
+            raise rows.explained(lease_lost(self._connection))
+        return reply
 
     def _for_stage(self, stage: str, reply: Reply) -> bool:
         if reply.status == b"no_stage":

@@ -23,13 +23,14 @@ from rl_transport._items import Batch
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
-from rl_transport._run.connection import Connection
+from rl_transport._run.connection import Connection, Seat
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape, word
 from rl_transport._server.script import Reply
 from rl_transport._table import scripts
 from rl_transport._table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
+from rl_transport._table.holds import Named
 
 MAX_CELLS = 50_000
 
@@ -78,10 +79,14 @@ def table_destination(connection: Connection, limits: Limits) -> Destination:
         if taken:
             taken[0].result = reply.added
 
-    return limits.destination(scripts.WRITE, check)._replace(is_atomic=True)
+    def arguments(seat: Seat, first: Entry) -> dict[str, Any]:
+        return {"token": connection.token, "guard": first.key}
+
+    return limits.destination(scripts.WRITE, check)._replace(arguments=arguments, is_atomic=True)
 
 
-def _set_context(first: Entry, version: int | None, lease: str) -> None:
+def _set_context(first: Entry, version: int | None, lease: str, guard: str = "") -> None:
+    first.key = guard
     first.extras = (*first.extras[:-1], f"{'-' if version is None else version} {lease}".encode())
 
 
@@ -94,7 +99,7 @@ class CellWriter:
 
     def write(
         self,
-        rows: Iterable[int | None],
+        rows: Named,
         columns: Mapping[str, Iterable[Any]] | None,
         shared: Mapping[str, Iterable[Any]] | None,
         partial: bool | Iterable[bool],
@@ -102,7 +107,7 @@ class CellWriter:
         version: int | None,
         timeout: float | None,
     ) -> None:
-        numbers = [row if row is None else integer("rows", row) for row in several("rows", rows)]
+        numbers = rows.numbers
         flags = several("partial", partial) if isinstance(partial, Iterable) else None
         if flags is not None and len(flags) != len(numbers):
             raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
@@ -110,7 +115,7 @@ class CellWriter:
         wait = Wait(timeout)
         size = self._group_size(wait) if shared else 1
         entries = self._entries(numbers, kinds, columns, shared, size)
-        store = functools.partial(self._store, entries, version_label(version), wait)
+        store = functools.partial(self._store, rows, entries, version_label(version), wait)
         if completes is None:
             store(None)
         elif not is_from(completes, self._connection.title):
@@ -205,18 +210,26 @@ class CellWriter:
         return Entry(frame, NO_LABELS, (column.encode(), listed.encode(), b""))
 
     def _store(
-        self, entries: list[Entry], version: int | None, wait: Wait, lease: Lease | None
+        self,
+        rows: Named,
+        entries: list[Entry],
+        version: int | None,
+        wait: Wait,
+        lease: Lease | None,
     ) -> None:
         if entries:
             held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
-            _set_context(first := entries[0], version, held)
+            _set_context(first := entries[0], version, held, rows.guard(changes_cells=True))
 
             def note_end() -> None:
                 if lease is not None and first.confirmed:
                     lease.note_end(b"ok")
 
             self._connection.link.cleanup.on_failure(first, note_end)
-            self._writer.write(entries, wait)
+            try:
+                self._writer.write(entries, wait)
+            except LeaseLost as error:
+                raise rows.explained(error) from None
             note_end()
         elif lease is not None:
             self._consumer.acknowledge(lease)

@@ -49,9 +49,9 @@ def members(group):
 
 
 class TableMachine(RuleBasedStateMachine):
-    def __init__(self, table):
+    def __init__(self, table, outsider):
         super().__init__()
-        self.table = table
+        self.table, self.outsider = table, outsider
         self.rows, self.groups = {}, {}
         self.numbers, self.leases, self.lost = [], [], []
         self.counts = collections.Counter()
@@ -60,6 +60,7 @@ class TableMachine(RuleBasedStateMachine):
     def teardown(self):
         self.table.clear()
         self.table.close()
+        self.outsider.close()
 
     def cell(self, length):
         return b"%d" % next(self.serials) + bytes(length)
@@ -141,7 +142,7 @@ class TableMachine(RuleBasedStateMachine):
     def write(self, pick, column, length, version):
         number, cell = self.numbers[-1 - pick % len(self.numbers)], self.cell(length)
         with contextlib.nullcontext() if number in self.rows else pytest.raises(rt.Gone):
-            self.table.write([number], {column: [cell]}, version=version)
+            self.outsider.write([number], {column: [cell]}, version=version)
             self.store(number, column, cell, version)
 
     @rule(
@@ -205,7 +206,7 @@ class TableMachine(RuleBasedStateMachine):
     def settle(self, pick, how):
         stage, batch = self.leases.pop(pick % len(self.leases))
         if how == "reissue":
-            assert self.table.reissue(batch.keys[:1], stage=stage) == len(batch)
+            assert self.outsider.reissue(batch.keys[:1], stage=stage) == len(batch)
             self.lost.append(batch)
         else:
             getattr(batch, how)()
@@ -217,6 +218,9 @@ class TableMachine(RuleBasedStateMachine):
         batch = self.lost.pop()
         with pytest.raises(rt.LeaseLost):
             self.table.write(batch.keys[:1], {"response": [self.cell(length)]}, completes=batch)
+        is_stored = batch[0].key // SIZE in self.groups
+        with pytest.raises(rt.LeaseLost if is_stored else rt.Gone):
+            self.table.write(batch[:1], {"response": [self.cell(length)]}, partial=True)
 
     @rule(pick=picks, everything=st.sampled_from([False, False, False, True]))
     def drop(self, pick, everything):
@@ -227,7 +231,7 @@ class TableMachine(RuleBasedStateMachine):
             self.leases = []
         else:
             number = self.numbers[pick % len(self.numbers)]
-            self.table.drop([number])
+            self.outsider.drop([number])
             self.free(members(number // SIZE), "dropped_discarded")
 
     @invariant()
@@ -258,7 +262,7 @@ def test_a_table_agrees_with_its_model(join, server, run_name):
     @seed(5)
     def machine():
         table = rt.Table(run, next(names), stages=STAGES, group_size=SIZE, max_rows=MAX_ROWS)
-        return TableMachine(table)
+        return TableMachine(table, rt.Table(run, table.name))
 
     chosen = settings(
         max_examples=60,

@@ -3,4 +3,4 @@
 local ByNumber = require('table.by_number')
 local Jobs = require('run.jobs')
 
-return Jobs.reply_with_job('drop', ByNumber.drop_step, {outcome = args.outcome})
+return Jobs.reply_with_job('drop', ByNumber.drop_step, {outcome = args.outcome, guard = args.guard})

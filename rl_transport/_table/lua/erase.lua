@@ -3,4 +3,4 @@
 local ByNumber = require('table.by_number')
 local Jobs = require('run.jobs')
 
-return Jobs.reply_with_job('erase', ByNumber.erase_step, {columns = split(args.columns)})
+return Jobs.reply_with_job('erase', ByNumber.erase_step, {columns = split(args.columns), guard = args.guard})

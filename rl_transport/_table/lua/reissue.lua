@@ -3,4 +3,4 @@
 local ByNumber = require('table.by_number')
 local Jobs = require('run.jobs')
 
-return Jobs.reply_with_job('reissue', ByNumber.reissue_step, {stage = args.stage, total = 0})
+return Jobs.reply_with_job('reissue', ByNumber.reissue_step, {stage = args.stage, total = 0, guard = args.guard})

@@ -6,4 +6,5 @@ local Jobs = require('run.jobs')
 local Marks = require('delivery.marks')
 
 if not Marks.has_group(args.stage) then return {'no_stage'} end
-return Jobs.reply_with_job('restage', ByNumber.restage_step, {stage = args.stage, done = args.done == 1})
+return Jobs.reply_with_job('restage', ByNumber.restage_step,
+  {stage = args.stage, done = args.done == 1, guard = args.guard})

@@ -1,10 +1,12 @@
 -- Stores all its cells or none, and acknowledges the lease that they complete. Each entry has three extras: its column;
 -- its cells, each as "row kind size length", where the kind is whole, partial, shared, or none for a cell that only
 -- makes its group; and, for the first entry only, "version lease holder". "lost" means that the caller no longer holds
--- that lease. With "new" as the lease, it stores only the groups that have never existed, and lists those as `added`.
--- "mixed" then means that allocate numbers this table's rows.
+-- that lease, or one in `guard`. With "new" as the lease, it stores only the groups that have never existed, and lists
+-- those as `added`. "mixed" then means that allocate numbers this table's rows.
 
+local Guard = require('table.guard')
 local Jobs = require('run.jobs')
 local Writing = require('table.writing')
 
-return Jobs.reply_with_job('write', Writing.write_step, {token = args.token})
+return Jobs.reply_with_job('write', Writing.write_step,
+  {token = args.token, guard = args.guard, stage = Guard.stage_of(args.guard)})

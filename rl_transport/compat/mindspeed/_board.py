@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import rl_transport as rt
@@ -16,6 +18,23 @@ from rl_transport.compat.mindspeed._opening import let_go, open_table, per_proce
 
 _CELLS_PER_WRITE = 50_000
 _DELETED = "this dock or topic has been deleted"
+
+_log = logging.getLogger(__name__)
+
+
+def _except_lost(action: Callable[[slice], object], start: int, stop: int) -> set[int]:
+    """Act on a stretch of rows, and return the positions at which the table has refused that.
+
+    The table refuses a whole call for one lost claim, while the host's rows are independent.
+    """
+    try:
+        action(slice(start, stop))
+    except rt.LeaseLost:
+        if stop - start <= 1:
+            return {start}
+        middle = (start + stop) // 2
+        return _except_lost(action, start, middle) | _except_lost(action, middle, stop)
+    return set()
 
 
 def _open_layouts(run: rt.Run, name: str) -> rt.Weights:
@@ -32,6 +51,8 @@ class _Handles:
             raise ValueError(_DELETED)
         self._layout: Layout | None = Layout(**first.value)
         self.cells = rt.Table(run, f"mindspeed/{name}/cells")
+        self.overseer = rt.Table(run, f"mindspeed/{name}/cells")
+        """Claims nothing, and so can free rows on which this process has lost a claim."""
         self.metrics = open_table(run, f"{name}/metrics")
         self.cursor = open_table(run, f"{name}/cursor")
         self._lock = threading.Lock()
@@ -116,12 +137,22 @@ class Board:
             for column in columns
         }
 
-    def write(self, rows: Sequence[int | None], cells: Cells, partial: Sequence[bool]) -> None:
-        step = _CELLS_PER_WRITE // max(1, len(cells))
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
+    def write(self, rows: Sequence[int | None], cells: Cells, partial: Sequence[bool]) -> set[int]:
+        """Returns the positions of the rows that were left out because their claim is lost."""
+
+        def store(part: slice) -> None:
             columns = {name: column[part] for name, column in cells.items()}
             self.table.write(rows[part], columns, partial=partial[part])
+
+        step, lost = _CELLS_PER_WRITE // max(1, len(cells)), set()
+        for start in range(0, len(rows), step):
+            lost |= _except_lost(store, start, min(start + step, len(rows)))
+        return lost
+
+    def change(self, action: Callable[[list[int]], object], rows: Sequence[int]) -> None:
+        """Call a method of the table for those of the rows on which no claim has been lost."""
+        if lost := _except_lost(lambda part: action(list(rows[part])), 0, len(rows)):
+            _log.warning("%d rows are left as they are: they were given to another", len(lost))
 
     def reserve(self, count: int) -> list[int] | None:
         count, layout = whole_number("experience_num", count, 0), self.layout()
@@ -147,15 +178,16 @@ class Board:
         self.publish(layout, rows=rows, ages=ages, cursor_start=start, **shape)
         self.metrics.clear()
         freed = sorted(set(layout.rows) - set(rows))
-        stats = self.table.stats()
+        overseer = self._open().overseer
+        stats = overseer.stats()
         for consumer in layout.consumers:  # or a living worker would keep its leases for good
             if stats[f"leased:{consumer}"]:
-                self.table.complete(consumer, freed)
-        self.table.drop(freed)
+                overseer.complete(consumer, freed)
+        overseer.drop(freed)
 
     def offer_again(self, layout: Layout, rows: Iterable[int]) -> None:
         if ROLLOUT in layout.consumers and (listed := list(rows)):
-            self.table.redo(ROLLOUT, listed)
+            self.change(functools.partial(self.table.redo, ROLLOUT), listed)
 
     def delete(self) -> None:
         with contextlib.suppress(ValueError):  # it has been deleted already

@@ -5,6 +5,7 @@ all its rows, or comes back for the same consumer. Rollout has many batches unde
 its claims end row by row, and only with their responses.
 """
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -111,7 +112,9 @@ class Claims:
                 rows[position] = None
                 late.append(index)
         flags = [False] * len(rows) if partial is None else partial
-        self.board.write(rows, _one_per_index(cells, indexes), flags)
+        for position in sorted(self.board.write(rows, _one_per_index(cells, indexes), flags)):
+            rows[position] = None
+            late.append(indexes[position])
         for consumer, held in answered.items():
             for index in indexes:
                 if (claim := held.pop(index, None)) and consumer != ROLLOUT:
@@ -127,9 +130,8 @@ class Claims:
         if consumer != ROLLOUT and (held := self._held.pop((os.getpid(), consumer), None)):
             view = self.board.view()
             rows = [c.row for c in list(held.values()) if not c.is_lost(view, consumer)]
-            self.board.table.complete(
-                consumer, [r for r in rows if consumer in view.rows[r].leased]
-            )
+            leased = [row for row in rows if consumer in view.rows[row].leased]
+            self.board.change(functools.partial(self.board.table.complete, consumer), leased)
 
     def forget(self) -> None:
         """For the handle that starts an iteration: its next puts are meant for the new rows."""
@@ -154,7 +156,8 @@ class Claims:
         except BaseException:
             for index in indexes:
                 self._held.get((os.getpid(), consumer), {}).pop(index, None)
-            self.board.table.redo(consumer, [view.layout.rows[index] for index in indexes])
+            rows = [view.layout.rows[index] for index in indexes]
+            self.board.change(functools.partial(self.board.table.redo, consumer), rows)
             raise
 
 

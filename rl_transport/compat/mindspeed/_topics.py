@@ -1,6 +1,7 @@
 """The manager and the client of the "tq" strategy."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Iterable, Mapping
@@ -204,13 +205,15 @@ class TransferQueueClient:
         layout = claims.board.layout()
         layout.check_consumer(consumer)
         claims.move_on(consumer)
-        claims.board.table.redo(consumer, layout.rows if indexes is None else layout.at(indexes))
+        rows = layout.rows if indexes is None else layout.at(indexes)
+        claims.board.change(functools.partial(claims.board.table.redo, consumer), rows)
 
     def clear_data_status(
         self, columns: Iterable[str], indexes: Iterable[int], topic: str | None = DEFAULT
     ) -> None:
         layout = (board := self._board(topic)).layout()
-        board.table.erase(layout.at(indexes), layout.known_columns(columns))
+        erase = functools.partial(board.table.erase, columns=layout.known_columns(columns))
+        board.change(erase, layout.at(indexes))
 
     def increment_ages(self, topic: str | None = DEFAULT) -> None:
         """Age every group that has a response, finished or not."""

@@ -1,5 +1,6 @@
 -- The jobs of the calls that name their rows. Those rows are each job's input.
 
+local Guard = require('table.guard')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
@@ -39,16 +40,16 @@ function M.claim_step(job)
   if is_last then job.is_checked, job.at = true, 0 end
 end
 
-function M.drop_step(job)
+M.drop_step = Guard.guarded(function(job)
   for _, id in ipairs(Jobs.input_at(job, job.at, PAGE)) do
     if work_left <= 0 then return end
     Rows.drop_group(Rows.group_of(id), job.outcome)
     job.at = job.at + 1
   end
   return job.at == job.size and {'ok'}
-end
+end)
 
-function M.erase_step(job)
+M.erase_step = Guard.guarded(function(job)
   local ids, is_last = next_rows(job)
   for _, id in ipairs(Items.present(ids)) do
     if call('SISMEMBER', Marks.RETAINED, id) == 0 then
@@ -63,10 +64,10 @@ function M.erase_step(job)
     end
   end
   return is_last and {'ok'}
-end
+end)
 
 -- First searches all leases for the rows, and then gives back the leases that it has found.
-function M.reissue_step(job)
+M.reissue_step = Guard.guarded(function(job)
   local named = named_rows(job)
   if not named then return end
   if job.is_searched then
@@ -87,7 +88,7 @@ function M.reissue_step(job)
     end
   end)
   if #found > 0 then in_pieces('SADD', Jobs.scratch(job, 'found'), found) end
-end
+end)
 
 local function take_out_of_page(page, named)
   local left = {}
@@ -102,7 +103,7 @@ local function take_out_of_page(page, named)
   end
 end
 
-function M.restage_step(job)
+M.restage_step = Guard.guarded(function(job)
   local named, stage = named_rows(job), job.stage
   if not named then return end
   if not job.is_searched then
@@ -116,6 +117,9 @@ function M.restage_step(job)
   local listed, is_last = next_rows(job)
   local ids = Items.present(listed)
   Leases.forget_uncommitted(stage, ids)
+  for _, id in ipairs(ids) do
+    if Rows.entry(id).stages[stage] == Rows.LEASED then Guard.note_restaged(id, stage) end
+  end
   if job.done then
     Items.close(stage, ids)
     Marks.mark(stage, Marks.still_open(stage, ids), 'consumed')
@@ -128,7 +132,7 @@ function M.restage_step(job)
     end
   end
   return is_last and {'ok'}
-end
+end)
 
 -- Marks the groups of a table that has been cleared as freed. `job.scratch.cleared` is its former hash of rows.
 function M.free_cleared_step(job)

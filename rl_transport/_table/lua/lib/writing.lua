@@ -3,6 +3,7 @@
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
+local Guard = require('table.guard')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
@@ -119,7 +120,7 @@ local function store_entries(job, touched)
   local version, records, sources, last_source, highest = job.version, {}, {}, recall('source'), -1
 
   local function author(id)
-    local stage = job.lease and job.lease.group or call('HGET', PREFIX .. 'seat:' .. ME, 'group')
+    local stage = job.lease and job.lease.group or job.stage or call('HGET', PREFIX .. 'seat:' .. ME, 'group')
     return stage and Rows.entry(id).stages[stage] == Rows.LEASED and stage or '@'
   end
 
@@ -185,7 +186,7 @@ local function begin_write(job)
   return fault and {fault, 0}
 end
 
-function M.write_step(job)
+M.write_step = Guard.guarded(function(job)
   local is_one_step, touched = not job.phase, {}
   local refused = is_one_step and begin_write(job)
   if refused then return refused end
@@ -228,4 +229,4 @@ function M.write_step(job)
   end
   if job.added then remember('numbering', 'indexed') end
   return {'ok', job.size / 6, job.added and 'g' .. table.concat(job.added, 'g') or '-'}
-end
+end)

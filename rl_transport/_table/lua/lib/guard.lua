@@ -1,0 +1,76 @@
+-- Keeps a reader from changing rows that it has lost. Every job that changes rows by number begins here.
+--
+-- `job.guard` lists the leases that the call is made under, as "kind number holder stage first last;" for each range of
+-- rows. The kind is one of:
+--   batch, claim   from `take` or `claim`. The caller must still hold the lease, and the row must still be in it.
+--   released       the caller has given the row back, and may change it only until the stage takes it again.
+-- Each job has its own answer for a group that has been freed. A freed row of a stored group is still checked, since a
+-- drop or a shared cell would reach the other rows through it.
+
+local Items = require('table.items')
+local Jobs = require('run.jobs')
+local Leases = require('delivery.leases')
+local Marks = require('delivery.marks')
+local Rows = require('table.rows')
+local M = ...
+
+local RANGE = '^(%a+) (%d+) (%S+) (%S+) (%d+) (%d+);()'
+
+local held = {} -- lease -> the pages of it that the caller holds
+local function pages_held(number, holder)
+  held[number] = held[number] or Leases.pages_held(number, holder)
+  return held[number]
+end
+
+local function has_lost(row, kind, number, holder, stage)
+  if kind == 'released' then return row.stages[stage] == Rows.LEASED or row.stages[stage] == Rows.DONE end
+  return #pages_held(number, holder) == 0 or (row.restaged and row.restaged[stage] or 0) >= tonumber(number)
+end
+
+-- Notes that a row has been taken out of its lease, which goes on with its other rows.
+function M.note_restaged(id, stage)
+  local row = Rows.entry(id)
+  row.restaged, Rows.changed[id] = row.restaged or {}, true
+  row.restaged[stage] = recall('lease')
+  remember('restaged', recall('lease'))
+end
+
+-- Does a page of the checking. Returns "lost" or "held", or nothing while there is more to check.
+local function check(job)
+  while job.guard do
+    local kind, number, holder, stage, first, last, after = string.match(job.guard, RANGE, job.guard_at or 1)
+    if not kind then break end
+    if work_left <= 0 then return end
+    spend(held[number] and 0.1 or 1)
+    local from, ids = job.guard_row or tonumber(first), {}
+    local is_whole = kind ~= 'released' and #pages_held(number, holder) > 0 and recall('restaged') < tonumber(number)
+    for i = 1, is_whole and 0 or math.min(last - from + 1, Items.page()) do ids[i] = int(from + i - 1) end
+    Marks.spend_on(#ids / 2)
+    Items.present(ids)
+    for _, id in ipairs(ids) do
+      local row = Rows.entry(id) or (Rows.entry(Rows.group_of(id)) and {stages = {}})
+      if row and has_lost(row, kind, number, holder, stage) then
+        -- A reader that is told that its batch is lost will not end it, so the rest of the batch is given back.
+        local left = kind == 'batch' and pages_held(number, holder) or {}
+        if #left > 0 then Jobs.start_job('end_pages', Leases.end_pages_step, {pages = left, action = 'undo'}) end
+        return 'lost'
+      end
+    end
+    job.guard_row = not is_whole and from + #ids <= tonumber(last) and from + #ids or nil
+    if not job.guard_row then job.guard_at = after end
+  end
+  job.guard = nil
+  return 'held'
+end
+
+-- A job's step that is only taken once the check has passed.
+function M.guarded(step)
+  return function(job)
+    local verdict = check(job)
+    if verdict == 'held' then return step(job) end
+    return verdict and {'lost', 0}
+  end
+end
+
+-- The stage of the first batch that a call is made under, if there is one.
+function M.stage_of(guard) return string.match(';' .. guard, ';batch %d+ %S+ (%S+)') end
