@@ -226,6 +226,14 @@ class TableSource:
             return ValueError(
                 f"{unescape(reply.column)!r} is not among the columns of stage {stage!r}"
             )
+        if reply.status == b"uncountable":
+            row, column = reply.cell.split(b":", 1)
+            return ValueError(
+                f"cannot count the tokens in column {unescape(column)!r} of row {int(row)} of "
+                f"{self._title}, so nothing was taken. A cell of token_columns must be one "
+                "sequence of numbers, such as token ids, and not text, a single number or several "
+                "sequences. Write the ids, joined end to end, to a column of their own"
+            )
         if reply.status == b"not_whole":
             return ValueError(
                 f"count must be a multiple of group_size, {reply.group_size}, not {order.most}; or "

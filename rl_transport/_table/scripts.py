@@ -82,4 +82,6 @@ LOG = _kind.once("log", "key value #append #most", grows=True)
 METRIC_NAMES = _kind.repeatable("metric_names", "cursor", "ok: cursor names")
 METRICS = _kind.repeatable("metrics", "#skip", "ok: lists has_more")
 FORGET = _kind.once("forget")
-LEASES = shared.LeaseScripts(_kind, "not_needed: column | not_whole: #group_size")
+LEASES = shared.LeaseScripts(
+    _kind, "not_needed: column | not_whole: #group_size | uncountable: cell"
+)

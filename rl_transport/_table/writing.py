@@ -31,16 +31,9 @@ from rl_transport._server.script import Reply
 from rl_transport._table import scripts
 from rl_transport._table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
 from rl_transport._table.holds import Named
+from rl_transport._table.lengths import length_word
 
 MAX_CELLS = 50_000
-
-
-def _length(cell: Any) -> int:
-    """What a cell weighs when shares are balanced."""
-    shape = getattr(cell, "shape", None)
-    if shape is not None:
-        return int(shape[0]) if len(shape) else 1
-    return len(cell) if isinstance(cell, Sequence) else 1
 
 
 def _cells(name: str, columns: Any, count: int, unit: str) -> dict[str, list[Any]]:
@@ -201,11 +194,14 @@ class CellWriter:
         if len(cells) == 1:
             row, kind, value = cells[0]
             frame = self._writer.encode(value, f"column {unescape(column)!r} of row {row}")
-            listed = f"{row} {kind} {frame.size} {_length(value)}"
+            listed = f"{row} {kind} {frame.size} {length_word(value)}"
         else:
             frame = encode_joined([cell.value for cell in cells])
             listed = " ".join(
-                [f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {v.shape[0]}" for row, kind, v in cells]
+                [
+                    f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {length_word(v)}"
+                    for row, kind, v in cells
+                ]
             )
         return Entry(frame, NO_LABELS, (column.encode(), listed.encode(), b""))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import rl_transport as rt
 from tests.support import eventually
@@ -132,3 +133,60 @@ def test_long_tailed_lengths_fill_the_budget_evenly(open_table, world_size, grou
     loads = np.array(loads)
     assert keys == list(range(len(keys))) and loads.max() <= budget
     assert loads.mean() >= 0.95 * budget and (loads.max(1) <= 1.05 * loads.mean(1)).all()
+
+
+ONE_SEQUENCE = {
+    "list": list,
+    "tuple": tuple,
+    "list of NumPy's integers": lambda ids: list(np.array(ids)),
+    "list in a list": lambda ids: [list(ids)],
+    "one turn": lambda ids: [torch.tensor(ids)],
+    "row": lambda ids: torch.tensor([ids]),
+    "column": lambda ids: np.array(ids)[:, None],
+    "tokenizer's dict": lambda ids: {"input_ids": np.array([ids]), "mask": np.ones((1, len(ids)))},
+}
+
+
+@pytest.mark.parametrize("form", ONE_SEQUENCE)
+def test_one_sequence_is_counted_in_any_wrapping_and_comes_back_as_it_was(open_table, form):
+    table = open_table(stages=STAGES)
+    responses = [ONE_SEQUENCE[form](range(length)) for length in (40, 40, 0, 1, 20)]
+    table.add_groups(range(5), {"response": responses, "prompt": [None] * 5})
+    batch = take(table, 100)
+    assert batch.keys == [0, 1, 2, 3] and batch.tokens == {"prompt": 0, "response": 81}
+    assert [repr(row["response"]) for row in batch.values] == list(map(repr, responses[:4]))
+
+
+UNCOUNTABLE = {
+    "text": "a long answer",
+    "number": 700,
+    "turns": [[1, 2, 3], [4]],
+    "turns of one length": [torch.arange(5)] * 2,
+    "messages": [{"role": "user", "content": "hello"}],
+    "dict": {"prompt_ids": [1, 2], "response_ids": [3, 4]},
+    "positions": np.zeros((3, 700), np.int64),
+    "array of text": np.array(["one turn", "another"]),
+}
+
+
+@pytest.mark.parametrize("form", UNCOUNTABLE)
+def test_a_cell_that_cannot_be_counted_is_refused_on_every_rank(open_table, form):
+    tables = ranks(open_table, 2)
+    cell = UNCOUNTABLE[form]
+    tables[0].add_groups(range(4), {"response": [[1], [1], cell, cell], "prompt": [[]] * 4})
+    for budget in (100, None):
+        for table in tables:
+            with pytest.raises(ValueError, match="tokens in column 'response' of row 2"):
+                take(table, budget, count=2)
+    batches = [table.take("train", 2, balance=["response"], timeout=0) for table in tables]
+    assert sorted(batches[0].keys + batches[1].keys) == [0, 1, 2, 3]
+    assert {item.attempt for batch in batches for item in batch} == {1}
+    assert [repr(batch.values[-1]["response"]) for batch in batches] == [repr(cell)] * 2
+
+
+def test_ranks_are_balanced_by_the_tokens_behind_a_batch_axis(open_table):
+    tables = ranks(open_table, 2)
+    responses = [np.zeros((1, length)) for length in (90, 10, 80, 20)]
+    tables[0].add_groups(range(4), {"response": responses, "prompt": [[]] * 4})
+    batches = [table.take("train", 2, balance=["response"], **BOTH) for table in tables]
+    assert [batch.tokens["response"] for batch in batches] == [100, 100]

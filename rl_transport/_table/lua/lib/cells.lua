@@ -27,7 +27,7 @@ end
 function M.cells_for(ids, columns, stage)
   local rows, cells, sources, positions, seen, asked = {}, {}, {}, {}, {}, {}
   local function add(owner, column, cell)
-    local source, start, length = cell[Rows.SOURCE], cell[Rows.START], cell[Rows.LENGTH]
+    local source, start, length = cell[Rows.SOURCE], cell[Rows.START], string.match(cell[Rows.LENGTH], '%d+')
     if not positions[source] then sources[#sources + 1], positions[source] = source, int(#sources) end
     cells[#cells + 1] = owner .. ' ' .. column .. ' ' .. positions[source] .. ' ' .. start .. ' ' .. length
   end

@@ -79,7 +79,7 @@ function M.admit(job)
   call('HSET', PREFIX .. 'seat:' .. ME, 'group', job.group, 'takes ' .. job.group, 1)
   if job.redo and job.redo ~= job.group then Supply.note_redo(job.group, job.redo) end
   Leases.end_overdue(job.group)
-  job.is_inspecting = job.min_version or job.max_version or job.max_tokens or job.redo
+  job.is_inspecting = job.min_version or job.max_version or job.token_columns or job.redo
   if job.is_inspecting then job.seen, job.stale, job.leased = 0, {}, {} end
   if job.max_tokens then Tokens.begin(job, job.most / unit_size(job)) end
 end
@@ -103,6 +103,8 @@ function M.prepare(job)
     return false
   end
   job.seen = job.seen + #units
+  job.uncountable = job.token_columns and Tokens.first_uncountable(units, job.token_columns)
+  if job.uncountable then return true end
   return (job.max_tokens and Tokens.add_units(job, units)) or #units < most or #units == wanted
 end
 
@@ -127,6 +129,7 @@ end
 
 function M.plan(job)
   if not Marks.has_group(job.group) then return end
+  if job.uncountable then return nil, 'uncountable ' .. job.uncountable end
   local plan = job.max_tokens and plan_by_tokens or plan_by_count
   local units = plan(job, unit_size(job), job.closing)
   if not units and Supply.must_take_short(job) then units = plan(job, unit_size(job), true) end

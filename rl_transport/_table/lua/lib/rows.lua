@@ -12,7 +12,8 @@
 -- A cell is {size, source, length, unfinished, start}. Its source is the record that holds its value. If that is a
 -- bundle, the cell begins at `start` in it. `unfinished` is '' for a whole cell. For a partial cell it is the stage
 -- that is to continue it, or '@' if its writer had not leased the row. A cell that has replaced another also has
--- the `first source` of its column. Sources are numbered in the order of writing.
+-- the `first source` of its column. Sources are numbered in the order of writing. `length` is that of the first axis,
+-- and is followed by ":tokens" if the cell has another number of tokens, or by "?" if they cannot be counted.
 
 local Ending = require('delivery.ending')
 local Items = require('table.items')

@@ -8,13 +8,26 @@ local M = ...
 
 local MOST_IN_POOL = 2 * PAGE
 
--- The summed lengths of a unit's cells. With `sums`, those of each column are also added to it.
+-- The first of these units' cells whose tokens cannot be counted, as "row:column".
+function M.first_uncountable(units, columns)
+  for _, unit in ipairs(units) do
+    for _, id in ipairs(unit) do
+      for _, column in ipairs(columns) do
+        local cell = Rows.cell_of(id, column)
+        if cell and string.sub(cell[Rows.LENGTH], -1) == '?' then return id .. ':' .. column end
+      end
+    end
+  end
+end
+
+-- The summed tokens of a unit's cells. With `sums`, those of each column are also added to it. A cell that cannot be
+-- counted weighs its length, which is good enough for balancing.
 function M.weigh(unit, columns, sums)
   local weight = 0
   for _, id in ipairs(unit) do
     for i, column in ipairs(columns) do
       local cell = Rows.cell_of(id, column)
-      local length = cell and tonumber(cell[Rows.LENGTH]) or 0
+      local length = cell and tonumber(string.match(cell[Rows.LENGTH], '(%d+)%??$')) or 0
       weight = weight + length
       if sums then sums[i] = (sums[i] or 0) + length end
     end

@@ -14,7 +14,7 @@ local Rows = require('table.rows')
 local Writers = require('delivery.writers')
 local M = ...
 
-local CELL = '(%d+) (%a+) (%d+) (%d+)'
+local CELL = '(%d+) (%a+) (%d+) (%d+)(%S*)'
 local MOST_CELLS = 8 * PAGE
 
 -- Calls `visit` with each of the next entries. Returns whether they were the last.
@@ -143,10 +143,11 @@ local function store_entries(job, touched)
     last_source = last_source + 1
     local source, payload, start, kept, work = int(last_source), Payloads.adopt(words[2], words[1]), 0, 0, 0
     local is_bundle = not string.match(words[5], '^' .. CELL .. '$')
-    for id, kind, bytes, length in string.gmatch(words[5], CELL) do
+    for id, kind, bytes, length, tokens in string.gmatch(words[5], CELL) do
       if kind ~= 'none' and is_open(job, id) then
         local unfinished = kind == 'partial' and author(id) or ''
-        work = work + store(id, words[4], kind, {bytes, source, length, unfinished, is_bundle and int(start) or '-'})
+        local cell = {bytes, source, length .. tokens, unfinished, is_bundle and int(start) or '-'}
+        work = work + store(id, words[4], kind, cell)
         kept, highest = kept + 1, math.max(highest, tonumber(id))
       else
         if not job.added then count('late_cells', 1) end
