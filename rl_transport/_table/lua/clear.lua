@@ -28,6 +28,8 @@ for _, stage in ipairs(Items.groups()) do
 end
 call('UNLINK', Rows.ROWS, Rows.RECORDS, Rows.SOURCES, Rows.VERSIONS, Rows.REDONE)
 remember('longest_row', nil)
+remember('cells', nil)
+Rows.added_cells = 0
 Revisions.drop_revisions()
 Jobs.start_job('clear_metrics', ByNumber.clear_metrics_step, {})
 wake('cells')

@@ -33,6 +33,14 @@ function M.lease_timeout(stage)
   return tonumber(text) or (text ~= 'null' and tonumber(cjson.decode(text)[stage] or '')) or nil
 end
 
+-- How many items budget.lua charges for the bookkeeping of some rows and cells. Every stage lists each row and each
+-- group, and a cell has a record and a source of its own unless it is in a bundle.
+function M.as_items(rows, cells)
+  local stages = #M.groups()
+  return math.ceil(rows * (1 + stages) / 4 + rows / limit('group_size') * (1 + stages) / 3 + cells / 2)
+end
+function M.stored() return M.as_items(counter('items'), Rows.cells_stored()) end
+
 function M.present(ids)
   local unread, found = {}, {}
   for _, id in ipairs(ids) do

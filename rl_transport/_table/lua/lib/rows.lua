@@ -187,8 +187,17 @@ end
 
 local released = {} -- source -> how many of its cells have gone in this script
 
+-- `state.cells` counts the cells of the sources from `state.counted_from` on. An earlier release stored any others.
+M.added_cells = 0 -- in this script
+function M.cells_stored() return recall('cells') + M.added_cells end
+function M.count_cell(cell)
+  if not state.counted_from then remember('counted_from', cell[M.SOURCE]) end
+  M.added_cells = M.added_cells + 1
+end
+
 -- Returns the cell's bytes.
 function M.release(cell)
+  if tonumber(cell[M.SOURCE]) >= tonumber(state.counted_from or math.huge) then M.added_cells = M.added_cells - 1 end
   released[cell[M.SOURCE]] = (released[cell[M.SOURCE]] or 0) + 1
   return tonumber(cell[M.SIZE])
 end
@@ -285,9 +294,10 @@ function at_end.object()
     end
   end
   if longest > 0 and longest > recall('longest_row') then remember('longest_row', longest) end
+  if M.added_cells ~= 0 then remember('cells', M.cells_stored()) end
   if has_dropped then wake('cells') end
   if state.redo_takers and next(M.changed) and Ending.is_finished() and not Supply.may_send_back() then wake('data') end
-  M.changed, M.tallied, has_dropped = {}, {}, false
+  M.changed, M.tallied, has_dropped, M.added_cells = {}, {}, false, 0
   M.save_waiting()
   M.save_versions()
   save_removed()

@@ -75,11 +75,20 @@ local function check_entries(job, fresh)
           spend(cost_of_a_group())
         end
       end
-      if is_fresh[group] then job.new_bytes = job.new_bytes + tonumber(bytes) end
+      if is_fresh[group] then
+        job.new_bytes, job.new_cells = job.new_bytes + tonumber(bytes), (job.new_cells or 0) + 1
+      end
       cells = cells + 1
     end
     return cells
   end)
+end
+
+-- What a write's new groups take from max_bytes, in a table that counts as `stored` items.
+local function cost_of_write(job, stored)
+  local items = Items.as_items(job.new_rows, job.new_cells or 0)
+  while items > 0 and Budget.cost(0, stored + 1) == 0 do stored, items = stored + 1, items - 1 end
+  return job.new_bytes + items * Budget.cost(0, stored + 1)
 end
 
 -- The reply, if the write cannot be stored now. Limits hold back only the first write of a group.
@@ -88,13 +97,14 @@ local function refuse_write(job)
   if not (job.any_open or job.lease or job.added) then return {'gone', 0, string.match(first[5], '%d+')} end
   if job.new_rows > 0 then
     if Ending.is_finished() then return {'finished', 0} end
-    if job.new_rows > (limit('max_rows') or job.new_rows) or job.new_bytes > limit('max_bytes') then
-      return {'too_large', 0, int(job.new_bytes)}
+    local least = cost_of_write(job, 0)
+    if job.new_rows > (limit('max_rows') or job.new_rows) or least > limit('max_bytes') then
+      return {'too_large', 0, int(least)}
     end
-    local rows, bytes = Budget.room()
-    if job.new_rows > rows or job.new_bytes > bytes then
+    local rows, bytes, stored = Budget.room()
+    if job.new_rows > rows or cost_of_write(job, stored) > bytes then
       Budget.note_full()
-      return {Budget.block(job.token, int(job.new_bytes)), 0}
+      return {Budget.block(job.token, int(least)), 0}
     end
   end
   return first[2] == Payloads.ASKING and {'room', 0}
@@ -130,6 +140,7 @@ local function store_entries(job, touched)
     count('bytes', cell[Rows.SIZE] - (cells[column] and Rows.release(cells[column]) or 0))
     cell[Rows.FIRST_SOURCE] = cells[column] and (cells[column][Rows.FIRST_SOURCE] or cells[column][Rows.SOURCE])
     cells[column], Rows.changed[owner] = cell, true
+    Rows.count_cell(cell)
     local ids = kind == 'shared' and Items.present(Rows.rows_of(owner)) or {id}
     for _, each in ipairs(ids) do
       if version ~= '-' then Rows.lower_version(each, version) end
