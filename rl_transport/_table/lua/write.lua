@@ -6,7 +6,11 @@
 
 local Guard = require('table.guard')
 local Jobs = require('run.jobs')
+local Payloads = require('payload.payloads')
 local Writing = require('table.writing')
 
+-- This reads the call's arguments, which a job no longer has if its guard takes several scripts.
+local fault = Payloads.staging_fault()
+if fault then return {fault, 0} end
 return Jobs.reply_with_job('write', Writing.write_step,
   {token = args.token, guard = args.guard, stage = Guard.stage_of(args.guard)})

@@ -194,8 +194,6 @@ local function begin_write(job)
     local group = string.match(call('HGET', Leases.LEASES, pages[1]), '^%S+')
     job.lease = {pages = pages, holder = holder, action = 'ack', group = group}
   end
-  local fault = Payloads.staging_fault()
-  return fault and {fault, 0}
 end
 
 M.write_step = Guard.guarded(function(job)
