@@ -9,6 +9,7 @@ import numpy as np
 from rl_transport._arguments import integer
 from rl_transport._collate.leaves import NUMBERS, as_arrays, library, of_same_library
 from rl_transport._collate.structure import shown, zip_leaves
+from rl_transport._collate.tokens import is_image
 from rl_transport._containers import Path, fields_of, is_tensor, is_uneven, rebuild
 
 
@@ -48,7 +49,8 @@ def collate(
         fill = pad_value
         for key in path:
             fill = fill.get(key, 0) if isinstance(fill, Mapping) else fill
-        padded, counts = _pad(arrays, fill, multiple_of, axis, packed, path)
+        multiple, along = (1, 0) if is_image(path) else (multiple_of, axis)
+        padded, counts = pad(arrays, fill, multiple, along, packed, path)
         lengths[path] = of_same_library(library(padded).asarray(counts), leaves)
         return of_same_library(padded, leaves)
 
@@ -95,7 +97,7 @@ def _checked_pad_value(pad_value: Any, values: list[Any], path: Path) -> Any:
     return checked
 
 
-def _pad(
+def pad(
     arrays: list[Any], fill: Any, multiple_of: int, axis: int, packed: bool, path: Path
 ) -> tuple[Any, list[int]]:
     first = arrays[0]

@@ -23,7 +23,13 @@ def shown(path: Path) -> str:
     return "value" + "".join(f"[{key!r}]" for key in path)
 
 
-def zip_leaves(values: Sequence[Any], join: Join, path: Path = ()) -> Any:
+def contains_itself(path: Path) -> ValueError:
+    return ValueError(f"{shown(path)} contains itself, so no array can be made of it")
+
+
+def zip_leaves(
+    values: Sequence[Any], join: Join, path: Path = (), above: tuple[int, ...] = ()
+) -> Any:
     """The structure that the values share, with `join` applied to each set of matching leaves.
 
     Where they do not share it, `join` gets what each value has there, or None if it has nothing.
@@ -39,8 +45,11 @@ def zip_leaves(values: Sequence[Any], join: Join, path: Path = ()) -> Any:
     orders = set(map(tuple, rows))
     if len(set(map(frozenset, orders))) > 1 and not _may_lack_fields(values):
         return join(values, path)
+    if id(like) in above:
+        raise contains_itself(path[: above.index(id(like))])
+    above = (*above, id(like))
     columns = {
-        name: zip_leaves([row.get(name) for row in rows], join, (*path, name))
+        name: zip_leaves([row.get(name) for row in rows], join, (*path, name), above)
         for name in _common_order(orders)
     }
     if (entries := tensor_dict_in(like)) is None:

@@ -176,7 +176,7 @@ class Table(LeasingHandle):
         and counted or, with `redo`, goes back to that stage.
 
         With `max_tokens`, each rank gets the groups that fit that budget, counted over
-        `token_columns`, and `count` is only an upper limit. Each of those cells must be one sequence.
+        `token_columns`, and `count` is only an upper limit. Each such cell must be one sequence.
 
         With ranks, shares are balanced by the lengths of the `balance` columns. With `pad`, rows
         that do not divide evenly are taken too, and short shares are filled up with fillers.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import rl_transport as rt
+from rl_transport._collate import stack
 from tests.codec.compare import fingerprint
 from tests.codec.strategies import Span, Transition, seeded
 
@@ -203,3 +204,31 @@ def test_keys_select_within_each_of_unlike_agents():
     padded, _ = rt.collate([row] * 3, keys=["reward"])
     assert padded.batch_size == (3, 2, 4) and list(padded.keys()) == ["reward"]
     assert padded["reward"][2, 1].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("empty", [[], np.array([]), np.array([[]])], ids=repr)
+def test_an_empty_row_has_no_length_along_any_axis(empty):
+    padded, lengths = rt.collate([empty, np.array([[5, 6]])], axis=-1)
+    assert_same(padded, np.array([[[0, 0]], [[5, 6]]]))
+    assert lengths.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_images_are_not_rounded_up_with_the_tokens(packed):
+    row = {"ids": [[1, 2, 3]], "pixel_values": np.ones((3, 5, 5)), "image_grid_thw": [[1, 2, 6]]}
+    padded, _ = rt.collate([row, row], multiple_of=8, axis=-1, packed=packed)
+    assert padded["ids"].shape[-1] == 8
+    assert padded["pixel_values"].shape == ((6, 5, 5) if packed else (2, 3, 5, 5))
+    assert padded["image_grid_thw"].reshape(-1, 3).tolist() == [[1, 2, 6]] * 2
+
+
+@pytest.mark.parametrize("join", [stack, rt.collate, rt.pack])
+def test_a_value_that_contains_itself_is_refused(join):
+    numbers, fields, twice = [1], {"ids": [1]}, [[1]]
+    numbers += [numbers, numbers]
+    fields["inner"] = (fields, fields)
+    for value in (numbers, fields, {"deep": collections.deque([numbers])}):
+        with pytest.raises(ValueError, match="contains itself"):
+            join([value, value])
+    shared = {"ids": [1], "twice": twice}
+    join([{"a": shared, "b": shared}] * 2)

@@ -56,3 +56,84 @@ def test_tensors_text_and_keys():
 def test_bad_arguments(rows, options, words):
     with pytest.raises(ValueError, match=words):
         rt.pack(rows, **options)
+
+
+@pytest.mark.parametrize("lengths", [(5, 3, 6), (3,), (3, 3), (4, 0, 4), (9, 0)], ids=str)
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_each_field_is_joined_along_its_token_axis(make, lengths):
+    def sample(ids):
+        return {
+            "position_ids": make([ids, [-n for n in ids], [0] * len(ids)]),
+            "input_ids": make([ids]),
+            "logprobs": make([[n / 2 for n in ids]]),
+            "top": make([[n / 2, 0.0] for n in ids]),
+        }
+
+    ids = [list(range(10 * row + 1, 10 * row + 1 + length)) for row, length in enumerate(lengths)]
+    packed = rt.pack(map(sample, ids), max_tokens=8, multiple_of=4)
+    assert sorted(row for each in packed for row in each.rows) == list(range(len(ids)))
+    for each in packed:
+        flat = [n for row in each.rows for n in ids[row]]
+        assert each.cu_seqlens[-1] == len(flat) and (len(flat) <= 8 or len(each.rows) == 1)
+        for key, expected in sample(flat + [0] * (-len(flat) % 4)).items():
+            assert each.data[key].tolist() == expected.tolist()
+            assert each.data[key].dtype == sample([1])[key].dtype
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+def test_an_empty_response_has_the_dtype_of_the_others_even_if_it_comes_alone(make):
+    rows = [{"ids": make(ids), "logprobs": make([-0.5] * len(ids))} for ids in ([], [5, 6, 7])]
+    alone, _ = rt.pack(rows, max_tokens=2)
+    assert alone.rows == [0] and alone.cu_seqlens.tolist() == [0, 0]
+    for data in (alone.data, rt.collate(rows)[0]):
+        assert [np.asarray(column).dtype.kind for column in data.values()] == ["i", "f"]
+
+
+def test_images_pass_through_whatever_their_shapes_are():
+    def sample(tokens):
+        return {
+            "image_mask": torch.ones(tokens),
+            "pixel_values": torch.ones(tokens, 6),
+            "image_grid_thw": torch.tensor([[1, 2, 6]]),
+            "images": [torch.ones(3, 4, 4), torch.ones(3, 2, 2)],
+            "second_per_grid_ts": [0.5],
+            "patches": torch.ones(12, 6),
+            "input_ids": torch.arange(tokens),
+        }
+
+    for rows in (
+        [sample(3)],
+        [sample(3), sample(7)],
+        [sample(3), sample(7), {"input_ids": torch.arange(6)}],
+    ):
+        for each in rt.pack(rows, max_tokens=12, multiple_of=4):
+            assert len(each.data["input_ids"]) == len(each.position_ids)
+            for key in each.data.keys() - {"input_ids", "image_mask"}:
+                assert list(map(id, each.data[key])) == [id(rows[n].get(key)) for n in each.rows]
+    (packed,) = rt.pack([sample(3), sample(7)], multiple_of=4)
+    assert packed.data["image_mask"].tolist() == [1] * 10 + [0] * 2
+
+
+def test_steps_with_frames_are_joined_along_their_first_axis():
+    rows = [{"image": np.ones((n, 8, 8), np.uint8), "action": np.ones((n, 2))} for n in (2, 3)]
+    (packed,) = rt.pack(rows)
+    assert packed.data["image"].shape == (5, 8, 8) and packed.data["action"].shape == (5, 2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([np.ones((3, 700), int)] * 2, "cannot tell how many tokens"),
+        ([np.ones((1, 700))] * 2, "cannot tell how many tokens"),
+        ([np.ones((2, n)) for n in (5, 6)], "cannot tell how many tokens"),
+        ([[[1] * 9] * turns for turns in (2, 3)], "cannot tell how many tokens"),
+        ([[[1, 2, 3], [4]]], "elements differ in shape"),
+        ([{"ids": [[1] * 9], "reward": [0.5]}], r"has length 9 and value\['reward'\] has 1"),
+        ([{"turns": [[1] * 9] * 2, "scores": [1, 0, 1]}], r"has the shape \(2, 9\)"),
+        ([{"ids": [1] * n, "mask": np.ones((n, n))} for n in (2, 3)], "several axes"),
+        ([np.ones(2), np.ones((1, 2))], "more axes in some rows"),
+    ],
+)
+def test_rows_whose_tokens_are_unclear_are_refused(rows, words):
+    with pytest.raises(ValueError, match=words):
+        rt.pack(rows, max_tokens=100)
