@@ -122,6 +122,8 @@ def _integrity(stream: Stream) -> Iterator[Finding]:
 
 
 def _deliveries(stream: Stream) -> Iterator[Finding]:
+    late = {key for call in stream.calls["late write"] if call.outcome == OK for key in call.keys}
+    yield from stream.found("late write", late, "rows written by a reader that had lost them")
     acks = stream.calls["ack"]
     certain = Counter(each for ack in acks if ack.outcome == OK for each in ack.ids)
     twice = (each for each, times in certain.items() if times > 1)

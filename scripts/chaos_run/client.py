@@ -32,6 +32,8 @@ class Board(NamedTuple):
     holding: Any
     """Whether each client is working on a batch."""
     interrupts: Any
+    late: Any
+    """Whether each client is asked to write after losing its lease, and has yet to do so."""
 
 
 class Piece(NamedTuple):
@@ -76,6 +78,13 @@ class Client:
     @property
     def phase(self) -> int:
         return int(self._board.phase.value)
+
+    @property
+    def is_to_write_late(self) -> bool:
+        return bool(self._board.late[self._slot])
+
+    def has_written_late(self) -> None:
+        self._board.late[self._slot] = False
 
     def call(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         """A SIGINT raises KeyboardInterrupt only in here, so it never cuts the journal short.

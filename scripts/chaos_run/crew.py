@@ -95,7 +95,7 @@ class Crew:
         _PROCESSES.set_forkserver_preload([__name__])
         places = [(role, index) for role in ROLES for index in range(role.processes)]
         self.posts = [Post(slot, *place) for slot, place in enumerate(places)]
-        counters = (_PROCESSES.RawArray("q", len(places)) for _ in range(4))
+        counters = (_PROCESSES.RawArray("q", len(places)) for _ in range(5))
         self.board = Board(_PROCESSES.RawValue("i"), *counters)
         self.hangs: list[str] = []
         self._setup = setup

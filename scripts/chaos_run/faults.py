@@ -12,6 +12,7 @@ from typing import Any
 
 import redis
 
+from scripts.chaos_run import groups
 from scripts.chaos_run.crew import HEARTBEAT_SECONDS, Clock, Crew, Post
 from scripts.chaos_run.deltas import MARK
 from scripts.chaos_run.history import DAMAGE
@@ -49,6 +50,7 @@ class Faults:
             "client paused": (self._pause, 2),
             "client taken for dead": (partial(self._pause, as_if_cut_off=True), 2),
             "client interrupted": (self._interrupt, 8),
+            "write after a lost lease": (self._write_late, 3),
             "cut before a command": (partial(self._cut, BEFORE), 4),
             "cut after a command": (partial(self._cut, AFTER), 6),
             "command delivered late": (self._delay, 2),
@@ -144,6 +146,18 @@ class Faults:
             yield 0
             if interrupts[post.slot] != before:
                 return True
+        return False
+
+    def _write_late(self) -> Fault:
+        """A rollout worker does this itself, with its next batch."""
+        workers = [post for post in self._crew.posts if post.role.play is groups.rollout]
+        slot, late = self._random.choice(workers).slot, self._crew.board.late
+        late[slot] = True
+        for _ in range(50):
+            yield 0.1
+            if not late[slot]:
+                return True
+        late[slot] = False
         return False
 
     def _rule(self, command: list[bytes]) -> str | None:

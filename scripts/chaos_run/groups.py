@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 import rl_transport as rt
-from scripts.chaos_run.client import EXPECTED, TRAFFIC, Client, patiently
+from scripts.chaos_run.client import EXPECTED, TRAFFIC, Client, patiently, verdict
+from scripts.chaos_run.history import OK
 
 NAME = "groups"
 GROUP_SIZE, RANKS = 4, 2
@@ -39,14 +40,33 @@ def feeder(client: Client, run: rt.Run, index: int) -> None:
         client.write(NAME, client.pieces(GROUP_SIZE * client.random.randint(1, 30), "redis"), store)
 
 
+def _write_late(client: Client, table: rt.Table, overseer: rt.Table, batch: rt.Batch) -> None:
+    """The rows may be waiting, with another worker or finished by the time that it writes."""
+    patiently(partial(overseer.reissue, batch.keys, stage="rollout"))
+    client.work(0.3)
+    columns, is_partial = {"response": [[-1]] * len(batch)}, client.random.random() < 0.5
+    client.journal.attempt("late write", NAME, keys=batch.keys)
+    try:
+        client.call(table.write, batch.keys, columns, partial=is_partial)
+    except (*EXPECTED, rt.Gone) as error:
+        client.journal.outcome(**verdict(error))
+    else:
+        client.journal.outcome(OK)
+    client.has_written_late()
+    client.release(batch)
+
+
 def rollout(client: Client, run: rt.Run, index: int) -> None:
     """Some of its responses are too old or too new, and now and then it overruns its lease."""
-    table = patiently(partial(open_table, run))
+    table, overseer = (patiently(partial(open_table, run)) for _ in range(2))
     for _ in client.until_empty(table):
         try:
             batch = client.call(table.take, "rollout", 80, at_least=GROUP_SIZE, timeout=2)
         except EXPECTED:
             client.work(0.05)
+            continue
+        if client.is_to_write_late:
+            _write_late(client, table, overseer, batch)
             continue
         time.sleep(_LEASE_SECONDS * (client.random.random() < 0.01))
         version = client.random.choices([0, 1, 2], [1, 12, 1])[0]

@@ -19,7 +19,7 @@ DAMAGE = "piece of weights damaged"
 
 @dataclass
 class Call:
-    """A write, read or ack. One whose client was killed in the middle stays `UNKNOWN`."""
+    """A write, late write, read or ack. One whose client was killed meanwhile stays `UNKNOWN`."""
 
     client: str
     op: str

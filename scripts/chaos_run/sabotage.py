@@ -14,6 +14,9 @@ EDITS = {
         "if is_held == 1 then": "if call('HEXISTS', M.LEASES, names[i]) == 1 then",
         "if #pages == 0 then return {'lost'} end": "if #pages == 0 then return {'ok'} end",
     },
+    "late-write-guard": {
+        "if row and has_lost(row, kind, number, holder, stage) then": "if false then",
+    },
 }
 
 

@@ -59,6 +59,12 @@ def test_what_faults_may_cause_is_no_finding(sound):
     assert check(sound) == []
 
 
+@pytest.mark.parametrize("outcome", [OK, REFUSED, UNKNOWN])
+def test_a_late_write_must_not_be_confirmed(outcome):
+    found = kinds(history(WRITE, READ, ACK, call("late write", [1], outcome, at=3)))
+    assert found == ({"late write"} if outcome == OK else set())
+
+
 @pytest.mark.parametrize(
     ("calls", "produced", "expected"),
     [

@@ -26,6 +26,21 @@ def test_without_the_repeat_guard_a_lost_reply_doubles_a_write(server, run_name,
         assert spawn(put_without_repeat_guard, proxy.url, run_name).receive() == 2
 
 
+def write_late_without_guard(pipe, url, name):
+    sabotage.take_out("late-write-guard")
+    with rt.connect(url, name) as run:
+        table = rt.Table(run, "table", stages={"rollout": ["prompt"]})
+        table.add_groups([0], {"prompt": ["p"]})
+        batch = table.take("rollout", 1)
+        rt.Table(run, "table").reissue([0])
+        table.write(batch.keys, {"response": ["late"]})
+        pipe.send(table.read([0], ["response"], timeout=20).values)
+
+
+def test_without_its_guard_a_late_write_is_stored(server, run_name, spawn):
+    assert spawn(write_late_without_guard, server.url, run_name).receive() == [{"response": "late"}]
+
+
 def pass_one_item(pipe, url, name, safeguard):
     sabotage.take_out(safeguard)
     with rt.connect(url, name) as run:
