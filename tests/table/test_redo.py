@@ -233,3 +233,19 @@ def test_finishing_and_dropping_all_rows_stops_every_stage(table, open_table, ba
     table.finish()
     table.drop(table.rows())
     assert all(isinstance(take.exception(60), rt.Finished) for take in takes)
+
+
+@pytest.mark.parametrize("versions", [(4, 7), (7, 4), (4, 7, 5)], ids=str)
+def test_a_rollout_in_which_abandoned_weights_had_a_turn_is_sent_back(open_table, versions):
+    table = open_table(stages={"rollout": ["prompt"], "train": ["response"]})
+    table.add_groups([0], {"prompt": ["p"]})
+    for version in versions:
+        batch = table.take("rollout", 1)
+        table.write(
+            batch.keys, {"response": ["turn"]}, partial=True, completes=batch, version=version
+        )
+    assert not ready(table, "train", max_version=5, redo="rollout")
+    batch = table.take("rollout", 1)
+    assert batch.values == [{"prompt": "p"}]
+    table.write(batch.keys, {"response": ["again"]}, completes=batch, version=5)
+    assert consume(table, "train", max_version=5, redo="rollout") == [0]

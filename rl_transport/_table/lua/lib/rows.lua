@@ -3,6 +3,7 @@
 --
 -- A row is {cells, stages, tries, age, version}. `stages` has its status for each stage: UNREADY, WAITING, LEASED or
 -- DONE. `tries` counts each stage's failed attempts, and `age` how often it has come back with a partial cell.
+-- `version` is the lowest that it was given. If it was given several, `newest` is the highest.
 --
 -- A group is stored under "g<number>" as {cells, living, age, waiting, absent}. These are its shared cells, how many
 -- of its rows are stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED.
@@ -124,10 +125,13 @@ function M.save_versions()
   M.versions = {}
 end
 
-function M.lower_version(id, version)
+function M.note_version(id, version)
   local row, name = M.entry(id), M.group_of(id)
-  if row.version and tonumber(row.version) <= tonumber(version) then return end
-  row.version, M.changed[id] = version, true
+  if row.version == version then return end
+  local newest = row.newest or row.version
+  if newest then row.newest = tonumber(newest) > tonumber(version) and newest or version end
+  if not row.version or tonumber(version) < tonumber(row.version) then row.version = version end
+  M.changed[id] = true
   local group = M.entry(name)
   if not group.top or (group.top ~= version and tonumber(group.top) < tonumber(version)) then
     group.top, M.versions[name], M.changed[name] = version, version, true

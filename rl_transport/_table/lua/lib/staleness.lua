@@ -22,8 +22,8 @@ end
 local function has_stale_row(job, ids)
   local lowest, highest = tonumber(job.min_version or '') or -math.huge, tonumber(job.max_version or '') or math.huge
   for _, id in ipairs(ids) do
-    local version = tonumber(Rows.entry(id).version or '')
-    if version and (version < lowest or version > highest) then return true end
+    local version, newest = Rows.entry(id).version, Rows.entry(id).newest
+    if version and (tonumber(version) < lowest or tonumber(newest or version) > highest) then return true end
   end
   return false
 end
@@ -95,7 +95,7 @@ local function send_back(job, name, ids)
   for _, id in ipairs(ids) do
     erase_later_cells(id, source)
     local row = Rows.entry(id)
-    row.version, row.age, row.tries = nil, 0, {}
+    row.version, row.newest, row.age, row.tries = nil, nil, 0, {}
   end
   for _, stage in ipairs(stages) do
     if stage == job.redo or Rows.has_finished(group, stage) then group.repeats[stage] = true end

@@ -143,7 +143,7 @@ local function store_entries(job, touched)
     Rows.count_cell(cell)
     local ids = kind == 'shared' and Items.present(Rows.rows_of(owner)) or {id}
     for _, each in ipairs(ids) do
-      if version ~= '-' then Rows.lower_version(each, version) end
+      if version ~= '-' then Rows.note_version(each, version) end
       touched[each] = true
     end
     if kind == 'shared' then spend(#ids / 2) end -- Each row of the group must be looked at again.
