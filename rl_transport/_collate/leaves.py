@@ -66,7 +66,7 @@ def _with_typed_empties(leaves: Sequence[Any], arrays: list[Any]) -> list[Any]:
         for leaf, array in zip(leaves, arrays, strict=True)
         if not (isinstance(leaf, list | deque) and array.ndim == 1)
     ]
-    like = max(likes, key=lambda array: array.ndim, default=np.zeros(0, np.int64))
+    like: Any = max(likes, key=lambda array: array.ndim, default=np.zeros(0, np.int64))
 
     def typed(array: Any) -> Any:
         shape = tuple(array.shape)

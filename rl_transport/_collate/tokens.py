@@ -98,6 +98,7 @@ def count_tokens(fields: list[Field]) -> tuple[Field, list[int]]:
 def token_axis(field: Field, counted: Field, lengths: list[int]) -> int | None:
     """The axis along which to join a field, or None if it is not about tokens."""
     ndim, is_media = field.arrays[0].ndim, _is_named(field.path, _MEDIA)
+    axes: list[int]
     if field.is_flat:
         axes = [ndim - 1]
     elif is_media or not counted.is_flat:

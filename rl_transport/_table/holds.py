@@ -37,7 +37,7 @@ class Hold:
 
     @property
     def batch(self) -> Batch | None:
-        return self._batch and self._batch()
+        return None if self._batch is None else self._batch()
 
     @property
     def is_in_use(self) -> bool:
@@ -102,7 +102,7 @@ class Holds:
     def add(self, lease: Lease, rows: list[int], batch: Batch | None) -> None:
         hold = Hold(lease, rows, batch)
         with self._lock:
-            holds = dict.fromkeys(rows, (hold,))
+            holds: dict[int, tuple[Hold, ...]] = dict.fromkeys(rows, (hold,))
             for row in holds.keys() & self._by_row.keys():
                 earlier = [each for each in self._by_row[row] if each.binds(row)]
                 in_use = [each for each in earlier[:-_MOST_EARLIER] if each.is_in_use]
