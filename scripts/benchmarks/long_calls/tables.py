@@ -375,3 +375,17 @@ def table_redo(site: Site) -> None:
         take(table, "train", 8, redo="score")
     assert table.recent_drops()[-1]["reason"] == "stale"
     check_stats(table, dropped_stale=len(rows))
+
+
+@workload
+def table_lost_rows(site: Site) -> None:
+    """A handle asks which of its rows have been freed only once it remembers 4,096."""
+    table, rows = own_table(site, max(site.size, 4096), TWO_STAGES)
+    batch, overseer = take(table, "score", len(rows)), rt.Table(site.run, "table")
+    overseer.complete("score", rows[-1:])
+    table.erase(rows[:-1], ["reward"])
+    with raises(rt.LeaseLost):
+        table.drop(batch.keys)
+    check_stats(table, {"waiting:score": len(rows) - 1})
+    overseer.drop(rows)
+    assert not take(table, "score", 1, at_least=0)
