@@ -51,7 +51,8 @@ def _is_handler(caller: FrameType, callee: FrameType) -> bool:
     """Python passes a handler the frame that was running, and no ordinary call does that.
 
     A handler can get rid of that argument, and it can uninstall itself. So a function also counts
-    as one if it has deleted an argument, or if it is installed now.
+    as one if it is installed now, or if it takes two arguments, besides `self`, and has deleted the
+    last.
     """
     code, variables = callee.f_code, callee.f_locals
     for value in variables.values():
@@ -59,8 +60,7 @@ def _is_handler(caller: FrameType, callee: FrameType) -> bool:
             return True
     if code.co_flags & inspect.CO_GENERATOR:  # one that has ended has no variables left
         return False
-    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
-    if any(name not in variables for name in code.co_varnames[:count]):
+    if code.co_argcount in (2, 3) and code.co_varnames[code.co_argcount - 1] not in variables:
         return True
     # `signal.getsignal` would itself swallow a handler's ValueError.
     return any(_code_of(_signal.getsignal(number)) is code for number in _SIGNALS)
