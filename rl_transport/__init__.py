@@ -1,12 +1,6 @@
 """Carries reinforcement-learning rollouts to trainers, and weights back, over Redis."""
 
-from rl_transport._archive import archive, load
-from rl_transport._codec import dumps, loads, register_type
-from rl_transport._collate import Packed, collate, pack
-from rl_transport._connect import connect
-from rl_transport._envs import EnvPool, Step, serve_env
-from rl_transport._episodes import RolloutPublisher, TrainerFetcher
-from rl_transport._errors import (
+from rl_transport._base.errors import (
     CodecError,
     ConfigMismatch,
     Finished,
@@ -18,15 +12,21 @@ from rl_transport._errors import (
     Unavailable,
     WorkerFailed,
 )
-from rl_transport._items import Batch, Item
-from rl_transport._observe import Observer, flat_stats
-from rl_transport._queue import Queue
-from rl_transport._replay import ReplayBuffer
+from rl_transport._connect import connect
+from rl_transport._objects.envs import EnvPool, Step, serve_env
+from rl_transport._objects.episodes import RolloutPublisher, TrainerFetcher
+from rl_transport._objects.queue import Queue
+from rl_transport._objects.replay import ReplayBuffer
+from rl_transport._objects.table import Table
+from rl_transport._objects.trajectories import TrajectoryBuffer
+from rl_transport._objects.weights import Weights
 from rl_transport._run.run import Run
 from rl_transport._server.local import LocalServer, local_server
-from rl_transport._table import Table
-from rl_transport._trajectories import TrajectoryBuffer
-from rl_transport._weights import Weights
+from rl_transport._tools.archive import archive, load
+from rl_transport._tools.observe import Observer, flat_stats
+from rl_transport._values.codec import dumps, loads, register_type
+from rl_transport._values.collate import Packed, collate, pack
+from rl_transport._values.items import Batch, Item
 
 __all__ = [
     "Batch",

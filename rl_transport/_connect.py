@@ -2,17 +2,17 @@
 
 import functools
 
-from rl_transport._arguments import byte_size, flag, integer, seconds
-from rl_transport._environment import given_or_from_environment, run_name
-from rl_transport._operations import operation
-from rl_transport._payload.service import Payloads
-from rl_transport._run.link import Link, Options
+from rl_transport._base.arguments import byte_size, flag, integer, seconds
+from rl_transport._base.environment import given_or_from_environment, run_name
+from rl_transport._base.operations import operation
+from rl_transport._base.text import log
+from rl_transport._payload.payloads import Payloads
+from rl_transport._run.membership import Membership, Options
 from rl_transport._run.run import Run
 from rl_transport._server.address import parse_address
 from rl_transport._server.durability import Durability
 from rl_transport._server.names import checked_name
 from rl_transport._server.server import Server
-from rl_transport._text import log
 
 _CONNECT_SECONDS = 3.0
 
@@ -73,9 +73,9 @@ def connect(
         connect_timeout=connect_timeout,
         replacement_timeout=replacement_timeout,
     )
-    make_service = functools.partial(Payloads, max_gpu_bytes=max_gpu_bytes)
+    make_payloads = functools.partial(Payloads, max_gpu_bytes=max_gpu_bytes)
     options = Options(heartbeat_timeout, allow_pickle, role, replacement_timeout)
-    link = Link(server, name, options, make_service, reconnect)
+    membership = Membership(server, name, options, make_payloads, reconnect)
     try:
         # A server that has never answered is more likely mistyped than restarting, so by default
         # this is short. A `reconnect_timeout` that is shorter still also holds here.
@@ -83,9 +83,9 @@ def connect(
         patience = min(server.reconnect_timeout, connect_timeout) if is_default else connect_timeout
         server.retrying(lambda timeout: None, patience=patience)
         durability.check(server.topology.info)
-        link.member()
+        membership.member()
     except BaseException:
-        link.close_unasked(None)
+        membership.close_unasked(None)
         raise
     policy = server.topology.info.get("maxmemory_policy", "")
     if policy.startswith("allkeys") and server.topology.info.get("maxmemory") != "0":
@@ -95,4 +95,4 @@ def connect(
             server.address,
             policy,
         )
-    return Run(link)
+    return Run(membership)

@@ -33,12 +33,12 @@ from rl_transport import (
 from rl_transport._awaiting.calls import awaited, in_background, is_time
 from rl_transport._awaiting.gates import likeness, through_gate
 from rl_transport._awaiting.joining import ALONE, write_joined
-from rl_transport._awaiting.loops import Desk, desk_of
+from rl_transport._awaiting.loops import LoopState, state_of
 from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
-from rl_transport._queue.slots import Slot
+from rl_transport._objects.queue.slots import Slot
+from rl_transport._objects.trajectories.writer import TrajectoryWriter
+from rl_transport._objects.weights.opened import OpenVersion
 from rl_transport._run.block import Block
-from rl_transport._trajectories.writer import TrajectoryWriter
-from rl_transport._weights.opened import OpenVersion
 
 __all__ = [
     "Batch",
@@ -257,7 +257,7 @@ class _Wrapper:
     _opened: "concurrent.futures.Future[Any]"
     _wraps: Any
     _submit: Any
-    _desk: Desk | None = None
+    _loop_state: LoopState | None = None
     """Of the loop on which a block has been entered."""
 
     def __init_subclass__(
@@ -301,19 +301,21 @@ class _Wrapper:
         if isinstance(held := self._opened.result(), rt.Batch | Block):
             loop, cancel = asyncio.get_running_loop(), asyncio.CancelledError
             leave = functools.partial(held.__exit__, cancel, cancel(), None)
-            self._desk = desk_of(loop)
-            self._desk.on_close(loop, self, functools.partial(in_background, self._submit, leave))
+            self._loop_state = state_of(loop)
+            self._loop_state.on_close(
+                loop, self, functools.partial(in_background, self._submit, leave)
+            )
         return self
 
     async def __aexit__(self, *outcome: Any) -> None:
         try:
             leave = functools.partial(self._opened.result().__exit__, *outcome)
-            if outcome[0] is GeneratorExit and self._desk and self._desk.is_closed:
+            if outcome[0] is GeneratorExit and self._loop_state and self._loop_state.is_closed:
                 return  # the desk has left the block, and there is no loop to wait on
             await awaited(self._submit, leave, _give_back)
         finally:
-            if self._desk is not None:
-                self._desk.dismiss(self)
+            if self._loop_state is not None:
+                self._loop_state.dismiss(self)
 
     def __repr__(self) -> str:
         is_open = self._opened.done() and not self._opened.exception()

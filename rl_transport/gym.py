@@ -18,9 +18,9 @@ from gymnasium.vector.utils import (
 from numpy.typing import NDArray
 
 import rl_transport as rt
-from rl_transport._envs.attributes import CALL, GET
-from rl_transport._envs.lockstep import Lockstep, RemoteEnv
-from rl_transport._envs.server import takes_id
+from rl_transport._objects.envs.attributes import CALL, GET
+from rl_transport._objects.envs.lockstep import Lockstep, RemoteEnv
+from rl_transport._objects.envs.server import takes_id
 
 __all__ = ["RemoteVectorEnv"]
 

@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 import rl_transport as rt
-from rl_transport._envs.attributes import CALL, GET, HAS, IS_WRAPPED, SET, class_name
-from rl_transport._envs.lockstep import Lockstep
+from rl_transport._objects.envs.attributes import CALL, GET, HAS, IS_WRAPPED, SET, class_name
+from rl_transport._objects.envs.lockstep import Lockstep
 
 __all__ = ["RemoteVecEnv"]
 

@@ -18,10 +18,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._codec import gpu
-from rl_transport._collate import stack
-from rl_transport._containers import Path, fields_of, is_jax_array, rebuild, tensor_dict_in
-from rl_transport._interrupts import ignoring
+from rl_transport._base.interrupts import ignoring
+from rl_transport._values.codec import gpu
+from rl_transport._values.collate import stack
+from rl_transport._values.containers import Path, fields_of, is_jax_array, rebuild, tensor_dict_in
 
 __all__ = ["RolloutDataset"]
 

@@ -13,8 +13,8 @@ import pytest
 import rl_transport as rt
 from rl_transport import aio
 from rl_transport._awaiting import calls as awaiting
-from rl_transport._episodes.scripts import AGREE
-from rl_transport._queue.scripts import LEASES
+from rl_transport._objects.episodes.scripts import AGREE
+from rl_transport._objects.queue.scripts import LEASES
 from tests.proxy import Proxy, calls
 from tests.support import eventually
 

@@ -9,8 +9,8 @@ import torch
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._operations import operation
-from rl_transport._queue.slots import Slot
+from rl_transport._base.operations import operation
+from rl_transport._objects.queue.slots import Slot
 from rl_transport._run.handle import Handle
 
 NO_OPERATIONS = {

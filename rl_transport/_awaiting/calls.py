@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from rl_transport._awaiting.loops import desk_of
+from rl_transport._awaiting.loops import state_of
 from rl_transport._awaiting.threads import Job, Submit
-from rl_transport._codec import gpu
-from rl_transport._errors import Closed, Timeout, TransportError, Unavailable
+from rl_transport._base.errors import Closed, Timeout, TransportError, Unavailable
 from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
+from rl_transport._values.codec import gpu
 
 GIVING_BACK_SECONDS = 2.0
 OVERDUE_SECONDS = 3.0
@@ -158,7 +158,7 @@ class _Awaited:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.ended: asyncio.Future[None] = loop.create_future()
         self.timer: asyncio.TimerHandle | None = None
-        self.desk = desk_of(loop)
+        self.loop_state = state_of(loop)
         self._has_ended = False
         self._afterwards: Callable[[], object] | None = None
 
@@ -166,7 +166,7 @@ class _Awaited:
         with _shared.lock:
             self._has_ended = True
         if self._afterwards is None:
-            self.desk.tell(self.ended)
+            self.loop_state.tell(self.ended)
         else:
             self._afterwards()
 
@@ -226,23 +226,23 @@ async def awaited(
         call.request()
         state.after_the_end(lambda: submit(Call(clean_up, then)))
 
-    state.desk.on_close(loop, state, give_up)
-    state.desk.start(loop, functools.partial(submit, call))
+    state.loop_state.on_close(loop, state, give_up)
+    state.loop_state.start(loop, functools.partial(submit, call))
     try:
         await state.ended
     except (asyncio.CancelledError, Unavailable) as error:
-        state.desk.dismiss(state)
+        state.loop_state.dismiss(state)
         given_back = loop.create_future()
-        give_up(lambda _: state.desk.tell(given_back))
+        give_up(lambda _: state.loop_state.tell(given_back))
         if isinstance(error, asyncio.CancelledError):
             await asyncio.wait([given_back], timeout=GIVING_BACK_SECONDS)
         raise
     except GeneratorExit:  # its coroutine has been closed or collected
-        if state.desk.dismiss(state):
+        if state.loop_state.dismiss(state):
             give_up()
         raise
     finally:
-        state.desk.dismiss(state)
+        state.loop_state.dismiss(state)
         if state.timer is not None:
             state.timer.cancel()
     return call.take_outcome()

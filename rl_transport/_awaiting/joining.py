@@ -17,13 +17,13 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from rl_transport._awaiting.calls import GIVING_BACK_SECONDS, OVERDUE_SECONDS, Call, not_begun
-from rl_transport._awaiting.loops import Desk, desk_of
+from rl_transport._awaiting.loops import LoopState, state_of
 from rl_transport._awaiting.threads import Submit
-from rl_transport._codec import gpu
-from rl_transport._errors import Closed, TransportError, Unavailable
+from rl_transport._base.errors import Closed, TransportError, Unavailable
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._run.waiting import Wait
+from rl_transport._values.codec import gpu
 
 ALONE = object()
 """The outcome of a write that has certainly not been stored."""
@@ -43,11 +43,11 @@ class Joinable(Protocol):
 class _Write:
     __slots__ = (
         "deadline",
-        "desk",
         "ended",
         "error",
         "handle",
         "has_ended",
+        "loop_state",
         "options",
         "result",
         "value",
@@ -58,7 +58,7 @@ class _Write:
     ) -> None:
         loop = asyncio.get_running_loop()
         self.handle, self.value, self.options, self.deadline = handle, value, options, deadline
-        self.desk: Desk = desk_of(loop)
+        self.loop_state: LoopState = state_of(loop)
         self.ended: asyncio.Future[None] = loop.create_future()
         self.has_ended = False
         self.result: Any = ALONE
@@ -137,7 +137,7 @@ def _send_some(submit: Submit, key: Hashable) -> None:
         with _lines.lock:
             for write in writes:
                 write.has_ended = True
-                write.desk.tell(write.ended)
+                write.loop_state.tell(write.ended)
             if not (has_more := bool(line)):
                 del _lines.waiting[key]
         if has_more:

@@ -21,7 +21,7 @@ class _Token:
     """Only a loop's timer refers to it, so it is collected when the loop drops its timers."""
 
 
-class Desk:
+class LoopState:
     """One for each loop. It must not refer to its loop, which it would keep alive."""
 
     def __init__(self) -> None:
@@ -106,9 +106,9 @@ class Desk:
             loop.call_soon(self._deliver, loop)
 
 
-_desks: weakref.WeakKeyDictionary[Any, Desk] = weakref.WeakKeyDictionary()
+_desks: weakref.WeakKeyDictionary[Any, LoopState] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_desks.clear)
 
 
-def desk_of(loop: asyncio.AbstractEventLoop) -> Desk:
-    return _desks.get(loop) or _desks.setdefault(loop, Desk())
+def state_of(loop: asyncio.AbstractEventLoop) -> LoopState:
+    return _desks.get(loop) or _desks.setdefault(loop, LoopState())

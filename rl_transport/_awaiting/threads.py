@@ -18,9 +18,9 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from rl_transport import _operations
-from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import Wakeup, ignoring
+from rl_transport._base import operations
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.interrupts import Wakeup, ignoring
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
@@ -33,7 +33,7 @@ class Job:
     def __init__(self) -> None:
         self.thread: _Thread | None = None
         self.runner: Any = None
-        self.operation: _operations.Operation | None = None
+        self.operation: operations.Operation | None = None
         self.parked_until: float | None = None
         self._is_woken = False
 
@@ -125,7 +125,7 @@ class _Thread:
         self.parked -= 1
 
     def run(self) -> None:
-        current = _operations.current
+        current = operations.current
         while (job := self._next_job()) is not None:
             if job.runner is None:
                 if not self._spare:

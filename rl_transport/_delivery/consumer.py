@@ -7,22 +7,29 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from rl_transport._arguments import MAX_BATCH, integer
+from rl_transport._base.arguments import MAX_BATCH, integer
+from rl_transport._base.errors import (
+    Closed,
+    CodecError,
+    Finished,
+    LeaseLost,
+    Timeout,
+    TransportError,
+)
+from rl_transport._base.fork import PerProcess
+from rl_transport._base.operations import dismiss, include_next, on_interrupt, operation
+from rl_transport._base.text import duration, log
 from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch, with_lease
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.scripts import LeaseScripts
 from rl_transport._delivery.team import Ranks, Team, outcome_of
-from rl_transport._errors import Closed, CodecError, Finished, LeaseLost, Timeout, TransportError
-from rl_transport._fork import PerProcess
-from rl_transport._items import Batch, Item
-from rl_transport._operations import dismiss, include_next, on_interrupt, operation
 from rl_transport._payload.reader import Reading
-from rl_transport._run.connection import Connection, Seat
+from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.waiting import Wait, stop_if_cancelled
 from rl_transport._server.names import word
 from rl_transport._server.script import Reply
-from rl_transport._text import duration, log
+from rl_transport._values.items import Batch, Item
 
 
 @dataclass
@@ -73,7 +80,7 @@ class Source(Protocol):
 class Consumer:
     def __init__(
         self,
-        connection: Connection,
+        client: ObjectClient,
         limits: Limits,
         scripts: LeaseScripts,
         source: Source,
@@ -81,11 +88,11 @@ class Consumer:
     ) -> None:
         self.scripts = scripts
         self.ranks = ranks
-        self.reader = connection.fields["reader"]
+        self.reader = client.fields["reader"]
         """The escaped name of a named reader, or empty."""
         self.teams: PerProcess[dict[str, Team]] = PerProcess(dict)
-        self._connection = connection
-        self._title, self._noun = connection.title, connection.type.noun
+        self._client = client
+        self._title, self._noun = client.title, client.type.noun
         self._limits = limits
         self._source = source
 
@@ -99,17 +106,17 @@ class Consumer:
         return self._source.describe_wait(order, order.least * self.ranks.world_size, elapsed)
 
     def take(self, order: Order) -> Batch:
-        self._connection.as_reader(order.wait.deadline)
+        self._client.as_reader(order.wait.deadline)
         team = self.team(order.group) if self.reader or self.ranks.places > 1 else None
-        signal = self._connection.signal("data", f"data:{order.group}", counter="reader_wait_us")
+        signal = self._client.signal("data", f"data:{order.group}", counter="reader_wait_us")
         describe = functools.partial(self._describe_wait, order)
 
         line = order.most, order.least, *order.options
 
         def ask(give_up: bool) -> Reply:
             action = functools.partial(self._ask, order, team, give_up)
-            connection = self._connection
-            while (reply := connection.with_seat(action, order.wait.deadline)).status == b"spent":
+            client = self._client
+            while (reply := client.with_seat(action, order.wait.deadline)).status == b"spent":
                 log.warning(
                     "%s has set %d %s aside, since every reader that got them has failed or died. "
                     "dead_letters() lists them, and requeue() offers them again",
@@ -152,7 +159,7 @@ class Consumer:
             if team is not None and team.token == token:
                 team.pass_over(step)
 
-        reply = self._connection.call_from(
+        reply = self._client.call_from(
             seat,
             self.scripts.take,
             order.options,
@@ -192,12 +199,12 @@ class Consumer:
         alone = self.ranks.places == 1
         wait = order.wait if alone else Wait(None)  # the other ranks have their batches
         if not alone:
-            self._connection.link.cleanup.on_failure(
+            self._client.membership.cleanup.on_failure(
                 team, functools.partial(self._note_unseen, lease)
             )
         pages = [details]
         if lease.pages > 1:
-            deliver = functools.partial(self._connection.call, self.scripts.deliver, order.options)
+            deliver = functools.partial(self._client.call, self.scripts.deliver, order.options)
             pages = [deliver(name=name).page for name in lease.page_names()]
         is_whole = all(pages) or lease.number == NO_LEASE
         pages = [page for page in pages if page]
@@ -221,7 +228,7 @@ class Consumer:
             functools.partial(self.acknowledge, lease),
             functools.partial(self._release, lease, "release"),
             functools.partial(self._put_back, lease, team, step),
-            self._connection.link.cleanup,
+            self._client.membership.cleanup,
         )
         batch._abandon = functools.partial(self._release, lease, "abandon")
         batch._has_peers = not alone
@@ -239,7 +246,7 @@ class Consumer:
         self, lease: Lease, action: str, rejects: Sequence[Any] = (), **more: Any
     ) -> Reply:
         more.update(number=lease.number, holder=lease.holder, group=lease.group)
-        return self._connection.call(self.scripts.end_lease, rejects, action=action, **more)
+        return self._client.call(self.scripts.end_lease, rejects, action=action, **more)
 
     def end(self, lease: Lease, action: str, deadline: float = math.inf) -> bool:
         """Returns whether the lease was still held. If this call fails, it is completed later."""
@@ -250,7 +257,7 @@ class Consumer:
 
         if lease.outcome is None and lease.number != NO_LEASE:
             lease.is_given_back = action != "ack"
-            self._connection.link.cleanup.on_failure(
+            self._client.membership.cleanup.on_failure(
                 lease, functools.partial(self.end, lease, action)
             )
             note(self._call_on(lease, action, undo=note, deadline=deadline))
@@ -261,20 +268,20 @@ class Consumer:
         if team is not None and self.ranks.places > 1:  # the others go on with their shares
             team.go_back_to(step)
             lease.on_end()
-            self._connection.eventually(functools.partial(self._note_unseen, lease))
+            self._client.eventually(functools.partial(self._note_unseen, lease))
         else:
-            self._connection.eventually(
-                lambda: self.end(lease, "undo", self._connection.link.server.short_deadline())
+            self._client.eventually(
+                lambda: self.end(lease, "undo", self._client.membership.server.short_deadline())
             )
 
     def _note_unseen(self, lease: Lease) -> None:
         """Note that this rank's share never reached its caller, so leaving costs it no attempt."""
         if lease.number != NO_LEASE:
-            self._call_on(lease, "unseen", deadline=self._connection.link.server.short_deadline())
+            self._call_on(lease, "unseen", deadline=self._client.membership.server.short_deadline())
 
     def acknowledge(self, lease: Lease) -> None:
         if not self.end(lease, "ack"):
-            raise lease_lost(self._connection)
+            raise lease_lost(self._client)
 
     def _release(self, lease: Lease, action: str) -> None:
         with contextlib.suppress(Closed):  # closing the handle has released it
@@ -282,11 +289,11 @@ class Consumer:
         lease.on_end()
 
 
-def lease_lost(connection: Connection) -> LeaseLost:
+def lease_lost(client: ObjectClient) -> LeaseLost:
     return LeaseLost(
-        f"this batch of {connection.title} is no longer held: its reader was taken for dead or "
-        f"replaced, {'its lease_timeout ran out, ' * ('lease_timeout' in connection.type.settings)}"
-        f"or its {connection.type.noun} were cleared or given to another"
+        f"this batch of {client.title} is no longer held: its reader was taken for dead or "
+        f"replaced, {'its lease_timeout ran out, ' * ('lease_timeout' in client.type.settings)}"
+        f"or its {client.type.noun} were cleared or given to another"
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rl_transport._base.operations import operation
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.resume import Checkpoints
-from rl_transport._operations import operation
 from rl_transport._payload.writer import Writer
 from rl_transport._run.handle import Handle
 from rl_transport._run.waiting import Wait
@@ -32,7 +32,7 @@ class LeasingHandle(Handle):
     def finish(self) -> None:
         """Take no new items any more. Readers get what is left, and then `Finished`."""
         self._writer.flush(Wait(None))
-        self._connection.call(self._consumer.scripts.finish)
+        self._client.call(self._consumer.scripts.finish)
 
     @operation
     def state_dict(self) -> dict[str, Any]:

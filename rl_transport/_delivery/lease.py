@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_transport._interrupts import WithTarget, forget_watch, is_interrupt
-from rl_transport._items import Batch, Item
-from rl_transport._operations import operation
+from rl_transport._base.interrupts import WithTarget, forget_watch, is_interrupt
+from rl_transport._base.operations import operation
 from rl_transport._run.cleanup import Cleanup
-from rl_transport._run.waiting import Turn, Turns, Wait
+from rl_transport._run.waiting import LockHold, Wait, WaitingLock
+from rl_transport._values.items import Batch, Item
 
 NO_LEASE = b"-"
 
@@ -71,7 +71,7 @@ class LeasedBatch(GuardedBatch):
     _lease: Lease
     _title: str
     """Of the object that it has come from."""
-    _turns: Turns
+    _turns: WaitingLock
     _abandon: Callable[[], object]
     """Releases it without blaming its items."""
     _has_peers: bool
@@ -87,13 +87,13 @@ class LeasedBatch(GuardedBatch):
         self._lease.key_lists.append(keys := super().keys)
         return keys
 
-    def _ending(self) -> Turn:
+    def _ending(self) -> LockHold:
         """A write that completes it may wait for room, so this lock must not block a thread."""
         return self._turns.take(Wait(None))
 
 
 def with_lease(batch: LeasedBatch, lease: Lease, title: str) -> LeasedBatch:
-    batch._lease, batch._title, batch._turns = lease, title, Turns("ending a batch")
+    batch._lease, batch._title, batch._turns = lease, title, WaitingLock("ending a batch")
     return batch
 
 

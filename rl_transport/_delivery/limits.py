@@ -2,29 +2,29 @@
 
 from collections.abc import Callable
 
-from rl_transport._errors import Finished, Full, WorkerFailed
+from rl_transport._base.errors import Finished, Full, WorkerFailed
+from rl_transport._base.text import amount, printable
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Destination
-from rl_transport._run.connection import Connection
+from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import Call
 from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
-from rl_transport._text import amount, printable
 
 _FEW = 128  # as in budget.lua
 
 
 class Limits:
-    def __init__(self, connection: Connection, item_limit: str = "max_items") -> None:
-        self._connection = connection
+    def __init__(self, client: ObjectClient, item_limit: str = "max_items") -> None:
+        self._client = client
         self._item_limit = item_limit
-        self._title, self._noun = connection.title, connection.type.noun
+        self._title, self._noun = client.title, client.type.noun
 
     def destination(
         self, script: Call, on_reply: Callable[[Reply, list[Entry]], None]
     ) -> Destination:
         """For a write script that takes the `token` under which its caller waits for room."""
-        connection = self._connection
+        client = self._client
 
         def check(reply: Reply, taken: list[Entry]) -> None:
             if reply.status != b"ok":
@@ -33,9 +33,9 @@ class Limits:
 
         return Destination(
             script,
-            arguments=lambda seat, first: {"token": connection.token},
+            arguments=lambda seat, first: {"token": client.token},
             on_reply=check,
-            room_topics=lambda: ("room", f"room:{connection.token}"),
+            room_topics=lambda: ("room", f"room:{client.token}"),
             waits_in_line=True,
             describe_wait=lambda entry, wait, elapsed: (
                 f"{self._title} has had no room for {elapsed}. {self.usage(wait)}"
@@ -54,7 +54,7 @@ class Limits:
             )
 
     def usage(self, wait: Wait) -> str:
-        found = self._connection.inspect(wait.deadline)
+        found = self._client.inspect(wait.deadline)
         stats, most = found.stats, found.settings[self._item_limit]
         most_bytes = found.settings["max_bytes"]
         usage = (

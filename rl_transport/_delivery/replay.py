@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_transport._arguments import real, several
-from rl_transport._containers import is_tensor
+from rl_transport._base.arguments import real, several
 from rl_transport._run.settings import Setting, optional
+from rl_transport._values.containers import is_tensor
 
 MAX_PRIORITY = 1e30
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_transport._arguments import integer
+from rl_transport._base.arguments import integer
+from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.text import log, spans
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.scripts import DECISION
-from rl_transport._errors import Gone, LeaseLost
-from rl_transport._interrupts import pass_on_interrupt
-from rl_transport._run.connection import Connection
+from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import Wait
-from rl_transport._text import log, spans
 
 _FORMAT = 1
 _MAX_COVERED = 10**8
@@ -30,9 +30,9 @@ def _pieces(ranges: list[list[int]]) -> Iterator[list[int]]:
 
 
 class Checkpoints:
-    def __init__(self, connection: Connection, consumer: Consumer) -> None:
-        self._connection = connection
-        self._title, self._noun = connection.title, connection.type.noun
+    def __init__(self, client: ObjectClient, consumer: Consumer) -> None:
+        self._client = client
+        self._title, self._noun = client.title, client.type.noun
         self._consumer = consumer
         self._scripts = consumer.scripts
         self._saved: dict[str, Any] | None = None
@@ -45,7 +45,7 @@ class Checkpoints:
             groups[team] = found
         self._saved = {
             **self._identity(),
-            "epoch": self._connection.seat().member.epoch,
+            "epoch": self._client.seat().member.epoch,
             "groups": groups,
         }
         return self._saved
@@ -56,7 +56,7 @@ class Checkpoints:
             raise ValueError("commit() frees what a state covers; call state_dict() and save first")
         for team, (_, trained) in self._covered(state).items():
             for piece in _pieces(trained):
-                self._connection.call(self._scripts.commit, piece, team=team)
+                self._client.call(self._scripts.commit, piece, team=team)
 
     def load(self, state: Mapping[str, Any]) -> None:
         covered = self._covered(state)
@@ -73,9 +73,7 @@ class Checkpoints:
             team = self._consumer.team(name.partition(":")[2])
             with team.turns.take(Wait(None)):
                 team.start_afresh()
-                reply = self._connection.call(
-                    self._scripts.agree, ticket=team.ticket, proposal=None
-                )
+                reply = self._client.call(self._scripts.agree, ticket=team.ticket, proposal=None)
                 team.check(DECISION.read(reply.decision.split()))
 
     def _trained(self, name: str) -> dict[str, Any] | None:
@@ -86,7 +84,7 @@ class Checkpoints:
         ids: set[int] = set()
         counts, last_id, last_step = set(), b"", b""
         while True:
-            reply = self._connection.call(
+            reply = self._client.call(
                 self._scripts.trained,
                 team=name,
                 step=step,
@@ -109,28 +107,28 @@ class Checkpoints:
 
     def _committed_besides(self, team: str, trained: list[list[int]]) -> int:
         """How many items the team has committed that are not among `trained`."""
-        total: int = self._connection.call(self._scripts.committed, team=team).total
+        total: int = self._client.call(self._scripts.committed, team=team).total
         for piece in _pieces(trained):
             while piece:
-                reply = self._connection.call(self._scripts.committed, piece, team=team)
+                reply = self._client.call(self._scripts.committed, piece, team=team)
                 total, piece = total - reply.done, piece[reply.looked_at :]
         return total
 
     def _identity(self) -> dict[str, Any]:
         if not self._consumer.reader:
             raise ValueError(
-                f'exact resume needs a named reader: pass reader="..." to {self._connection.name!r}'
+                f'exact resume needs a named reader: pass reader="..." to {self._client.name!r}'
             )
         return {
             "format": _FORMAT,
-            "object": self._connection.scope,
+            "object": self._client.scope,
             "reader": self._consumer.reader,
         }
 
     def _named_teams(self) -> list[str]:
         """One for each group that this reader has read, in this process or an earlier one."""
         reader = self._identity()["reader"]
-        stored = self._connection.call(self._scripts.committed, team=f"{reader}:").teams
+        stored = self._client.call(self._scripts.committed, team=f"{reader}:").teams
         names = {
             *map(bytes.decode, stored),
             *(team.name for team in list(self._consumer.teams.here.values())),
@@ -168,7 +166,7 @@ class Checkpoints:
             size = sum(abs(last - first) for first, last in trained)
             if size > _MAX_COVERED or not str(team).startswith(f"{self._consumer.reader}:"):
                 raise ValueError(f"the state is damaged: its entry {team!r} is impossible")
-        if epoch != self._connection.seat().member.epoch:
+        if epoch != self._client.seat().member.epoch:
             log.warning("%s is newer than the state, which covers nothing in it", self._title)
             return {}
         return {team: (0, []) for team in self._named_teams()} | covered

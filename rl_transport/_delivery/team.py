@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from rl_transport._arguments import integer
-from rl_transport._errors import (
+from rl_transport._base.arguments import integer
+from rl_transport._base.errors import (
     Finished,
     LeaseLost,
     Overdue,
@@ -13,7 +13,7 @@ from rl_transport._errors import (
     TransportError,
     WorkerFailed,
 )
-from rl_transport._run.waiting import Signal, Turns, Wait
+from rl_transport._run.waiting import Signal, Wait, WaitingLock
 from rl_transport._server.script import Reply
 
 MAX_PLACES = 4096
@@ -53,7 +53,7 @@ class Team:
         self.holder = f"{name}/{ranks.place}"
         self._ranks = ranks
         self._title = title
-        self.turns = Turns(f"reading {title}")
+        self.turns = WaitingLock(f"reading {title}")
         self.start_afresh()
 
     def start_afresh(self) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_transport._codec import Frame
-from rl_transport._operations import on_interrupt
+from rl_transport._base.operations import on_interrupt
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._run.member import Member
 from rl_transport._server import names
+from rl_transport._values.codec import Frame
 
 SEGMENT_BYTES = 64 * 2**20
 _SEGMENTS_OF_A_SIZE = 8

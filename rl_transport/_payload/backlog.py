@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rl_transport import _operations
-from rl_transport._errors import Closed, Timeout
-from rl_transport._interrupts import Wakeup, start_thread
+from rl_transport._base import operations
+from rl_transport._base.errors import Closed, Timeout
+from rl_transport._base.interrupts import Wakeup, start_thread
+from rl_transport._base.text import amount
 from rl_transport._payload.entry import Entry, front
 from rl_transport._payload.losses import Losses
 from rl_transport._run.waiting import Cancellation, Cancelled, Signal, Wait, caller, cancellation
-from rl_transport._text import amount
 
 MAX_ENTRIES = 4096
 MAX_BYTES = 32 * 2**20
@@ -113,7 +113,7 @@ class Backlog:
             self._give_up(cause or Closed("the handle was closed"))
         self._progress.ring()
         # A write that is under way is given a moment to clean up after itself.
-        limit = min(time.monotonic() + _STOPPING_SECONDS, _operations.deadline() + 0.25)
+        limit = min(time.monotonic() + _STOPPING_SECONDS, operations.deadline() + 0.25)
         while was_running and (left := limit - time.monotonic()) > 0:
             seen = self._progress.rings
             if self._sender is None:

@@ -4,19 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from rl_transport._arguments import choice
-from rl_transport._codec import Frame, gpu
-from rl_transport._errors import NoSlot, OutOfReach, TransportError
-from rl_transport._interrupts import ignoring, is_interrupt
-from rl_transport._operations import dismiss
+from rl_transport._base.arguments import choice
+from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
+from rl_transport._base.interrupts import ignoring, is_interrupt
+from rl_transport._base.operations import dismiss
+from rl_transport._base.text import amount
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.arena import Arena, Held
 from rl_transport._payload.entry import Entry
+from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.record import Location
-from rl_transport._payload.service import Payloads
-from rl_transport._run.connection import Seat
+from rl_transport._run.client import Seat
 from rl_transport._server import locks, names
-from rl_transport._text import amount
+from rl_transport._values.codec import Frame, gpu
 
 INLINE_BYTES = 8 * 2**10
 MAX_INLINE_BYTES = 512 * 2**10

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rl_transport._codec import Bytes, Frame, buffers
 from rl_transport._payload.record import Location
 from rl_transport._run.member import Member
 from rl_transport._server import bulk
-from rl_transport._server.server import Along
+from rl_transport._server.server import PipelinedSets
+from rl_transport._values.codec import Bytes, Frame, buffers
 
 # Leaves room for Redis's own header within one of its allocator's size classes. Also in Lua.
 CHUNK_BYTES = 2**20 - 128
@@ -57,11 +57,11 @@ def write(member: Member, payloads: Sequence[tuple[Location, Frame]], deadline: 
     bulk.write(member.server, window, deadline)
 
 
-def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> Along:
+def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> PipelinedSets:
     """What `write` would send, for sending it along with a script."""
     keys = [key for location, _ in payloads for key in _keys(member, location)]
     cuts = itertools.chain.from_iterable(_cut(frame) for _, frame in payloads)
-    return Along(keys, itertools.chain.from_iterable(map(bulk.set_command, keys, cuts)))
+    return PipelinedSets(keys, itertools.chain.from_iterable(map(bulk.set_command, keys, cuts)))
 
 
 def read(

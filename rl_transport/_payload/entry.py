@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from rl_transport._codec import Frame
 from rl_transport._payload.record import Labels, Location
+from rl_transport._values.codec import Frame
 
 LARGE_BYTES = 2**20
 _COMMIT_ENTRIES = 640  # of up to 6 arguments each; some services refuse 4,000 in a request

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_transport._errors import TransportError
-from rl_transport._operations import on_interrupt
+from rl_transport._base.errors import TransportError
+from rl_transport._base.operations import on_interrupt
+from rl_transport._base.text import listing, log
 from rl_transport._payload.entry import Entry
 from rl_transport._run.waiting import caller
-from rl_transport._text import listing, log
 
 
 @dataclass(eq=False)

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from rl_transport._codec import Bytes, buffers, decode
-from rl_transport._codec.compression import is_packed, unpacked
-from rl_transport._errors import CodecError, Damaged, Gone, TransportError
-from rl_transport._interrupts import pass_on_interrupt
-from rl_transport._items import Item
+from rl_transport._base.errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._base.interrupts import pass_on_interrupt
 from rl_transport._payload import chunks, scripts
+from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.record import Location, parse_location, unpack_record
-from rl_transport._payload.service import Payloads
-from rl_transport._run.connection import Connection
+from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import pages
 from rl_transport._run.waiting import Signal, Wait
+from rl_transport._values.codec import Bytes, buffers, decode
+from rl_transport._values.codec.compression import is_packed, unpacked
+from rl_transport._values.items import Item
 
 
 class Lost(TransportError):
@@ -76,7 +76,7 @@ class Reader:
 
     def __init__(
         self,
-        connection: Connection,
+        client: ObjectClient,
         name_of: Callable[[Any], str] | None = None,
         decode: Callable[..., Any] = decode,
         *,
@@ -84,14 +84,14 @@ class Reader:
     ) -> None:
         """Without `unpacks`, payloads are raw bytes, which may look like anything."""
         self._unpacks = unpacks
-        self._connection = connection
-        self._title = connection.title
+        self._client = client
+        self._title = client.title
         self._decode = decode
-        self.name_of = name_of or (lambda key: f"item {key} of {connection.title}")
+        self.name_of = name_of or (lambda key: f"item {key} of {client.title}")
 
     @property
     def data_signal(self) -> Signal:
-        return self._connection.signal("data", counter="reader_wait_us")
+        return self._client.signal("data", counter="reader_wait_us")
 
     def load(
         self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading, wait: Wait
@@ -109,7 +109,7 @@ class Reader:
         """Like `load`, but a fault of this reader is one more reason in the list."""
         results: list[Any] = []
         elsewhere: dict[int, Location] = {}
-        allow_pickle, device = self._connection.link.allow_pickle, how.device
+        allow_pickle, device = self._client.membership.allow_pickle, how.device
         for key, record in zip(keys, records, strict=True):
             try:
                 if record is None:
@@ -166,7 +166,7 @@ class Reader:
         self, pending: dict[int, Location], results: list[Any], how: Reading, deadline: float
     ) -> None:
         """Fill in the values that can be reached, and take them out of `pending`."""
-        member = self._connection.seat(deadline).member
+        member = self._client.seat(deadline).member
         payloads = Payloads.of(member)
         in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
         places = [pending[index] for index in in_redis]
@@ -189,7 +189,7 @@ class Reader:
                 results[index].value = self._decode(
                     unpacked(data) if was_packed else data,
                     shared=place.carrier == "shm" and not (how.copy or was_packed),
-                    allow_pickle=self._connection.link.allow_pickle,
+                    allow_pickle=self._client.membership.allow_pickle,
                     device=how.device,
                     gpu_data=gpu_data,
                 )
@@ -200,10 +200,10 @@ class Reader:
         """Ask the ledger about what could not be read. Returns whether any has a new place."""
         tried = [str(place) for place in pending.values()]
         replies = [
-            self._connection.call(scripts.LOCATE, page, deadline=deadline) for page in pages(tried)
+            self._client.call(scripts.LOCATE, page, deadline=deadline) for page in pages(tried)
         ]
         fates = [fate for reply in replies for fate in reply.fates]
-        gpu_mappings = Payloads.of(self._connection.seat(deadline).member).gpu_mappings
+        gpu_mappings = Payloads.of(self._client.seat(deadline).member).gpu_mappings
         moved = False
         for (index, place), fate in zip(list(pending.items()), fates, strict=True):
             if fate == b"moving" or (fate == b"lost" and gpu_mappings.writer_still_holds(place)):

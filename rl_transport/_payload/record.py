@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from rl_transport._codec.frame import MAX_FRAME
-from rl_transport._errors import Damaged
-from rl_transport._interrupts import is_interrupt
+from rl_transport._base.errors import Damaged
+from rl_transport._base.interrupts import is_interrupt
+from rl_transport._values.codec.frame import MAX_FRAME
 
 _LOCATION = re.compile(
     r"(redis|shm|cuda):([0-9a-f]{20}-[0-9]{1,18}):([0-9]{1,12}):([0-9a-f]{20})"

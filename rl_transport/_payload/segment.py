@@ -15,10 +15,10 @@ import time
 
 import numpy as np
 
-from rl_transport import _fork
-from rl_transport._codec import Bytes, buffers
-from rl_transport._interrupts import forget_watch, ignoring, when_collected
+from rl_transport._base import fork
+from rl_transport._base.interrupts import forget_watch, ignoring, when_collected
 from rl_transport._server.locks import lock_range, lock_request
+from rl_transport._values.codec import Bytes, buffers
 
 _HEAD = struct.Struct("<4sIQ")  # magic and format, slots, slot size
 _MAGIC = b"RLS\x01"
@@ -65,7 +65,7 @@ class Segment:
         self._descriptor = descriptor
         when_collected(self, functools.partial(os.close, descriptor))
         self._pins = itertools.count()
-        self.forks = _fork.forks
+        self.forks = fork.forks
         self.used = time.monotonic()
         head = os.pread(descriptor, _HEAD.size, 0)
         if len(head) < _HEAD.size or not head.startswith(_MAGIC):

@@ -3,15 +3,15 @@
 import os
 import time
 
-from rl_transport import _fork
-from rl_transport._codec import Bytes
-from rl_transport._errors import TransportError
-from rl_transport._interrupts import ignoring, is_interrupt
+from rl_transport._base import fork
+from rl_transport._base.errors import TransportError
+from rl_transport._base.interrupts import ignoring, is_interrupt
 from rl_transport._payload import segment
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._run.member import Member
 from rl_transport._server import locks, names
+from rl_transport._values.codec import Bytes
 
 _MAX_MAPPINGS = 128  # each takes two file descriptors
 _IDLE_SECONDS = 60.0
@@ -36,11 +36,11 @@ class Mappings:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._open: dict[str, Segment] = {}
-        _fork.reset_in_children(self)
+        fork.reset_in_children(self)
 
     def segment(self, file: str) -> Segment | None:
         found = self._open.get(file)
-        if found is None or found.forks != _fork.forks:
+        if found is None or found.forks != fork.forks:
             if not locks.SUPPORTED:
                 return None
             try:
@@ -73,7 +73,7 @@ class Mappings:
         """A deleted file takes memory for as long as anybody maps it."""
         cutoff = time.monotonic() - _IDLE_SECONDS
         for file, found in list(self._open.items()):
-            if found.used < cutoff or found.is_unlinked or found.forks != _fork.forks:
+            if found.used < cutoff or found.is_unlinked or found.forks != fork.forks:
                 self._open.pop(file, None)
 
     def clear(self) -> None:

@@ -11,9 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rl_transport._codec import Frame, encode
-from rl_transport._codec.compression import packed
-from rl_transport._errors import (
+from rl_transport._base.errors import (
     CodecError,
     Fenced,
     Full,
@@ -22,20 +20,22 @@ from rl_transport._errors import (
     TransportError,
     Unavailable,
 )
-from rl_transport._fork import reset_in_children
-from rl_transport._operations import operation
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.operations import operation
+from rl_transport._base.text import amount, log
 from rl_transport._payload import chunks
 from rl_transport._payload.backlog import Backlog
 from rl_transport._payload.carriers import MAX_INLINE_BYTES, Carriers, checked_via
 from rl_transport._payload.entry import LARGE_BYTES, PIPELINED_BYTES, Entry, front
 from rl_transport._payload.losses import Losses
 from rl_transport._payload.record import pack_record
-from rl_transport._run.connection import Connection, Part, Seat
+from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.scripts import Call
 from rl_transport._run.waiting import Signal, Wait
 from rl_transport._server.script import Reply
-from rl_transport._text import amount, log
+from rl_transport._values.codec import Frame, encode
+from rl_transport._values.codec.compression import packed
 
 _CAUTIOUS_WRITES = 8
 
@@ -60,7 +60,7 @@ class Destination(NamedTuple):
 class Writer(Part):
     def __init__(
         self,
-        connection: Connection,
+        client: ObjectClient,
         destination: Destination,
         via: str,
         compress: bool = False,
@@ -70,7 +70,7 @@ class Writer(Part):
         self._compress = compress
         self.via = checked_via(via)
         self._starts_cuda = starts_cuda and via == "cuda"
-        self._connection = connection
+        self._client = client
         self._destination = destination
         self._warned: set[str] = set()
         self._carriers: Carriers | None = None
@@ -78,16 +78,16 @@ class Writer(Part):
         self._backlog = self._new_backlog()
         self._cautious_writes = 1
         """For how many more writes it asks for room before it stages large payloads."""
-        connection.attach(self)
+        client.attach(self)
         reset_in_children(self)
 
     def _after_fork(self) -> None:
         self._carriers, self._room, self._backlog = None, None, self._new_backlog()
 
     def _new_backlog(self) -> Backlog:
-        connection, noun = self._connection, self._connection.type.noun
-        keep_alive = functools.partial(_keep_alive, connection, weakref.ref(self))
-        return Backlog(noun, Losses(noun, connection.title, keep_alive))
+        client, noun = self._client, self._client.type.noun
+        keep_alive = functools.partial(_keep_alive, client, weakref.ref(self))
+        return Backlog(noun, Losses(noun, client.title, keep_alive))
 
     @property
     def losses(self) -> Losses:
@@ -95,7 +95,7 @@ class Writer(Part):
 
     def encode(self, value: Any, where: str = "") -> Frame:
         try:
-            frame = encode(value, self._connection.link.allow_pickle)
+            frame = encode(value, self._client.membership.allow_pickle)
         except CodecError as error:
             if where:
                 error.args = (f"{where}: {error}",)
@@ -108,17 +108,17 @@ class Writer(Part):
 
     def write_later(self, entry: Entry, timeout: float | None) -> None:
         """Hand an entry to the sender thread."""
-        connection = self._connection
-        if connection.is_closed or connection.is_inherited or connection.reads:
+        client = self._client
+        if client.is_closed or client.is_inherited or client.reads:
             deadline = Wait(timeout).deadline
-            connection.seat(deadline)
-            connection.as_writer(deadline)
+            client.seat(deadline)
+            client.as_writer(deadline)
         entry.frame.detach()
         self._backlog.add(entry, timeout, self.write_now)
 
     def write(self, entries: list[Entry], wait: Wait, *, lists_unconfirmed: bool = False) -> None:
         """Write after all that came before. An error can list the keys of what was not stored."""
-        self._connection.as_writer(wait.deadline)
+        self._client.as_writer(wait.deadline)
         self._backlog.drain(wait)
         try:
             self.write_now(entries, wait)
@@ -138,7 +138,7 @@ class Writer(Part):
     def flush(self, wait: Wait) -> None:
         """Wait for the backlog. Raises if the sender or the server has lost anybody's writes."""
         self._backlog.flush(wait)
-        self._connection.confirm_writes(wait.deadline)
+        self._client.confirm_writes(wait.deadline)
 
     @operation
     def write_what_fits(self, entries: list[Entry], wait: Wait) -> None:
@@ -147,13 +147,13 @@ class Writer(Part):
         It takes none while there are unconfirmed writes, which must go first or be reported.
         """
         if self._backlog.is_clear:
-            self._connection.as_writer(wait.deadline)
+            self._client.as_writer(wait.deadline)
             self.write_now(entries, wait, waits_for_room=False)
 
     @operation
     def write_now(self, entries: list[Entry], wait: Wait, *, waits_for_room: bool = True) -> None:
-        connection, pending = self._connection, deque(entries)
-        connection.link.cleanup.on_failure(self, functools.partial(self._unstage, entries))
+        client, pending = self._client, deque(entries)
+        client.membership.cleanup.on_failure(self, functools.partial(self._unstage, entries))
         try:
             signal = self._room or self._open_room_signal()
             rings = signal.rings
@@ -173,13 +173,13 @@ class Writer(Part):
         """Returns whether all have been written."""
         while pending:
             offer = functools.partial(self._offer, pending, is_blocked, deadline)
-            if is_blocked := self._connection.with_seat(offer, deadline) == b"blocked":
+            if is_blocked := self._client.with_seat(offer, deadline) == b"blocked":
                 return False
         return True
 
     def _open_room_signal(self) -> Signal:
         topics = self._destination.room_topics()
-        self._room = self._connection.signal(*topics, counter="writer_wait_us")
+        self._room = self._client.signal(*topics, counter="writer_wait_us")
         return self._room
 
     def _wait_for_room(self, pending: deque[Entry], wait: Wait, signal: Signal, rings: int) -> None:
@@ -196,10 +196,10 @@ class Writer(Part):
                 return
 
     def _describe(self, entry: Entry, wait: Wait, elapsed: str) -> str:
-        found, title = self._connection.inspect(wait.deadline), self._connection.title
+        found, title = self._client.inspect(wait.deadline), self._client.title
         return (
             f"{title} has had no room for {amount(entry.frame.size)} for {elapsed}: it holds "
-            f"{found.stats['items']} {self._connection.type.noun}, {amount(found.stats['bytes'])} "
+            f"{found.stats['items']} {self._client.type.noun}, {amount(found.stats['bytes'])} "
             f"of {amount(found.settings['max_bytes'])}, and readers have not freed enough"
         )
 
@@ -207,9 +207,9 @@ class Writer(Part):
         """One round trip for the entries at the front. Returns the script's status."""
         carriers = self._carriers
         if carriers is None or carriers.seat is not seat:
-            warn = functools.partial(warn_once, self._connection.title, self._warned)
+            warn = functools.partial(warn_once, self._client.title, self._warned)
             carriers = self._carriers = Carriers(
-                seat, self._connection.scope, self.via, warn, self._starts_cuda
+                seat, self._client.scope, self.via, warn, self._starts_cuda
             )
         if self._compress:
             _pack(carriers, pending, self._destination.is_atomic, deadline)
@@ -308,7 +308,7 @@ class Writer(Part):
         sent_along: bytes = b"",
         **named: Any,
     ) -> Reply:
-        return self._connection.call_from(
+        return self._client.call_from(
             carriers.seat,
             self._destination.script,
             words,
@@ -337,9 +337,9 @@ class Writer(Part):
             try:
                 if self._carriers is not None:
                     with contextlib.suppress(Fenced):
-                        self._carriers.payloads.move_out(self._connection.scope)
+                        self._carriers.payloads.move_out(self._client.scope)
             except (Full, Unavailable) as error:
-                title, scope = self._connection.title, self._connection.scope
+                title, scope = self._client.title, self._client.scope
                 if self._carriers is not None and self._carriers.payloads.holds_gpu_payloads(scope):
                     message = f"{title} has items on this process's GPU, which end with it"
                     raise type(error)(
@@ -364,11 +364,11 @@ def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool, deadline: 
             return
 
 
-def _keep_alive(connection: Connection, writer: "weakref.ref[Writer]", is_needed: bool) -> None:
+def _keep_alive(client: ObjectClient, writer: "weakref.ref[Writer]", is_needed: bool) -> None:
     if is_needed and (alive := writer()) is not None:
-        connection.link.unreported[connection] = alive
+        client.membership.unreported[client] = alive
     else:
-        connection.link.unreported.pop(connection, None)
+        client.membership.unreported.pop(client, None)
 
 
 def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TypeAlias
 
-from rl_transport._errors import TransportError
-from rl_transport._interrupts import WithTarget, forget_watch
-from rl_transport._operations import operation
+from rl_transport._base.errors import TransportError
+from rl_transport._base.interrupts import WithTarget, forget_watch
+from rl_transport._base.operations import operation
+from rl_transport._base.text import log
 from rl_transport._run.cleanup import Cleanup
-from rl_transport._text import log
 
 CUT_SHORT = RuntimeError("the start or the end of the block was interrupted")
 

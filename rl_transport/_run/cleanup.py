@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from rl_transport import _operations
-from rl_transport._errors import Closed, Fenced, TransportError, Unavailable
-from rl_transport._interrupts import is_interrupt, when_collected
-from rl_transport._operations import Operation, Step, current
+from rl_transport._base import operations
+from rl_transport._base.errors import Closed, Fenced, TransportError, Unavailable
+from rl_transport._base.interrupts import is_interrupt, when_collected
+from rl_transport._base.operations import Operation, Step, current
+from rl_transport._base.text import log
 from rl_transport._run.waiting import Mutex
-from rl_transport._text import log
 
 
 class Cleanup:
@@ -59,10 +59,10 @@ class Cleanup:
 
     def finish(self, deadline: float) -> None:
         """Run all pending steps. Raises `Unavailable`, and keeps them, if the server is away."""
-        if self.pending and not _operations.is_cleaning_up():
-            self._finish(min(deadline, _operations.deadline()))
+        if self.pending and not operations.is_cleaning_up():
+            self._finish(min(deadline, operations.deadline()))
 
-    @_operations.operation
+    @operations.operation
     def _finish(self, deadline: float) -> None:
         this = current.operation
         assert this is not None

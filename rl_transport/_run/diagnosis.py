@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from rl_transport._base.text import amount, duration, listing, shown
 from rl_transport._run.activity import ACTIVITIES, is_pending, is_silent
-from rl_transport._text import amount, duration, listing, shown
 
 _Data: TypeAlias = dict[str, Any]
 

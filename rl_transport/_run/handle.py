@@ -3,9 +3,9 @@
 from types import TracebackType
 from typing import Any, TypeVar
 
-from rl_transport._operations import operation
-from rl_transport._run.connection import Connection
-from rl_transport._run.link import closing_wait
+from rl_transport._base.operations import operation
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.membership import closing_wait
 from rl_transport._run.waiting import Wait
 
 _HandleT = TypeVar("_HandleT", bound="Handle")
@@ -14,21 +14,21 @@ _HandleT = TypeVar("_HandleT", bound="Handle")
 class Handle:
     """Each kind of handle makes its connection, and then the parts that work through it."""
 
-    _connection: Connection
+    _client: ObjectClient
 
     @property
     def name(self) -> str:
-        return self._connection.name
+        return self._client.name
 
     @operation
     def stats(self) -> dict[str, Any]:
         """The object's counters, over all its handles, as a flat dict."""
-        return self._connection.inspect().stats
+        return self._client.inspect().stats
 
     @operation
     def configure(self, **settings: Any) -> None:
         """Change stored settings, for every handle on this object."""
-        self._connection.configure(settings)
+        self._client.configure(settings)
 
     @operation
     def delete(self) -> None:
@@ -36,12 +36,12 @@ class Handle:
 
         Its other handles raise `Gone`. The name is then free for a new object.
         """
-        self._connection.delete()
+        self._client.delete()
 
     @operation
     def close(self, timeout: float | None = None) -> None:
         """Confirm this handle's writes and give back what it holds. Stored data stays."""
-        self._connection.close(None, Wait(timeout))
+        self._client.close(None, Wait(timeout))
 
     def __enter__(self: _HandleT) -> _HandleT:
         return self
@@ -53,16 +53,16 @@ class Handle:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._connection.close(error, closing_wait(error))
+        self._client.close(error, closing_wait(error))
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = type(self).__name__
         raise TypeError(f"a {kind} cannot be pickled; pass its run, and open it in that process")
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r} in run {self._connection.link.name!r}>"
+        return f"<{type(self).__name__} {self.name!r} in run {self._client.membership.name!r}>"
 
 
-def connection_of(handle: Handle) -> Connection:
+def client_of(handle: Handle) -> ObjectClient:
     """For the library's own tools that are given a user's handle."""
-    return handle._connection
+    return handle._client

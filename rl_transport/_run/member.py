@@ -15,17 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from rl_transport import _operations
-from rl_transport._errors import Fenced, Full, Overdue, TransportError, Unavailable
-from rl_transport._interrupts import ignoring, pass_on_interrupt
+from rl_transport._base import operations
+from rl_transport._base.errors import Fenced, Full, Overdue, TransportError, Unavailable
+from rl_transport._base.interrupts import ignoring, pass_on_interrupt
+from rl_transport._base.text import shown
 from rl_transport._run import scripts
 from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.waiting import GRACE_SECONDS
 from rl_transport._server import names
+from rl_transport._server.connection import as_words
 from rl_transport._server.script import Reply
-from rl_transport._server.server import Along, Server
-from rl_transport._server.wire import as_words
-from rl_transport._text import shown
+from rl_transport._server.server import PipelinedSets, Server
 
 Undo: TypeAlias = Callable[[Reply | None], None]
 """Cleans up after a failed operation. Gets the call's reply if it did run, and else None."""
@@ -39,7 +39,7 @@ _INPUT_WORDS = 3072
 _INPUT_BYTES = 4 * 2**20
 
 
-class Service(Protocol):
+class MemberPayloads(Protocol):
     """What a later layer keeps for as long as a member lives."""
 
     def do_upkeep(self, news: bool) -> None:
@@ -102,7 +102,7 @@ def _pieces(words: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
 
 
 class Member:
-    service: Service
+    payloads: MemberPayloads
 
     def __init__(self, server: Server, keys: names.RunKeys, cleanup: Cleanup) -> None:
         self.id = _host_tag() + secrets.token_hex(6)
@@ -130,7 +130,7 @@ class Member:
         waited: str = "",
         deadline: float = math.inf,
         undo: Undo | None = None,
-        along: Along | None = None,
+        along: PipelinedSets | None = None,
         **named: Any,
     ) -> Reply:
         """Run a script. `undo` and `along` are only for one that runs once."""
@@ -157,7 +157,7 @@ class Member:
 
     def _follow_up(self, requests: int, scope: str, deadline: float) -> None:
         if requests & (_DELETE_CHUNKS | _DELETE_FILES):
-            self.service.delete_garbage(files=bool(requests & _DELETE_FILES))
+            self.payloads.delete_garbage(files=bool(requests & _DELETE_FILES))
         if requests & _CONTINUE_JOBS:
             with contextlib.suppress(TransportError):  # the object's next caller goes on with them
                 self._continue_jobs(scope, self._end_of_patience(deadline))
@@ -167,7 +167,7 @@ class Member:
         script: scripts.Call,
         arguments: list[Any],
         deadline: float,
-        along: Along | None = None,
+        along: PipelinedSets | None = None,
     ) -> list[Any]:
         """Repeat the call until its object has no jobs left to do first."""
         patience = None
@@ -185,7 +185,7 @@ class Member:
             self._continue_jobs(scope.decode(), patience, deadline)
 
     def _end_of_patience(self, deadline: float) -> float:
-        return max(min(deadline, _operations.deadline()), time.monotonic() + GRACE_SECONDS)
+        return max(min(deadline, operations.deadline()), time.monotonic() + GRACE_SECONDS)
 
     def _continue_jobs(self, scope: str, patience: float, deadline: float = math.inf) -> None:
         kind, name, _ = scope.split(":")
@@ -204,7 +204,7 @@ class Member:
         rest: Sequence[Any],
         deadline: float,
         undo: Undo | None,
-        along: Along | None,
+        along: PipelinedSets | None,
     ) -> tuple[list[Any], Reply | None]:
         """What came from the server and, if the script has run, its reply."""
         try:

@@ -8,8 +8,8 @@ import fcntl
 import os
 from collections.abc import Iterable
 
-from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import ignoring, is_interrupt
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.interrupts import ignoring, is_interrupt
 from rl_transport._server import names
 from rl_transport._server.locks import SUPPORTED, lock_range
 

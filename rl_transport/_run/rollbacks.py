@@ -1,7 +1,7 @@
 """How often the server has lost this process's confirmed writes, and what callers are told."""
 
-from rl_transport._errors import Unavailable
-from rl_transport._text import shown
+from rl_transport._base.errors import Unavailable
+from rl_transport._base.text import shown
 
 
 class Rollbacks:

@@ -4,8 +4,8 @@ import functools
 from types import TracebackType
 from typing import Any
 
-from rl_transport._operations import operation
-from rl_transport._run.link import Link
+from rl_transport._base.operations import operation
+from rl_transport._run.membership import Membership
 from rl_transport._run.status import run_status
 
 
@@ -16,18 +16,18 @@ class Run:
     it becomes a new member by itself.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        link.when_collected(self, functools.partial(link.close_unasked, None))
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        membership.when_collected(self, functools.partial(membership.close_unasked, None))
 
     @property
     def name(self) -> str:
-        return self._link.name
+        return self._membership.name
 
     @operation
     def status(self) -> dict[str, Any]:
         """The run's members, workers and objects, as plain data."""
-        return run_status(self._link.member(), self.name)
+        return run_status(self._membership.member(), self.name)
 
     def stats(self) -> dict[str, float]:
         """Sums of the counters that all objects have."""
@@ -41,12 +41,12 @@ class Run:
     @operation
     def delete(self) -> None:
         """Remove all that the run holds, and close its handles. Other members get `Unavailable`."""
-        self._link.delete()
+        self._membership.delete()
 
     @operation
     def close(self, timeout: float | None = None) -> None:
         """Close every handle, which confirms its writes, and leave the run."""
-        self._link.close(None, timeout)
+        self._membership.close(None, timeout)
 
     def __enter__(self) -> "Run":
         return self
@@ -57,17 +57,17 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._link.close(error)
+        self._membership.close(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._link.reconnect, ()
+        return self._membership.reconnect, ()
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r} at {self._link.server.address}>"
+        return f"<Run {self.name!r} at {self._membership.server.address}>"
 
 
-def link_of(run: Run) -> Link:
+def membership_of(run: Run) -> Membership:
     if not isinstance(run, Run):
         kind = f"{type(run).__module__}.{type(run).__name__}".removeprefix("builtins.")
         raise TypeError(f"run must come from connect(), not be a {kind}")
-    return run._link
+    return run._membership

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rl_transport._arguments import STORED, integer
-from rl_transport._errors import ConfigMismatch
+from rl_transport._base.arguments import STORED, integer
+from rl_transport._base.errors import ConfigMismatch
 from rl_transport._server.script import Reply
 
 

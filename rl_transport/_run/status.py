@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from rl_transport._errors import Gone
+from rl_transport._base.errors import Gone
+from rl_transport._base.text import duration, printable
 from rl_transport._run import scripts
 from rl_transport._run.activity import NOTE_SECONDS, add_activities, is_silent
 from rl_transport._run.diagnosis import diagnose
@@ -12,7 +13,6 @@ from rl_transport._run.member import Member, member_of
 from rl_transport._run.settings import stored_settings
 from rl_transport._run.waiting import crowd_factor
 from rl_transport._server.names import unescape
-from rl_transport._text import duration, printable
 
 _COUNTERS = ("items", "bytes", "produced", "consumed")
 _REASONS = ("overflow", "stale", "duplicate", "discarded", "lost", "corrupt", "dead_lettered")

@@ -2,10 +2,10 @@
 
 import time
 
-from rl_transport._errors import ConfigMismatch
+from rl_transport._base.errors import ConfigMismatch
+from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
 from rl_transport._run.member import Member
-from rl_transport._text import log, shown
 
 RUN_FORMAT = 2
 _EARLIER = (b"1", b"upgrading")

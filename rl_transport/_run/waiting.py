@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from rl_transport import _operations
-from rl_transport._arguments import seconds
-from rl_transport._errors import Overdue, Timeout
-from rl_transport._interrupts import Wakeup
-from rl_transport._operations import on_interrupt
+from rl_transport._base import operations
+from rl_transport._base.arguments import seconds
+from rl_transport._base.errors import Overdue, Timeout
+from rl_transport._base.interrupts import Wakeup
+from rl_transport._base.operations import on_interrupt
+from rl_transport._base.text import duration, log
 from rl_transport._server.listener import Listener
-from rl_transport._text import duration, log
 
 POLL_SECONDS = 1.0
 """A waiter tries again after this long even if nothing wakes it, since wake-ups can be lost."""
@@ -152,12 +152,12 @@ def caller() -> Any:
     return threading.current_thread() if cancel is None or cancel.task is None else cancel.task
 
 
-class Turn:
+class LockHold:
     """One thread's hold on a lock. Giving it up twice, or before it is held, does nothing."""
 
     __slots__ = ("_free", "_owner", "thread")
 
-    def __init__(self, owner: dict[str, "Turn"], free: Signal) -> None:
+    def __init__(self, owner: dict[str, "LockHold"], free: Signal) -> None:
         self._owner = owner
         self._free = free
         self.thread = threading.get_ident()
@@ -178,17 +178,17 @@ class Turn:
         self._free.ring()
 
 
-class Turns:
+class WaitingLock:
     """A lock that is held while waiting for data. Threads queued for it keep their own timeouts."""
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._owner: dict[str, Turn] = {}
+        self._owner: dict[str, LockHold] = {}
         self._free = Signal()
 
-    def take(self, wait: "Wait", meanwhile: Callable[[], object] = lambda: None) -> Turn:
+    def take(self, wait: "Wait", meanwhile: Callable[[], object] = lambda: None) -> LockHold:
         """Use the result in `with`, whose end passes the turn on."""
-        turn = Turn(self._owner, self._free)
+        turn = LockHold(self._owner, self._free)
         if not turn.try_to_take():
             for _ in wait.rounds(self._free, self._describe, line=()):
                 if turn.try_to_take():
@@ -207,21 +207,21 @@ class Mutex:
     """
 
     def __init__(self) -> None:
-        self._owner: dict[str, Turn] = {}
+        self._owner: dict[str, LockHold] = {}
         self._free = Signal()
 
     def take(self, deadline: float = math.inf) -> AbstractContextManager[None]:
         held = self._owner.get("turn")
         if held is not None and held.thread == threading.get_ident():
             return nullcontext()
-        turn, limit = Turn(self._owner, self._free), None
+        turn, limit = LockHold(self._owner, self._free), None
         while True:
             seen = self._free.rings
             if turn.try_to_take():
                 _note_lock(turn.is_held)
                 return turn
             now = time.monotonic()
-            limit = limit or max(min(deadline, _operations.deadline()), now + GRACE_SECONDS)
+            limit = limit or max(min(deadline, operations.deadline()), now + GRACE_SECONDS)
             if now >= limit:
                 raise Overdue("another thread of this process is still waiting for Redis to answer")
             self._free.wait(seen, min(POLL_SECONDS, limit - now))
@@ -237,7 +237,7 @@ class Wait:
         self.deadline = math.inf
         if timeout is not None:
             self.deadline = self.started + seconds("timeout", timeout)
-            if limits_operation and (this := _operations.current.operation) is not None:
+            if limits_operation and (this := operations.current.operation) is not None:
                 this.deadline = min(this.deadline, self.deadline)
 
     @property

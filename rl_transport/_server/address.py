@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from rl_transport._arguments import text
+from rl_transport._base.arguments import text
 
 DEFAULT_URL = "redis://127.0.0.1:6379"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rl_transport._server.address import Node
+from rl_transport._server.connection import Connection, ErrorReply, pack
 from rl_transport._server.server import Server
-from rl_transport._server.wire import ErrorReply, Wire, pack
 
 # Redis copies each reply into its output buffer, so only this much is asked for at a time.
 _WINDOW_BYTES = 4 * 2**20
@@ -27,7 +27,15 @@ def write(server: Server, values: Sequence[tuple[bytes, list[Any]]], deadline: f
 
     keys = [key for key, _ in values]
     for window in _windows([0] * len(keys)):
-        _pipeline(server, keys, window, request, lambda wire, _: wire.receive(), deadline, True)
+        _pipeline(
+            server,
+            keys,
+            window,
+            request,
+            lambda connection, _: connection.receive(),
+            deadline,
+            True,
+        )
 
 
 def read_into(
@@ -43,7 +51,7 @@ def read_into(
             window,
             # Not GET, whose reply fakeredis sends without a length where it can.
             lambda index: [pack(b"MGET", keys[index])],
-            lambda wire, index: wire.receive_into(targets[index][1]),
+            lambda connection, index: connection.receive_into(targets[index][1]),
             deadline,
         )
     return filled
@@ -56,7 +64,7 @@ def delete(server: Server, keys: Sequence[bytes], deadline: float = math.inf) ->
             keys,
             window,
             lambda index: [pack(b"UNLINK", keys[index])],
-            lambda wire, _: wire.receive(),
+            lambda connection, _: connection.receive(),
             deadline,
         )
 
@@ -75,19 +83,19 @@ def _pipeline(
     keys: Sequence[bytes],
     window: range,
     request: Callable[[int], Iterable[Any]],
-    receive: Callable[[Wire, int], Any],
+    receive: Callable[[Connection, int], Any],
     deadline: float,
     stores: bool = False,
 ) -> list[Any]:
     """Send to every shard first and read afterwards, so that they work side by side."""
 
     def follow(redirect: ErrorReply, index: int, timeout: float) -> Any:
-        def talk(wire: Wire) -> Any:
-            wire.call(b"ASKING")
-            wire.send_pieces(request(index))
-            reply = receive(wire, index)
+        def talk(connection: Connection) -> Any:
+            connection.call(b"ASKING")
+            connection.send_buffers(request(index))
+            reply = receive(connection, index)
             if stores:
-                server.durability.wait(wire)
+                server.durability.wait(connection)
             return reply
 
         host, _, port = str(redirect).split()[2].rpartition(":")
@@ -97,25 +105,25 @@ def _pipeline(
         shares: dict[Node, list[int]] = {}
         for index in window:
             shares.setdefault(server.topology.node_for(keys[index]), []).append(index)
-        wires: list[Wire] = []
+        connections: list[Connection] = []
         try:
             for node, indices in shares.items():
-                wires.append(server.take(node, timeout))
-                wires[-1].send_pieces(piece for index in indices for piece in request(index))
+                connections.append(server.take(node, timeout))
+                connections[-1].send_buffers(piece for index in indices for piece in request(index))
             replies = {
-                index: (receive(wire, index), wire.node)
-                for wire in wires
-                for index in shares[wire.node]
+                index: (receive(connection, index), connection.node)
+                for connection in connections
+                for index in shares[connection.node]
             }
             # Not left to the wait for the record, which a failover may send to another server.
-            for wire in wires if stores else ():
-                server.durability.wait(wire)
+            for connection in connections if stores else ():
+                server.durability.wait(connection)
         except BaseException as error:
-            for wire in wires:
-                server.abandon(wire, error)
+            for connection in connections:
+                server.abandon(connection, error)
             raise
-        for wire in wires:
-            server.give_back(wire)
+        for connection in connections:
+            server.give_back(connection)
         results = []
         for index in window:
             reply, node = replies[index]

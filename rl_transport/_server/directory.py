@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl_transport._errors import Unavailable
+from rl_transport._base.errors import Unavailable
 
 PRIVATE_UMASK = 0o077
 """For the server's process, so that only its user can open the files and sockets that it makes."""

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from rl_transport._errors import Unavailable
-from rl_transport._server.wire import ErrorReply, Wire
+from rl_transport._base.errors import Unavailable
+from rl_transport._server.connection import Connection, ErrorReply
 
 _SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below any socket timeout
 
@@ -23,16 +23,16 @@ class Durability(NamedTuple):
         if self.disk and info.get("aof_enabled") == "0":
             raise Unavailable("confirm_disk needs a server with `appendonly yes`")
 
-    def wait(self, wire: Wire) -> None:
+    def wait(self, connection: Connection) -> None:
         """For what has been written on this wire. OSError means: write it again, and wait again."""
         if self.disk:
-            reply = wire.call(b"WAITAOF", 1, self.replicas, _SLICE_MILLISECONDS)
+            reply = connection.call(b"WAITAOF", 1, self.replicas, _SLICE_MILLISECONDS)
         elif self.replicas:
-            reply = wire.call(b"WAIT", self.replicas, _SLICE_MILLISECONDS)
+            reply = connection.call(b"WAIT", self.replicas, _SLICE_MILLISECONDS)
         else:
             return
         if isinstance(reply, ErrorReply):
-            raise Unavailable(f"the write may not be safe: Redis at {wire.node} says {reply}")
+            raise Unavailable(f"the write may not be safe: Redis at {connection.node} says {reply}")
         on_disk, replicas = reply if self.disk else (True, reply)
         if not on_disk:
             raise ConnectionError("the write has not reached its disk")

@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from rl_transport._errors import TransportError, Unavailable
+from rl_transport._base.errors import TransportError, Unavailable
 from rl_transport._server import names
 from rl_transport._server.address import Node, parse_address
+from rl_transport._server.connection import Connection
 from rl_transport._server.directory import PRIVATE_UMASK, claimed
 from rl_transport._server.server import Server
 from rl_transport._server.topology import OLDEST_SERVER
-from rl_transport._server.wire import Wire
 
 
 def _is_recent(program: str) -> bool:
@@ -33,8 +33,8 @@ def _is_recent(program: str) -> bool:
 def _answers(url: str) -> bool:
     address = parse_address(url)
     try:
-        with contextlib.closing(Wire(address, address.nodes[0], 5.0)) as wire:
-            return bool(wire.call("PING") == b"PONG")
+        with contextlib.closing(Connection(address, address.nodes[0], 5.0)) as connection:
+            return bool(connection.call("PING") == b"PONG")
     except OSError:
         return False
 
@@ -96,9 +96,9 @@ def _remove_run_files(url: str) -> None:
         server = Server(parse_address(url), reconnect_timeout=0)
         keys = [key for page in server.scan(names.RUN_KEY_PATTERN) for key in page]
         node: Node = server.topology.masters[0]
-        wire = server.take(node, 5.0)
+        connection = server.take(node, 5.0)
         for key in keys:
-            if isinstance(epoch := wire.call("HGET", key, "epoch"), bytes):
+            if isinstance(epoch := connection.call("HGET", key, "epoch"), bytes):
                 names.remove_files(epoch.decode(), names.run_files(epoch.decode()))
 
 

@@ -7,22 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from rl_transport._errors import TransportError
-from rl_transport._interrupts import start_thread
+from rl_transport._base.errors import TransportError
+from rl_transport._base.interrupts import start_thread
+from rl_transport._server.connection import Connection, pack
 from rl_transport._server.server import SOCKET_TIMEOUT, Server
-from rl_transport._server.wire import Wire, pack
 
 _RECONNECT_PAUSE = 0.25
 _QUIET_SECONDS = 10.0
 _ANSWER_SECONDS = 5.0
 
 
-class Hearing:
+class SubscriptionWatchdog:
     """Notices that a subscription has gone deaf, as when a proxy drops it without a reset."""
 
-    def __init__(self, server: Server, wire: Wire) -> None:
+    def __init__(self, server: Server, connection: Connection) -> None:
         self._server = server
-        self._wire = wire
+        self._connection = connection
         self.heard()
 
     def heard(self) -> None:
@@ -36,7 +36,7 @@ class Hearing:
             if now - self._asked_at > _ANSWER_SECONDS:
                 raise ConnectionError("the subscription does not answer")
         elif now - self._heard_at > _QUIET_SECONDS or self._server.last_silence > self._heard_at:
-            self._wire.send(pack(b"PING"))
+            self._connection.send(pack(b"PING"))
             self._asked_at = now
 
 
@@ -98,39 +98,41 @@ class Listener:
             is_wanted = self._bell is bell  # not if `add` was interrupted
         while is_wanted and not self._closed:
             with contextlib.suppress(OSError, TransportError):
-                wire = self._server.take(self._server.topology.node_for(self._key), SOCKET_TIMEOUT)
+                connection = self._server.take(
+                    self._server.topology.node_for(self._key), SOCKET_TIMEOUT
+                )
                 try:
-                    self._listen(wire, bell[0])
+                    self._listen(connection, bell[0])
                 finally:
-                    self._server.discard(wire)
+                    self._server.discard(connection)
             if not self._closed:
                 time.sleep(_RECONNECT_PAUSE)
         with self._lock, bell[0], bell[1]:
             pass
 
-    def _listen(self, wire: Wire, bell: socket.socket) -> None:
+    def _listen(self, connection: Connection, bell: socket.socket) -> None:
         """Returns when the connection is of no more use."""
         poller = select.poll()
-        poller.register(wire.fileno(), select.POLLIN)
+        poller.register(connection.fileno(), select.POLLIN)
         poller.register(bell, select.POLLIN)
-        subscribed = self._resubscribe(wire, set())
+        subscribed = self._resubscribe(connection, set())
         leaving: set[bytes] = set()
-        hearing = Hearing(self._server, wire)
+        watchdog = SubscriptionWatchdog(self._server, connection)
         while not self._closed:
             ready = dict(poller.poll(1000 * max(2, self.crowd_factor)))
-            if not ready and wire.node != self._server.topology.node_for(self._key):
+            if not ready and connection.node != self._server.topology.node_for(self._key):
                 return
             if bell.fileno() in ready:
                 bell.recv(4096)
-                before, subscribed = subscribed, self._resubscribe(wire, subscribed)
+                before, subscribed = subscribed, self._resubscribe(connection, subscribed)
                 leaving |= before - subscribed
             # This thread may have stood still since the poll, if another one held the GIL.
-            if wire.fileno() in ready or wire.fileno() in dict(poller.poll(0)):
-                wire.fill()
-                hearing.heard()
+            if connection.fileno() in ready or connection.fileno() in dict(poller.poll(0)):
+                connection.fill()
+                watchdog.heard()
             else:
-                hearing.check()
-            while (message := wire.parsed()) is not False:
+                watchdog.check()
+            while (message := connection.parsed()) is not False:
                 if not isinstance(message, list):
                     return
                 kind, channel = message[:2]
@@ -141,11 +143,11 @@ class Listener:
                 for callback in self._callbacks.get(channel, ()):
                     callback()
 
-    def _resubscribe(self, wire: Wire, subscribed: set[bytes]) -> set[bytes]:
+    def _resubscribe(self, connection: Connection, subscribed: set[bytes]) -> set[bytes]:
         with self._lock:
             wanted = set(self._callbacks)
         if wanted - subscribed:
-            wire.send(pack(b"SSUBSCRIBE", *(wanted - subscribed)))
+            connection.send(pack(b"SSUBSCRIBE", *(wanted - subscribed)))
         if subscribed - wanted:
-            wire.send(pack(b"SUNSUBSCRIBE", *(subscribed - wanted)))
+            connection.send(pack(b"SUNSUBSCRIBE", *(subscribed - wanted)))
         return wanted

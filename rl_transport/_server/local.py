@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl_transport._errors import Unavailable
-from rl_transport._text import log
+from rl_transport._base.errors import Unavailable
+from rl_transport._base.text import log
 
 
 class LocalServer:

@@ -6,8 +6,8 @@ from urllib.parse import quote, unquote
 
 import xxhash
 
-from rl_transport._arguments import text
-from rl_transport._interrupts import ignoring
+from rl_transport._base.arguments import text
+from rl_transport._base.interrupts import ignoring
 
 MAX_NAME = 4096
 

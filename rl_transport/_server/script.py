@@ -1,7 +1,7 @@
 """Lua scripts: one file each, joined on first use with the modules that it requires.
 
-The script "queue.put" is the file _queue/lua/put.lua. The module "queue.stream" is the file
-_queue/lua/lib/stream.lua. A module fills in the table that it gets as its argument.
+The script "queue.put" is the file lua/put.lua in the queue's folder, and the module "queue.stream"
+is lua/lib/stream.lua there. A module fills in the table that it gets as its argument.
 """
 
 import hashlib
@@ -11,9 +11,15 @@ from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
-from rl_transport._interrupts import ignoring
+from rl_transport._base.interrupts import ignoring
 
 _REQUIRE = re.compile(r"require\('([\w.]+)'\)")
+_SHARED = {
+    "run": "_run",
+    "payload": "_payload",
+    "delivery": "_delivery",
+    "observe": "_tools/observe",
+}
 
 
 class Reply(SimpleNamespace):
@@ -61,9 +67,14 @@ def _word(value: Any) -> bytes:
     return b"%d" % value if isinstance(value, int) else str(value).encode()
 
 
+def folder_of(package: str) -> str:
+    """Where the `lua` folder lies for the first part of a script's or a module's name."""
+    return _SHARED.get(package, f"_objects/{package}")
+
+
 def _text_of(name: str, folder: str = "lua") -> str | None:
     package, _, stem = name.partition(".")
-    path = resources.files(f"rl_transport._{package}").joinpath(f"{folder}/{stem}.lua")
+    path = resources.files("rl_transport").joinpath(f"{folder_of(package)}/{folder}/{stem}.lua")
     with ignoring(FileNotFoundError):  # `is_file` would swallow a signal handler's ValueError.
         return path.read_text(encoding="utf-8")
     return None

@@ -10,21 +10,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rl_transport import _operations
-from rl_transport._errors import Closed, Full, Overdue, TransportError, Unavailable
-from rl_transport._fork import reset_in_children
-from rl_transport._interrupts import ignoring, is_interrupt, pass_on_interrupt
+from rl_transport._base import operations
+from rl_transport._base.errors import Closed, Full, Overdue, TransportError, Unavailable
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.interrupts import ignoring, is_interrupt, pass_on_interrupt
+from rl_transport._base.text import duration, log
 from rl_transport._server.address import Address, Node
+from rl_transport._server.connection import Connection, ErrorReply, login_refused, pack_words
 from rl_transport._server.durability import Durability
 from rl_transport._server.script import Script
 from rl_transport._server.topology import Topology, server_info
-from rl_transport._server.wire import ErrorReply, Wire, login_refused, pack_words
-from rl_transport._text import duration, log
 
 T = TypeVar("T")
 
 SOCKET_TIMEOUT = 10.0
-_IDLE_WIRES = 8
+_IDLE_CONNECTIONS = 8
 _SPARE_SECONDS = 2.0
 _MOST_SHARES_A_SECOND = 8
 _PASSING = (
@@ -41,7 +41,7 @@ _PASSING = (
 
 
 @dataclass
-class Along:
+class PipelinedSets:
     """SET commands that go just before a script, to save their own round trip.
 
     They are sent once and their replies are ignored, so the script must check that the keys exist.
@@ -59,9 +59,9 @@ class Server:
         self.address = address
         self.reconnect_timeout = reconnect_timeout
         self.topology = Topology(address)
-        self._idle: defaultdict[Node, deque[Wire]] = defaultdict(deque)
-        self._wires: weakref.WeakSet[Wire] = weakref.WeakSet()
-        self._in_a_script: Wire | None = None
+        self._idle: defaultdict[Node, deque[Connection]] = defaultdict(deque)
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._in_a_script: Connection | None = None
         self._shared_at: deque[float] = deque(maxlen=_MOST_SHARES_A_SECOND)
         self._away_since: float | None = None
         self._last_failure = 0.0
@@ -86,7 +86,7 @@ class Server:
     ) -> T:
         """Repeat `action(socket timeout)` for as long as it raises OSError and time is left."""
         patience = self.reconnect_timeout if patience is None else patience
-        deadline = min(deadline, _operations.deadline())
+        deadline = min(deadline, operations.deadline())
         failures, failing = 0, 0.0
         while True:
             started = time.monotonic()
@@ -146,17 +146,19 @@ class Server:
         """For calls on the way out, which share a few seconds if the server is away."""
         return (self._away_since or time.monotonic()) + 3.0
 
-    def take(self, node: Node, timeout: float) -> Wire:
+    def take(self, node: Node, timeout: float) -> Connection:
         try:
-            wire = self._idle[node].pop()
+            connection = self._idle[node].pop()
         except IndexError as error:
             pass_on_interrupt(error)
-            wire = self._await_wire(node, timeout) or Wire(self.address, node, timeout)
-            self._wires.add(wire)
-        wire.set_timeout(timeout)
-        return wire
+            connection = self._await_connection(node, timeout) or Connection(
+                self.address, node, timeout
+            )
+            self._connections.add(connection)
+        connection.set_timeout(timeout)
+        return connection
 
-    def _await_wire(self, node: Node, timeout: float) -> Wire | None:
+    def _await_connection(self, node: Node, timeout: float) -> Connection | None:
         """A member's threads share one connection, unless they keep getting in each other's way.
 
         A script is short, so it is worth waiting for: a crowd's connections are scarce.
@@ -175,44 +177,47 @@ class Server:
                 return self._idle[node].pop()
         return None
 
-    def close_spare_wires(self) -> None:
-        for wires in list(self._idle.values()):
+    def close_spare_connections(self) -> None:
+        for connections in list(self._idle.values()):
             with ignoring(IndexError):
-                while len(wires) > 1 and time.monotonic() - wires[0].idle_since > _SPARE_SECONDS:
-                    self.discard(wires.popleft())
+                while (
+                    len(connections) > 1
+                    and time.monotonic() - connections[0].idle_since > _SPARE_SECONDS
+                ):
+                    self.discard(connections.popleft())
 
-    def give_back(self, wire: Wire) -> None:
+    def give_back(self, connection: Connection) -> None:
         """Only for a wire whose replies have all been read."""
-        if self._closed or len(self._idle[wire.node]) >= _IDLE_WIRES:
-            self.discard(wire)
+        if self._closed or len(self._idle[connection.node]) >= _IDLE_CONNECTIONS:
+            self.discard(connection)
         else:
-            wire.idle_since = time.monotonic()
-            self._idle[wire.node].append(wire)
-            self._note_free(wire)
+            connection.idle_since = time.monotonic()
+            self._idle[connection.node].append(connection)
+            self._note_free(connection)
 
-    def _note_free(self, wire: Wire) -> None:
-        if self._in_a_script is wire:
+    def _note_free(self, connection: Connection) -> None:
+        if self._in_a_script is connection:
             self._in_a_script = None
 
-    def discard(self, wire: Wire) -> None:
-        self._note_free(wire)
-        self._wires.discard(wire)
-        wire.close()
+    def discard(self, connection: Connection) -> None:
+        self._note_free(connection)
+        self._connections.discard(connection)
+        connection.close()
 
-    def abandon(self, wire: Wire, error: BaseException) -> None:
+    def abandon(self, connection: Connection, error: BaseException) -> None:
         """Discard a wire in mid-call. After an interrupt, no clean-up overtakes what it sent."""
         if is_interrupt(error):
-            wire.hang_up()
-        self.discard(wire)
+            connection.hang_up()
+        self.discard(connection)
 
-    def on(self, node: Node, timeout: float, talk: Callable[[Wire], T]) -> T:
-        wire = self.take(node, timeout)
+    def on(self, node: Node, timeout: float, talk: Callable[[Connection], T]) -> T:
+        connection = self.take(node, timeout)
         try:
-            result = talk(wire)
+            result = talk(connection)
         except BaseException as error:
-            self.abandon(wire, error)
+            self.abandon(connection, error)
             raise
-        self.give_back(wire)
+        self.give_back(connection)
         return result
 
     def checked(self, reply: Any, node: Node) -> Any:
@@ -237,24 +242,24 @@ class Server:
         keys: tuple[bytes, ...],
         arguments: list[bytes],
         deadline: float,
-        along: Along | None = None,
+        along: PipelinedSets | None = None,
     ) -> Any:
-        def talk(wire: Wire) -> Any:
+        def talk(connection: Connection) -> Any:
             if along is None:
-                self._in_a_script = wire
+                self._in_a_script = connection
             command = pack_words([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments])
             if along is not None and (pieces := along.pieces) is not None:
                 along.pieces = None
-                wire.send_pieces(itertools.chain(pieces, [command]))
+                connection.send_buffers(itertools.chain(pieces, [command]))
                 for _ in along.keys:
-                    wire.receive()
+                    connection.receive()
             else:
-                wire.send(command)
-            reply = wire.receive()
+                connection.send(command)
+            reply = connection.receive()
             if isinstance(reply, ErrorReply) and "NOSCRIPT" in str(reply):
-                reply = wire.call(b"EVAL", script.source, len(keys), *keys, *arguments)
+                reply = connection.call(b"EVAL", script.source, len(keys), *keys, *arguments)
             if script.stores and not isinstance(reply, ErrorReply):
-                self.durability.wait(wire)
+                self.durability.wait(connection)
             return reply
 
         def action(timeout: float) -> Any:
@@ -267,7 +272,9 @@ class Server:
         """INFO of the node that holds `key`."""
         return self.retrying(
             lambda timeout: self.on(
-                self.topology.node_for(key), timeout, lambda wire: server_info(wire, *sections)
+                self.topology.node_for(key),
+                timeout,
+                lambda connection: server_info(connection, *sections),
             )
         )
 
@@ -288,14 +295,16 @@ class Server:
         node = self.topology.master_of(slot)
         # A cursor means nothing to another server, so the scan starts again on a new master.
         command = ("SCAN", cursor if node == last else 0, "MATCH", pattern, "COUNT", 1000)
-        cursor, keys = self.checked(self.on(node, timeout, lambda wire: wire.call(*command)), node)
+        cursor, keys = self.checked(
+            self.on(node, timeout, lambda connection: connection.call(*command)), node
+        )
         return node, cursor, keys
 
     def _drop_idle(self) -> None:
-        for wires in list(self._idle.values()):
+        for connections in list(self._idle.values()):
             try:
                 while True:
-                    self.discard(wires.pop())
+                    self.discard(connections.pop())
             except IndexError as error:
                 pass_on_interrupt(error)
                 continue
@@ -305,8 +314,8 @@ class Server:
         self._drop_idle()
 
     def _after_fork(self) -> None:
-        for wire in list(self._wires):
-            wire.close()
+        for connection in list(self._connections):
+            connection.close()
         self._in_a_script = None
-        self._wires.clear()
+        self._connections.clear()
         self._idle.clear()

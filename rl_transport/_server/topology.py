@@ -6,10 +6,10 @@ import re
 import time
 from contextlib import closing
 
-from rl_transport._errors import Unavailable
-from rl_transport._interrupts import is_interrupt
+from rl_transport._base.errors import Unavailable
+from rl_transport._base.interrupts import is_interrupt
 from rl_transport._server.address import Address, Node
-from rl_transport._server.wire import ErrorReply, Wire, login_refused, protected_mode
+from rl_transport._server.connection import Connection, ErrorReply, login_refused, protected_mode
 
 OLDEST_SERVER = (7, 0)
 SLOTS = 16384
@@ -20,14 +20,14 @@ def slot_of(key: bytes) -> int:
     return binascii.crc_hqx(tag[1] if tag and tag[1] else key, 0) % SLOTS
 
 
-def server_info(wire: Wire, *sections: str) -> dict[str, str]:
+def server_info(connection: Connection, *sections: str) -> dict[str, str]:
     """INFO as a dict; empty where the command is missing or not permitted."""
-    reply = wire.call("INFO", *sections)
+    reply = connection.call("INFO", *sections)
     if isinstance(reply, ErrorReply):
         if str(reply).startswith("NOAUTH"):
-            raise login_refused(wire.node)
+            raise login_refused(connection.node)
         if str(reply).startswith("DENIED"):
-            raise protected_mode(wire.node)
+            raise protected_mode(connection.node)
         if str(reply).startswith("BUSY"):
             raise ConnectionError(str(reply))
         return {}
@@ -86,8 +86,8 @@ class Topology:
         service = self._address.service
         if service is None:
             return node
-        with closing(Wire(self._address, node, timeout, to_sentinel=True)) as wire:
-            reply = wire.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+        with closing(Connection(self._address, node, timeout, to_sentinel=True)) as connection:
+            reply = connection.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
         if isinstance(reply, ErrorReply) and str(reply).startswith("NOAUTH"):
             raise login_refused(node, to_sentinel=True)
         if isinstance(reply, ErrorReply) and str(reply).startswith("DENIED"):
@@ -99,8 +99,8 @@ class Topology:
         return Node(reply[0].decode(), int(reply[1]))
 
     def _learn_from(self, node: Node, timeout: float) -> None:
-        with closing(Wire(self._address, node, timeout)) as wire:
-            info = server_info(wire)
+        with closing(Connection(self._address, node, timeout)) as connection:
+            info = server_info(connection)
             version = info.get("redis_version")
             if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_SERVER:
                 raise Unavailable(f"{node} runs Redis {version}; 7.0 or later is needed")
@@ -109,7 +109,9 @@ class Topology:
             # During a failover, Sentinel may still name the node that has just stepped down.
             if info.get("role") == "slave" and info.get("cluster_enabled") != "1":
                 raise ConnectionError(f"{node} is a replica")
-            ranges = wire.call("CLUSTER", "SLOTS") if info.get("cluster_enabled") != "0" else None
+            ranges = (
+                connection.call("CLUSTER", "SLOTS") if info.get("cluster_enabled") != "0" else None
+            )
         self.info = info
         if not isinstance(ranges, list):
             if info.get("cluster_enabled") == "1":

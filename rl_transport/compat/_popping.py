@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import rl_transport as rt
-from rl_transport._errors import Closed
-from rl_transport._interrupts import pass_on_interrupt
+from rl_transport._base.errors import Closed
+from rl_transport._base.interrupts import pass_on_interrupt
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import os
 import threading
 
 import rl_transport as rt
-from rl_transport._environment import run_name
+from rl_transport._base.environment import run_name
 
 
 @dataclasses.dataclass(frozen=True)

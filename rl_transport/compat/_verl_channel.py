@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import rl_transport as rt
-from rl_transport._interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import pass_on_interrupt
 from rl_transport.compat._popping import SLICE_SECONDS, InUse
 
 NAME = "verl"

@@ -16,7 +16,7 @@ from scripts.benchmarks.elsewhere import Environment
 from scripts.benchmarks.harness import clean_slate, in_turn, ratio, redis_server, report
 from scripts.benchmarks.replay_peers import BATCH, check, priorities, rate, transitions
 
-Turns = dict[str, Callable[[], float]]
+WaitingLock = dict[str, Callable[[], float]]
 
 INSERT_GOAL, SAMPLE_GOAL = 3, 1
 OPERATIONS = ["add", "sample", "update"]
@@ -66,7 +66,7 @@ def samples(url: str, items: int, seconds: float) -> float:
         return rate(step, seconds)
 
 
-def compare(title: str, ours: Turns, peers: Turns, goal: float, rounds: int) -> None:
+def compare(title: str, ours: WaitingLock, peers: WaitingLock, goal: float, rounds: int) -> None:
     """The goal is for the first of `ours`, against the fastest of `peers`."""
     rates = in_turn({**peers, **ours}, rounds)
     report(title, "items/s", rates, list(peers))
@@ -85,14 +85,18 @@ def report_rates(url: str, options: argparse.Namespace) -> None:
     }
     with Environment("reverb", [replay_peers.__name__, "reverb"]) as reverb:
 
-        def peers(measure: Callable[..., float], kinds: list[str], *arguments: float) -> Turns:
+        def peers(
+            measure: Callable[..., float], kinds: list[str], *arguments: float
+        ) -> WaitingLock:
             return {
                 f"Reverb {kind}": functools.partial(reverb.call, measure, kind, *arguments)
                 for kind in kinds
                 if reverb.installed
             }
 
-        ours: Turns = {n: functools.partial(inserts, url, w, seconds) for n, w in writes.items()}
+        ours: WaitingLock = {
+            n: functools.partial(inserts, url, w, seconds) for n, w in writes.items()
+        }
         theirs = peers(replay_peers.reverb_inserts, ["writer", "trajectories"], seconds)
         compare("inserts", ours, theirs, INSERT_GOAL, options.rounds)
         ours = {"sample, set_priorities": functools.partial(samples, url, items, seconds)}

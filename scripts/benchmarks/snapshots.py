@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 import rl_transport as rt
-from rl_transport._trajectories.snapshots import Scan
+from rl_transport._objects.trajectories.snapshots import Scan
 from scripts.benchmarks.atari import played
 from scripts.benchmarks.harness import answer, child, clean_slate, redis_server, resident_bytes
 

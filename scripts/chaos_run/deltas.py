@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import rl_transport as rt
-from rl_transport._errors import Damaged
-from rl_transport._weights.reading import Read
+from rl_transport._base.errors import Damaged
+from rl_transport._objects.weights.reading import Read
 from scripts.chaos_run.client import (
     EXPECTED,
     TRAFFIC,

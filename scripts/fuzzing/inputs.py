@@ -17,9 +17,9 @@ from PIL import Image
 from tensordict import NonTensorStack, TensorDict
 
 import rl_transport as rt
-from rl_transport._codec import encode
-from rl_transport._codec import frame as layout
 from rl_transport._payload.record import Labels, pack_record
+from rl_transport._values.codec import encode
+from rl_transport._values.codec import frame as layout
 from tests.codec import frames
 
 # An input's first byte says what the rest is. A header is given a prefix and a body that fit it.

@@ -21,13 +21,13 @@ import atheris
 
 with atheris.instrument_imports(include=["rl_transport"], enable_loader_override=False):
     from rl_transport import CodecError
-    from rl_transport._archive.outline import outline
-    from rl_transport._codec import decode, format_1, loads
-    from rl_transport._codec import frame as layout
-    from rl_transport._codec.sketch import Sketch
-    from rl_transport._errors import Damaged
-    from rl_transport._observe.structure import header_of, structure
+    from rl_transport._base.errors import Damaged
     from rl_transport._payload.record import Location, unpack_record
+    from rl_transport._tools.archive.outline import outline
+    from rl_transport._tools.observe.structure import header_of, structure
+    from rl_transport._values.codec import decode, format_1, loads
+    from rl_transport._values.codec import frame as layout
+    from rl_transport._values.codec.sketch import Sketch
 
 from scripts.fuzzing import inputs
 

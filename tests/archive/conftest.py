@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 import rl_transport as rt
-from rl_transport._cli import main
+from rl_transport._tools.cli import main
 from tests.archive.postgres import Postgres
 from tests.commands import launch
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._archive.parquet import folder
+from rl_transport._tools.archive.parquet import folder
 from tests.archive.support import take_all
 from tests.archive.test_round_trips import VALUES
 from tests.codec.compare import fingerprint
@@ -40,8 +40,8 @@ def fields(path):
 @pytest.mark.parametrize("batch", [1, 100])
 @pytest.mark.parametrize("kind", [rt.Queue, rt.ReplayBuffer])
 def test_values_come_back_exactly(run, restored, path, monkeypatch, kind, batch):
-    monkeypatch.setattr("rl_transport._archive.rows.BATCH_ITEMS", batch)
-    monkeypatch.setattr("rl_transport._archive.saving.BATCH_ITEMS", batch)
+    monkeypatch.setattr("rl_transport._tools.archive.rows.BATCH_ITEMS", batch)
+    monkeypatch.setattr("rl_transport._tools.archive.saving.BATCH_ITEMS", batch)
     source, values = kind(run, "source"), VALUES + ODD
     for index, value in enumerate(values):
         (source.put if kind is rt.Queue else source.add)(value, version=index)

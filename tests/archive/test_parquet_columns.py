@@ -46,8 +46,8 @@ CASES = {
 @pytest.mark.parametrize("batch", [1, 100])
 @pytest.mark.parametrize("kind", [rt.Queue, rt.ReplayBuffer])
 def test_an_odd_leaf_costs_only_itself(run, path, monkeypatch, kind, batch):
-    monkeypatch.setattr("rl_transport._archive.rows.BATCH_ITEMS", batch)
-    monkeypatch.setattr("rl_transport._archive.saving.BATCH_ITEMS", batch)
+    monkeypatch.setattr("rl_transport._tools.archive.rows.BATCH_ITEMS", batch)
+    monkeypatch.setattr("rl_transport._tools.archive.saving.BATCH_ITEMS", batch)
     source = kind(run, "source")
     for row in range(4):
         value = {name: given[row] for name, (given, _) in CASES.items()}

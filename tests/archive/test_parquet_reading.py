@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rl_transport as rt
-from rl_transport._archive.parquet import batches, format
+from rl_transport._tools.archive.parquet import batches, format
 from tests.archive.support import take_all
 
 MAP = pa.map_(pa.string(), pa.string())

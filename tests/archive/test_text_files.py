@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 import rl_transport as rt
-from rl_transport._archive import json_array, text
+from rl_transport._tools.archive import json_array, text
 from tests.archive.support import take_all
 
 TABLE = 'id,prompt,answer\n007,"Say ""hé"",\nthen stop.",NA\n1e3, 01/02/2024 ,\n'

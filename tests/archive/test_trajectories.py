@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._archive.parquet import steps
-from rl_transport._trajectories import log
-from rl_transport._trajectories.snapshots import Scan
+from rl_transport._objects.trajectories import log
+from rl_transport._objects.trajectories.snapshots import Scan
+from rl_transport._tools.archive.parquet import steps
 from tests.archive.support import settings_of
 from tests.codec.compare import fingerprint
 

@@ -6,7 +6,7 @@ import numpy as np
 from click.testing import CliRunner
 
 import rl_transport as rt
-from rl_transport._cli import main
+from rl_transport._tools.cli import main
 
 HOSTILE = '[bold]a\x1b[31m\n"{b}" :smile:'
 

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rl_transport._cli.demo import learning
+from rl_transport._tools.cli.demo import learning
 from tests.support import eventually, free_port
 
 DEMO = (sys.executable, "-m", "rl_transport", "demo")
@@ -158,7 +158,9 @@ def test_a_server_that_is_down_gets_one_line(launch):
 
 
 def test_names_the_extra_when_gymnasium_is_missing(launch):
-    program = "import sys; sys.modules['gymnasium'] = None; import rl_transport._cli as c; c.main()"
+    program = (
+        "import sys; sys.modules['gymnasium'] = None; import rl_transport._tools.cli as c; c.main()"
+    )
     command = launch(sys.executable, "-c", program, "demo")
     command.ends(1)
     assert command.errors == "Error: the demo needs Gymnasium; install the extra [demo]\n"

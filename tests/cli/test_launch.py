@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 import rl_transport as rt
-from rl_transport._cli import main
-from rl_transport._cli.launch.stall import Stall
+from rl_transport._tools.cli import main
+from rl_transport._tools.cli.launch.stall import Stall
 from tests.commands import launch
 from tests.support import eventually
 
@@ -168,7 +168,8 @@ def test_a_descendant_with_an_environment_of_its_own_ends_too(job):
 
 def test_a_job_ends_if_its_trainer_waits_for_workers_that_have_all_failed(launch):
     impatient = (
-        "from rl_transport._cli import main; from rl_transport._cli.launch import command; "
+        "from rl_transport._tools.cli import main; "
+        "from rl_transport._tools.cli.launch import command; "
         "command._STALLED_SECONDS = 2; main()"
     )
     trainer = "import rl_transport as rt; rt.TrainerFetcher(rt.connect()).fetch([0])"

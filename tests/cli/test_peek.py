@@ -65,7 +65,9 @@ def test_no_class_torch_or_pickle_is_needed(server, join, launch, run_name, tmp_
     queue = rt.Queue(join(allow_pickle=True), "jobs")
     tensor = torch.zeros(2, 3, dtype=torch.bfloat16)
     queue.put({"a": Trap(str(tmp_path / "ran")), "b": Transition(np.float32(2)), 7: tensor})
-    program = "import sys; sys.modules['torch'] = None; from rl_transport._cli import main; main()"
+    program = (
+        "import sys; sys.modules['torch'] = None; from rl_transport._tools.cli import main; main()"
+    )
     words = ["peek", "jobs", "--url", server.url, "--run", run_name]
     output = launch(sys.executable, "-c", program, *words).ends()
     for text in ("'a': pickle", "'b': test_peek.Transition", "numpy.float32 2.0"):

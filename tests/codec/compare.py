@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from rl_transport._codec import decode, encode
-from rl_transport._containers import attributes_of
+from rl_transport._values.codec import decode, encode
+from rl_transport._values.containers import attributes_of
 
 
 def frame_of(value, **options):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.lib.format import dtype_to_descr
 
-from rl_transport._codec import composites, registry
-from rl_transport._codec import frame as layout
+from rl_transport._values.codec import composites, registry
+from rl_transport._values.codec import frame as layout
 
 
 def extension(code: int, data: bytes) -> Any:

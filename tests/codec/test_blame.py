@@ -16,11 +16,11 @@ import torch
 from tensordict import TensorDict
 
 import rl_transport as rt
-from rl_transport._archive.outline import outline
-from rl_transport._codec import decode, encode, header
-from rl_transport._codec import frame as layout
-from rl_transport._errors import Damaged, Unplaced
-from rl_transport._observe.structure import header_of, structure
+from rl_transport._base.errors import Damaged, Unplaced
+from rl_transport._tools.archive.outline import outline
+from rl_transport._tools.observe.structure import header_of, structure
+from rl_transport._values.codec import decode, encode, header
+from rl_transport._values.codec import frame as layout
 from tests.codec.compare import frame_of
 from tests.codec.frames import format_2, in_format_1, tag, with_header
 from tests.codec.test_refusals import SAMPLE

@@ -15,9 +15,9 @@ import torch
 from tensordict import tensorclass
 
 import rl_transport as rt
-from rl_transport._archive.outline import outline
-from rl_transport._codec import frame as layout
-from rl_transport._observe.structure import header_of, structure
+from rl_transport._tools.archive.outline import outline
+from rl_transport._tools.observe.structure import header_of, structure
+from rl_transport._values.codec import frame as layout
 from tests.codec.compare import round_trip
 from tests.codec.frames import format_2, tag
 from tests.codec.strategies import Ending, Pair, Step

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import rl_transport as rt
-from rl_transport._collate import stack
+from rl_transport._values.collate import stack
 from tests.codec.compare import fingerprint
 from tests.codec.strategies import Span, Transition, seeded
 

@@ -6,7 +6,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict
 
 import rl_transport as rt
-from rl_transport._codec import decode
+from rl_transport._values.codec import decode
 from tests.codec.compare import fingerprint, frame_of, round_trip
 
 
@@ -96,7 +96,7 @@ def test_other_values_load_no_optional_library():
     program = """
 import collections, sys
 import rl_transport as rt
-from rl_transport._codec import decode, encode
+from rl_transport._values.codec import decode, encode
 Step = collections.namedtuple("Step", "ids")
 rt.register_type(Step, "Step")
 decode(encode([rt.collate([Step([1])]), {1}], True).to_bytes(), allow_pickle=True)

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from tensordict import TensorDict
 
 import rl_transport as rt
-from rl_transport._archive.outline import outline
-from rl_transport._codec import decode
-from rl_transport._codec import frame as layout
-from rl_transport._observe.structure import header_of, structure
+from rl_transport._tools.archive.outline import outline
+from rl_transport._tools.observe.structure import header_of, structure
+from rl_transport._values.codec import decode
+from rl_transport._values.codec import frame as layout
 from tests.codec import strategies
 from tests.codec.compare import fingerprint, round_trip
 from tests.codec.frames import in_format_1

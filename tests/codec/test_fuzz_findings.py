@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import decode, encode, format_1
-from rl_transport._codec import frame as layout
 from rl_transport._payload.record import Labels, pack_record, unpack_record
+from rl_transport._values.codec import decode, encode, format_1
+from rl_transport._values.codec import frame as layout
 from tests.codec.compare import fingerprint, round_trip
 from tests.codec.frames import with_header
 from tests.codec.strategies import Span

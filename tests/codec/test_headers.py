@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl_transport as rt
-from rl_transport._codec import decode
-from rl_transport._codec import frame as layout
-from rl_transport._errors import Damaged
+from rl_transport._base.errors import Damaged
+from rl_transport._values.codec import decode
+from rl_transport._values.codec import frame as layout
 from tests.codec.compare import frame_of
 from tests.codec.frames import array, extension, format_2, tag
 from tests.codec.strategies import seeded

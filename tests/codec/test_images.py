@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import rl_transport as rt
-from rl_transport._codec import frame as layout
+from rl_transport._values.codec import frame as layout
 from tests.codec.compare import round_trip
 from tests.codec.frames import array, format_2, tag
 from tests.codec.strategies import seeded

@@ -14,7 +14,7 @@ def arrays_keep_their_bits_and_belong_to_the_reader():
     from hypothesis import given, settings
     from hypothesis import strategies as st
 
-    from rl_transport._codec import decode
+    from rl_transport._values.codec import decode
     from tests.codec import strategies
     from tests.codec.compare import fingerprint, frame_of, round_trip
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl_transport as rt
-from rl_transport._codec import decode
+from rl_transport._values.codec import decode
 from tests.codec import strategies
 from tests.codec.compare import fingerprint, frame_of, round_trip
 from tests.codec.strategies import seeded

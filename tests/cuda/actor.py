@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
 from rl_transport._payload.cuda import driver
 from rl_transport._run import link
+from rl_transport._values.codec import gpu
 from tests.cuda import standin
 
 SIZE = 100_000

@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rl_transport._codec import gpu
 from rl_transport._payload.cuda import driver
+from rl_transport._values.codec import gpu
 
 REPLACED = ("allocate", "free", "open_handle", "close_handle", "synchronize", "copy_out", "view")
 

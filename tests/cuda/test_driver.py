@@ -17,8 +17,8 @@ import pytest
 import torch
 from cuda.bindings import driver as bindings
 
-from rl_transport._codec import gpu
 from rl_transport._payload.cuda import driver
+from rl_transport._values.codec import gpu
 from tests.commands import ROOT
 from tests.cuda import standin
 

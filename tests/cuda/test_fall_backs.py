@@ -109,7 +109,7 @@ def test_empty_slots_of_one_size_make_room_for_another(machine):
 
 def slow_down_upkeep(actor):
     """Widens the gap between hearing of a freed slot and taking it back."""
-    payloads, actor.heard = actor.run._link.member().service, threading.Event()
+    payloads, actor.heard = actor.run._membership.member().payloads, threading.Event()
     give_back = payloads._give_back
 
     def give_back_slowly(identifiers):

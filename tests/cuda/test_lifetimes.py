@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
 from rl_transport._payload.cuda import arena
+from rl_transport._values.codec import gpu
 from tests.cuda import standin
 from tests.cuda.conftest import Machine
 from tests.support import eventually

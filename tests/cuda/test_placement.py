@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
+from rl_transport._values.codec import gpu
 from rl_transport.torch import RolloutDataset
 from tests.cuda import standin
 

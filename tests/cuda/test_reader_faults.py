@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.record import Location
+from rl_transport._values.codec import gpu
 from tests.cuda.test_values import KINDS
 from tests.support import eventually
 
@@ -142,12 +142,12 @@ def test_a_writer_with_torch_2_4_is_told_what_to_do(anywhere):
 
 
 def held_locations(actor):
-    service = actor.run._link.member().service
+    service = actor.run._membership.member().payloads
     return [tuple(held.location) for arena in service._arenas for held in arena.held.values()]
 
 
 def writer_still_holds(actor, location):
-    mappings = actor.run._link.member().service.gpu_mappings
+    mappings = actor.run._membership.member().payloads.gpu_mappings
     return mappings.writer_still_holds(Location(*location))
 
 

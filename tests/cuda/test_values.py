@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
+from rl_transport._values.codec import gpu
 from tests.codec.compare import fingerprint
 from tests.cuda.actor import episode
 

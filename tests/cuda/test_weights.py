@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._codec import gpu
-from rl_transport._weights import cutting, publishing
+from rl_transport._objects.weights import cutting, publishing
+from rl_transport._values.codec import gpu
 
 PIECE = 2**18
 

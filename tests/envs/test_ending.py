@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._envs import local_servers
+from rl_transport._objects.envs import local_servers
 from tests.envs.support import Counter, Echo, await_arrival, is_running, play, serve
 from tests.payload.tools import chunk_keys, files, segments
 from tests.support import eventually
@@ -66,7 +66,7 @@ def test_each_environment_gets_its_own_time_to_close(started, tmp_path, monkeypa
             (tmp_path / str(self.number)).touch()
 
     monkeypatch.setattr(local_servers, "STOPPING_SECONDS", 0.8)
-    monkeypatch.setattr("rl_transport._run.link._FAILING_SECONDS", 0.8)
+    monkeypatch.setattr("rl_transport._run.membership._FAILING_SECONDS", 0.8)
     with contextlib.suppress(KeyError), started(12, make_env=Slow, **{place: 1}):
         if error:
             raise error

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import rl_transport as rt
-from rl_transport._envs.mail import COLLECT, POOL, POST, message_for, open_mail
+from rl_transport._objects.envs.mail import COLLECT, POOL, POST, message_for, open_mail
 from rl_transport._payload.reader import Reading
 from rl_transport._payload.record import NO_LABELS, pack_record
 from rl_transport._payload.writer import Destination, Writer

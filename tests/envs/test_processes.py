@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._envs import process
+from rl_transport._objects.envs import process
 from tests.envs.support import Counter, Echo, await_arrival, is_running, restart
 from tests.support import eventually
 

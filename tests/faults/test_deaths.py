@@ -9,7 +9,7 @@ import time
 import pytest
 
 import rl_transport as rt
-from rl_transport._episodes.scripts import STORE
+from rl_transport._objects.episodes.scripts import STORE
 from tests.payload.tools import (
     MB,
     bytes_used,

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import rl_transport as rt
-from rl_transport._interrupts import Wakeup, undisturbed
-from rl_transport._weights.parallel import in_parallel
+from rl_transport._base.interrupts import Wakeup, undisturbed
+from rl_transport._objects.weights.parallel import in_parallel
 from rl_transport.compat.ml_starter import AsyncWorkerPool, SyncEnvironmentWorker
 from tests.compat.test_ml_starter import StandInEnvironment
 

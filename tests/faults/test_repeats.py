@@ -5,8 +5,8 @@ import random
 import pytest
 
 import rl_transport as rt
-from rl_transport._episodes.scripts import CLAIM, FETCH, FREE, STORE
-from rl_transport._run.link import Link
+from rl_transport._objects.episodes.scripts import CLAIM, FETCH, FREE, STORE
+from rl_transport._run.membership import Membership
 from tests.payload.tools import chunk_keys, episode, numbers_in
 from tests.proxy import AFTER, BEFORE, LATE, Proxy, calls
 from tests.support import eventually
@@ -105,7 +105,7 @@ def test_concurrent_threads_lose_and_repeat_nothing(server, join, proxy, backgro
 
 
 def test_a_store_that_was_given_up_cannot_take_a_later_one_s_number(server, join, monkeypatch):
-    monkeypatch.setattr(Link, "_do_tasks", lambda link: None)  # as if upkeep were held up
+    monkeypatch.setattr(Membership, "_do_tasks", lambda link: None)  # as if upkeep were held up
     fetcher = rt.TrainerFetcher(join())
     with Proxy(server.port) as proxy:
         publisher = rt.RolloutPublisher(join(proxy.url, reconnect_timeout=0), 0, 1)

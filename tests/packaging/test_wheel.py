@@ -28,6 +28,6 @@ def test_the_files_that_the_image_copies_build_a_whole_wheel(launch, tmp_path):
 
 
 def test_importing_loads_neither_torch_nor_gymnasium(launch):
-    program = "import sys, rl_transport, rl_transport._cli; print(*sys.modules)"
+    program = "import sys, rl_transport, rl_transport._tools.cli; print(*sys.modules)"
     loaded = set(launch(sys.executable, "-c", program).ends().split())
     assert "rl_transport" in loaded and not loaded & {"torch", "gymnasium"}

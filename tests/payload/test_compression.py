@@ -7,8 +7,8 @@ import pytest
 import zstandard
 
 import rl_transport as rt
-from rl_transport._codec import compression, encode
-from rl_transport._errors import Damaged
+from rl_transport._base.errors import Damaged
+from rl_transport._values.codec import compression, encode
 from tests.envs.support import Echo
 
 

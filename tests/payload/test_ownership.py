@@ -98,9 +98,9 @@ def test_a_write_that_lands_after_its_run_was_deleted_leaves_nothing(
 
     def write_late(*arguments):
         run.delete()
-        eventually(lambda: other._link.lost)
-        with other._link.lock.take():
-            other._link.later(swept.set)
+        eventually(lambda: other._membership.lost)
+        with other._membership.lock.take():
+            other._membership.later(swept.set)
         assert swept.wait(20)
         return write(*arguments)
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._episodes.scripts import STORE
-from rl_transport._queue.scripts import PUT
+from rl_transport._objects.episodes.scripts import STORE
+from rl_transport._objects.queue.scripts import PUT
+from rl_transport._objects.weights.scripts import PIN, PUBLISH, UNPIN
 from rl_transport._server.script import Script
-from rl_transport._weights.scripts import PIN, PUBLISH, UNPIN
 from tests.proxy import AFTER, BEFORE, Proxy, calls
 
 _VARYING = re.compile(rb"[0-9a-f]{16,20}|\d{16}")  # members, tokens and times

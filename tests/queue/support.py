@@ -3,7 +3,7 @@
 import numpy as np
 
 import rl_transport as rt
-from rl_transport._codec import encode
+from rl_transport._values.codec import encode
 
 PATIENCE = 20.0
 """For waits that should succeed."""

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import rl_transport as rt
-from rl_transport._queue.scripts import LEASES, PUT, RESERVE
+from rl_transport._objects.queue.scripts import LEASES, PUT, RESERVE
 from tests.proxy import AFTER, BEFORE, calls
 from tests.queue.support import PATIENCE, blob, counters, drain, keys_of, take
 from tests.support import eventually

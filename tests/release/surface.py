@@ -9,7 +9,7 @@ import re
 import click
 
 import rl_transport.compat
-from rl_transport._cli import main
+from rl_transport._tools.cli import main
 
 MODULES = ["rl_transport", "rl_transport.gym", "rl_transport.torch", "rl_transport.aio"]
 MODULES += [

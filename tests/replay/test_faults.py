@@ -6,8 +6,8 @@ import time
 import pytest
 
 import rl_transport as rt
+from rl_transport._objects.replay.scripts import ADD, PRIORITIZE, SAMPLE, UNPIN
 from rl_transport._payload.reader import Reader
-from rl_transport._replay.scripts import ADD, PRIORITIZE, SAMPLE, UNPIN
 from tests.faults.conftest import proxy
 from tests.payload.tools import chunk_keys, episode, number_in, numbers_in
 from tests.proxy import AFTER, BEFORE, LATE, calls

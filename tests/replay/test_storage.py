@@ -6,7 +6,7 @@ import random
 import pytest
 
 import rl_transport as rt
-from rl_transport._replay.scripts import REPLAY
+from rl_transport._objects.replay.scripts import REPLAY
 from tests.payload.tools import chunk_keys, episode
 from tests.replay.support import assert_accounted, entries, stored
 from tests.support import eventually

@@ -9,7 +9,7 @@ import re
 import pytest
 
 import rl_transport as rt
-from rl_transport._server.wire import Wire
+from rl_transport._server.connection import Connection
 from scripts.benchmarks.long_calls import WORKLOADS, Site
 from scripts.benchmarks.long_calls.catalogue import all_scripts, unused_files
 from tests.scale import meter
@@ -69,13 +69,13 @@ USUAL = (
 def test_no_script_does_more_than_a_page_of_work(server, name, monkeypatch):
     longest = 0
 
-    def send(wire, data, send=Wire.send):
+    def send(wire, data, send=Connection.send):
         nonlocal longest
         if count := re.match(rb"\*(\d+)\r\n", bytes(data[:12])):
             longest = max(longest, int(count[1]))
         send(wire, data)
 
-    monkeypatch.setattr(Wire, "send", send)
+    monkeypatch.setattr(Connection, "send", send)
     assert excesses(costs_of(server, name, LARGE)) == []
     assert 0 < longest < 3999  # the limit of ElastiCache Serverless
 

@@ -6,7 +6,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._table import holds
+from rl_transport._objects.table import holds
 from tests.support import eventually
 from tests.table.support import add, cells, counters, ready
 

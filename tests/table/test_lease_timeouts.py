@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import rl_transport as rt
-from rl_transport._cli import main
+from rl_transport._tools.cli import main
 from tests.support import eventually
 from tests.table.support import STAGES, TRAIN, add, counters, ready
 

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 import rl_transport as rt
-from rl_transport._codec import encode
+from rl_transport._values.codec import encode
 
 STAGES = {"rollout": ["prompt"], "reward": ["response"], "train": ["prompt", "response"]}
 SIZE, MAX_ROWS = 2, 8

@@ -1,7 +1,7 @@
 import pytest
 
 import rl_transport as rt
-from rl_transport._table import scripts
+from rl_transport._objects.table import scripts
 from tests.proxy import AFTER, BEFORE, LATE, Proxy, calls
 from tests.table.support import STAGES, add, cells, consume, counters, ready, tokens
 

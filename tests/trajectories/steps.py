@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_transport._collate import stack
+from rl_transport._values.collate import stack
 from tests.episodes.support import PATIENCE
 
 

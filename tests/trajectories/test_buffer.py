@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._collate import stack
+from rl_transport._values.collate import stack
 from rl_transport.torch import RolloutDataset
 from tests.episodes.support import MOMENT, PATIENCE, crash
 from tests.support import eventually

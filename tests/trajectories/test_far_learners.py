@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._trajectories import priorities, scripts
+from rl_transport._objects.trajectories import priorities, scripts
 from tests.proxy import Proxy, calls
 from tests.support import eventually
 from tests.trajectories.steps import fill

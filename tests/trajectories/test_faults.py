@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._trajectories import priorities
+from rl_transport._objects.trajectories import priorities
 from tests.support import eventually
 from tests.trajectories.steps import fill, keys_of, step
 

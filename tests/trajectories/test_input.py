@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rl_transport as rt
-from rl_transport._trajectories.layout import Layout, TooNarrow
+from rl_transport._objects.trajectories.layout import Layout, TooNarrow
 from tests.trajectories.steps import fill, keys_of, step
 
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import rl_transport as rt
-from rl_transport._collate import stack
-from rl_transport._trajectories import store
+from rl_transport._objects.trajectories import store
+from rl_transport._values.collate import stack
 from tests.episodes.support import crash
 
 FRAME = (40, 30)

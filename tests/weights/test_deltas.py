@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl_transport as rt
-from rl_transport._errors import Damaged
-from rl_transport._weights import patches
+from rl_transport._base.errors import Damaged
+from rl_transport._objects.weights import patches
 from tests.weights.models import (
     PIECE,
     bits_of,
@@ -90,7 +90,7 @@ def test_a_reader_downloads_only_what_has_changed(start_redis, join, share, savi
 
 
 def test_a_small_policy_follows_the_stored_setting(join, worker, monkeypatch):
-    monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", 2**24)
+    monkeypatch.setattr("rl_transport._objects.weights.publishing._LARGE_BYTES", 2**24)
     run, weights = join(), model()
     trainer = rt.Weights(run, via="redis")
     worker.configure(delta=True)

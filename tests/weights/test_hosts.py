@@ -10,10 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 import rl_transport as rt
-from rl_transport._cli import main
+from rl_transport._objects.weights import downloading
+from rl_transport._objects.weights.cutting import PIECE_BYTES as REAL_PIECE
 from rl_transport._payload import segment
-from rl_transport._weights import downloading
-from rl_transport._weights.cutting import PIECE_BYTES as REAL_PIECE
+from rl_transport._tools.cli import main
 from tests.support import eventually
 from tests.weights.models import (
     PATIENCE,
@@ -229,7 +229,7 @@ def test_a_tensor_of_real_pieces_needs_no_private_copy(server, run_name, join, s
 
 @pytest.mark.parametrize("size", [20_000, PIECE], ids=["one record", "pieces"])
 def test_a_retained_version_outlasts_its_host(join, far_readers, monkeypatch, size):
-    monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", PIECE)
+    monkeypatch.setattr("rl_transport._objects.weights.publishing._LARGE_BYTES", PIECE)
     with join() as run:
         near, trainer = rt.Weights(run), rt.Weights(run)
         trainer.publish(weights := model(size=size))
@@ -254,7 +254,7 @@ def test_an_older_version_is_downloaded_once_too(server, join, shm):
 def test_a_middling_version_is_one_record_only_while_all_readers_are_here(
     join, worker, far_readers, far, monkeypatch
 ):
-    monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", PIECE)
+    monkeypatch.setattr("rl_transport._objects.weights.publishing._LARGE_BYTES", PIECE)
     trainer = rt.Weights(join())
     worker.poll()
     trainer.publish(weights := model(layers=2))

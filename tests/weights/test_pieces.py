@@ -16,7 +16,7 @@ from tensordict import TensorDict
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._codec import frame
+from rl_transport._values.codec import frame
 from tests.support import eventually
 from tests.weights.models import (
     PIECE,
@@ -196,7 +196,7 @@ def test_a_streamed_tensor_may_be_changed(join, worker, via):
 @pytest.mark.parametrize("size", [10, PIECE], ids=["one record", "pieces"])
 def test_tensors_come_in_order_with_dotted_names(trainer, worker, size, monkeypatch):
     if size < PIECE:
-        monkeypatch.setattr("rl_transport._weights.publishing._LARGE_BYTES", PIECE)
+        monkeypatch.setattr("rl_transport._objects.weights.publishing._LARGE_BYTES", PIECE)
     value = {"z": np.ones(size), "block": {0: {"w": torch.ones(2)}}, "step": 5}
     trainer.publish(value | {"td": TensorDict({"b": torch.zeros(size)})}, version=9)
     with worker.open() as version:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._payload.service import Payloads
+from rl_transport._payload.payloads import Payloads
 from tests.episodes.support import PATIENCE
 from tests.support import cut_off, eventually
 

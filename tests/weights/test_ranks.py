@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
-from rl_transport._weights import meeting, publishing
+from rl_transport._objects.weights import meeting, publishing
 from tests.episodes.support import crash
 from tests.support import cut_off, eventually
 from tests.weights.models import PATIENCE, PIECE, holds_nothing, stored_bytes

@@ -8,7 +8,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._weights.fill import leaves
+from rl_transport._objects.weights.fill import leaves
 from tests.support import eventually
 
 

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rl_transport._codec import Frame, buffers, gpu
-from rl_transport._errors import Fenced
-from rl_transport._interrupts import pass_on_interrupt
+from rl_transport._base.errors import Fenced
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.text import amount, log
 from rl_transport._payload.arena import SEGMENT_BYTES, Area, Arena, Held
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.cuda.control import (
@@ -22,7 +22,7 @@ from rl_transport._payload.cuda.control import (
     aligned,
 )
 from rl_transport._run.member import Member
-from rl_transport._text import amount, log
+from rl_transport._values.codec import Frame, buffers, gpu
 
 _GRANULE = 2 * 2**20  # anything smaller would share its handle with other allocations
 _LETTING_GO_SECONDS = 5.0

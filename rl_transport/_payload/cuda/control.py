@@ -4,9 +4,9 @@ import fcntl
 import os
 import struct
 
-from rl_transport._codec.frame import SECTION_ALIGNMENT
-from rl_transport._fork import reset_in_children
+from rl_transport._base.fork import reset_in_children
 from rl_transport._server.locks import lock_range
+from rl_transport._values.codec.frame import SECTION_ALIGNMENT
 
 NOTE = struct.Struct("<64s64s")  # the IPC handle, and the GPU's UUID
 # A slot of the segment holds this head, the frame's host section, and each GPU tensor's size.

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rl_transport._codec import gpu
-from rl_transport._interrupts import pass_on_interrupt
-from rl_transport._text import log
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.text import log
+from rl_transport._values.codec import gpu
 
 HANDLE_BYTES = 64
 _LEGACY_STREAM = 1  # torch's default stream; to the bindings, 0 can mean one for each thread

@@ -7,10 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from rl_transport._codec import Bytes, buffers, gpu
-from rl_transport._codec.blame import blame_reader
-from rl_transport._errors import Unplaced
-from rl_transport._interrupts import pass_on_interrupt
+from rl_transport._base.errors import Unplaced
+from rl_transport._base.interrupts import pass_on_interrupt
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.cuda.arena import own_addresses, quietly
 from rl_transport._payload.cuda.control import (
@@ -26,6 +24,8 @@ from rl_transport._payload.segment import Segment
 from rl_transport._payload.shm import Mappings
 from rl_transport._run.member import Member
 from rl_transport._server import names
+from rl_transport._values.codec import Bytes, buffers, gpu
+from rl_transport._values.codec.blame import blame_reader
 
 
 class _Mapping:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rl_transport._codec.blame import blame_reader
-from rl_transport._errors import Unplaced
-from rl_transport._interrupts import pass_on_interrupt
+from rl_transport._base.errors import Unplaced
+from rl_transport._base.interrupts import pass_on_interrupt
 from rl_transport._payload.cuda import driver
+from rl_transport._values.codec.blame import blame_reader
 
 
 class PeerSection:

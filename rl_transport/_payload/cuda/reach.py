@@ -7,7 +7,7 @@ another carrier first asks them, with no GPU and no file, whether they have star
 import time
 from collections.abc import Collection
 
-from rl_transport._errors import Timeout
+from rl_transport._base.errors import Timeout
 from rl_transport._payload import scripts
 from rl_transport._run.member import Member
 from rl_transport._run.waiting import Signal, Wait

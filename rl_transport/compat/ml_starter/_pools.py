@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, cast
 
-from rl_transport._interrupts import ignoring
+from rl_transport._base.interrupts import ignoring
 from rl_transport._run.waiting import Signal, Wait, sleep_on
 from rl_transport.compat.ml_starter._workers import (
     Action,

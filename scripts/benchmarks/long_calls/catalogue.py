@@ -2,22 +2,25 @@
 
 import gc
 import importlib
-import pkgutil
 from pathlib import Path
 
 import rl_transport
-from rl_transport._server.script import Script
+from rl_transport._server.script import Script, folder_of
 
 _ROOT = Path(rl_transport.__file__).parent
 
 
 def all_scripts() -> list[Script]:
     """Every script that exists now, wherever it is kept. A few are made only on first use."""
-    for module in pkgutil.iter_modules([str(_ROOT)]):
-        if (_ROOT / module.name / "lua").is_dir():
-            importlib.import_module(f"rl_transport.{module.name}")
+    for folder in _ROOT.rglob("lua"):
+        importlib.import_module(".".join(folder.parent.relative_to(_ROOT.parent).parts))
     # isinstance would ask each object for its class, which wakes lazy objects of other packages.
     return [each for each in gc.get_objects() if issubclass(type(each), Script)]
+
+
+def _file_of(name: str, folder: str) -> str:
+    package, stem = name.split(".")
+    return f"{folder_of(package)}/{folder}/{stem}.lua"
 
 
 def unused_files(scripts: list[Script]) -> set[str]:
@@ -26,10 +29,9 @@ def unused_files(scripts: list[Script]) -> set[str]:
     used = {
         "_run/lua/prelude.lua",
         "_payload/lua/lib/short_write.lua",
-        "_weights/lua/lib/short_read.lua",
+        "_objects/weights/lua/lib/short_read.lua",
     }
     for script in scripts:
-        for ending in ("", "_short"):
-            used.add("_{}/lua/{}{}.lua".format(*script.name.split("."), ending))
-        used.update("_{}/lua/lib/{}.lua".format(*name.split(".")) for name in script.modules())
+        used.update(_file_of(script.name + ending, "lua") for ending in ("", "_short"))
+        used.update(_file_of(name, "lua/lib") for name in script.modules())
     return found - used

@@ -8,11 +8,11 @@ import numpy as np
 import redis
 
 import rl_transport as rt
-from rl_transport._cli.launch.leftovers import clear_shared_memory
 from rl_transport._run.member import Member
-from rl_transport._run.run import link_of
+from rl_transport._run.run import membership_of
 from rl_transport._run.scripts import JOIN
 from rl_transport._run.upgrade import RUN_FORMAT
+from rl_transport._tools.cli.launch.leftovers import clear_shared_memory
 from scripts.benchmarks.long_calls.site import (
     HELD,
     PATIENCE,
@@ -160,7 +160,7 @@ def run_many_objects(site: Site) -> None:
 @workload
 def run_many_members(site: Site) -> None:
     """The members only join. With their threads, so many would not fit on one machine."""
-    link = link_of(site.run)
+    link = membership_of(site.run)
     for number in range(site.many):
         Member(link.server, link.keys, link.cleanup).call(
             JOIN,

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 import rl_transport as rt
-from rl_transport._trajectories.snapshots import Scan
+from rl_transport._objects.trajectories.snapshots import Scan
 from tests.faults.interrupts.harness import PATIENCE, Workload
 
 

@@ -1,6 +1,0 @@
-"""Queues and buffers to files and databases, and back. docs/archives.md has the format."""
-
-from rl_transport._archive.loading import load
-from rl_transport._archive.saving import archive
-
-__all__ = ["archive", "load"]

@@ -1,6 +1,0 @@
-"""Episodes, stored by worker index and requested by number."""
-
-from rl_transport._episodes.fetcher import TrainerFetcher
-from rl_transport._episodes.publisher import RolloutPublisher
-
-__all__ = ["RolloutPublisher", "TrainerFetcher"]

@@ -1,0 +1,150 @@
+"""What a pool and its servers have in common: posting messages and collecting them."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rl_transport._base.arguments import flag
+from rl_transport._base.errors import Closed, Fenced, Gone, TransportError
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.operations import on_interrupt
+from rl_transport._objects.envs.doorbell import Doorbell
+from rl_transport._payload.carriers import checked_via
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.reader import Reader, Reading
+from rl_transport._payload.record import NO_LABELS
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.client import ObjectClient, ObjectType, Part, Seat
+from rl_transport._run.run import Run
+from rl_transport._run.scripts import Kind
+from rl_transport._run.waiting import POLL_SECONDS, Wait
+from rl_transport._server.script import Reply
+from rl_transport._values.codec import Frame
+from rl_transport._values.items import Item
+
+MAX_ENVS = 100_000
+POOL = "pool"
+"""The name of the pool's mailbox. A server's mailbox is named after its seat."""
+
+_kind = Kind("envs")
+POST = _kind.write("post", "reader #serial", "any: #taken")
+COLLECT = _kind.repeatable(
+    "collect", "reader #serial", "ok: messages has_more #finished_at roster_version silent"
+)
+ROSTER = _kind.repeatable("roster", "cursor", "ok: cursor entries")
+
+
+class News(NamedTuple):
+    finished_at: int
+    roster_version: bytes
+    silent_servers: list[bytes]
+
+
+class Mail(NamedTuple):
+    messages: list[tuple[bytes, Item | TransportError]]
+    """Each with its request's ticket, which is kept outside the value, as that may be damaged."""
+    news: News | None
+    serial: int
+    """The last message's serial. The handle sets `Inbox.serial` to it once it has handled them."""
+
+
+class Inbox(Part):
+    """The messages for a pool or for a server."""
+
+    def __init__(self, client: ObjectClient) -> None:
+        self.serial = 0
+        """The serial of the last message handled. The next call frees the messages up to it."""
+        self._client = client
+        self._is_pool = client.fields["role"] == POOL
+        self._reader = Reader(client)
+        self._next_look = 0.0
+        self._doubted = 0
+        client.attach(self)
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.serial = 0
+
+    def mark(self, seat: Seat) -> dict[str, Any]:
+        return {"reader": POOL if self._is_pool else seat.id, "serial": self.serial}
+
+    def open_doorbell(self, owner: str) -> Doorbell:
+        """It takes the place of any earlier one."""
+        client = self._client
+        channels = client.channel("data"), client.channel(f"mail:{owner}")
+        bell = Doorbell(client.membership, *channels)
+        client.adopt_signal(bell, "reader_wait_us" if self._is_pool else "server_wait_us", "mail")
+        return bell
+
+    def _read(self, seat: Seat, deadline: float) -> Reply:
+        return self._client.call_from(seat, COLLECT, deadline=deadline, **self.mark(seat))
+
+    def collect(self, bell: Doorbell, how: Reading, wait: Wait) -> Mail:
+        """New messages. Asks the server only now and then, or if `bell` is stale.
+
+        There is news only if it has asked, and no older messages are left to read.
+        """
+        on_interrupt(bell, bell.start_afresh)
+        try:
+            lines, news, now = bell.take(), None, time.monotonic()
+            if bell.is_stale or now >= self._next_look or now >= wait.deadline:
+                bell.is_stale, self._next_look = False, now + POLL_SECONDS / 2
+                reply = self._client.with_seat(
+                    lambda seat: self._read(seat, wait.deadline), wait.deadline
+                )
+                lines = reply.messages
+                if reply.has_more:
+                    bell.ring()
+                else:
+                    news = News(reply.finished_at, reply.roster_version, reply.silent)
+                bell.listen()
+            parts = [line.split(b" ", 4) for line in lines]
+            parts = [part for part in parts if int(part[0]) > self.serial]
+            if not parts:
+                return Mail([], news, self.serial)
+            tickets = [part[3] for part in parts]
+            items = self._reader.try_to_load(tickets, [part[4] for part in parts], how, wait)
+            serials = [int(part[0]) for part in parts]
+            if (count := self._believed(serials, items)) < len(parts):
+                bell.ring()
+                news = None
+            last = serials[count - 1] if count else self.serial
+            return Mail(list(zip(tickets, items, strict=True))[:count], news, last)
+        except TransportError:
+            bell.is_stale = True  # what was taken from it is still stored
+            raise
+
+    def _believed(self, serials: list[int], items: list[Item | TransportError]) -> int:
+        """How many of these messages to hand on before the server must be asked again.
+
+        A master announces a message before its replicas have it. If it dies just then, the new
+        master knows nothing of the payload, and the sender posts the message again.
+        """
+        for at, (serial, item) in enumerate(zip(serials, items, strict=True)):
+            if isinstance(item, Gone) and serial > self._doubted:
+                self._doubted = serials[-1]
+                return at
+        return len(items)
+
+    def wind_down(self, wait: Wait) -> None:
+        seat = self._client.last_seat
+        if self.serial and seat is not None:  # or the last ones read count as discarded
+            with contextlib.suppress(TransportError, Fenced, Closed):
+                self._read(seat, self._client.membership.server.short_deadline())
+
+
+def open_mail(
+    run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool = False
+) -> tuple[ObjectClient, Inbox, Writer]:
+    checked_via(via)
+    flag("compress", compress)
+    handle_name = "EnvPool" if fields["role"] == POOL else "server"
+    client = ObjectClient(run, name, ObjectType(_kind, {}, handle_name, "messages"), {}, fields)
+    inbox = Inbox(client)
+    destination = Destination(POST, arguments=lambda seat, first: inbox.mark(seat))
+    return client, inbox, Writer(client, destination, via, compress)
+
+
+def message_for(owner: str, ticket: bytes, frame: Frame) -> Entry:
+    return Entry(frame, NO_LABELS, (owner.encode(), ticket))

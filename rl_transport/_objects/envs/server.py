@@ -1,0 +1,160 @@
+"""The process that holds environments and answers a pool's requests."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from rl_transport._base.arguments import integers
+from rl_transport._base.errors import CodecError, TransportError
+from rl_transport._base.operations import operation
+from rl_transport._objects.envs.arrays import plain_observation
+from rl_transport._objects.envs.mail import POOL, message_for, open_mail
+from rl_transport._objects.envs.messages import CALL, Request, pack_replies, unpack_requests
+from rl_transport._objects.envs.performing import perform, perform_for_vector
+from rl_transport._objects.envs.roster import OUTSIDE
+from rl_transport._objects.envs.spaces import register_spaces
+from rl_transport._payload.reader import Reading
+from rl_transport._run.handle import Handle
+from rl_transport._run.membership import traceback_of
+from rl_transport._run.run import Run
+from rl_transport._run.waiting import Wait
+from rl_transport._values.codec import Frame
+from rl_transport._values.items import Item
+
+
+@operation
+def serve_env(
+    run: Run,
+    make_env: Callable[..., Any],
+    ids: Iterable[int],
+    *,
+    name: str = "envs",
+    via: str = "auto",
+    compress: bool = False,
+) -> None:
+    """Make one environment for each id, and serve them until their `EnvPool` closes.
+
+    `make_env` gets the id if it requires an argument. An environment's exception goes to the pool,
+    and serving goes on. A later call for one of the same ids takes over; this one then raises
+    `LeaseLost`.
+    """
+    serve(run, make_env, ids, OUTSIDE, name=name, via=via, compress=compress)
+
+
+def serve(
+    run: Run,
+    make_env: Callable[..., Any],
+    ids: Iterable[int],
+    tag: str,
+    *,
+    name: str,
+    via: str,
+    compress: bool,
+    shielded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> None:
+    """`shielded` keeps a request to stop from cutting a block short."""
+
+    def close(env: Any) -> None:
+        with shielded():
+            env.close()
+
+    numbers = integers("ids", ids)
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise ValueError("ids must hold at least one id and none twice")
+    wants_id = takes_id(make_env)
+    fields = {"role": "server", "ids": " ".join(map(str, numbers)), "tag": tag}
+    with (
+        _Server(run, name, fields, via, compress) as server,
+        contextlib.ExitStack() as made,
+    ):
+        envs = {}
+        for number in numbers:
+            with shielded():
+                env = envs[number] = make_env(number) if wants_id else make_env()
+                if hasattr(env, "close"):
+                    made.callback(close, env)
+        register_spaces()
+        server.serve(envs)
+
+
+def takes_id(make_env: Callable[..., Any]) -> bool:
+    if callable(make_env):
+        try:
+            signature = inspect.signature(make_env)
+        except ValueError:  # a class from an extension module may have none
+            return False
+        for arguments in ((), (0,)):
+            with contextlib.suppress(TypeError):
+                signature.bind(*arguments)
+                return bool(arguments)
+    raise TypeError(f"make_env must be a function of the id or of nothing, not {make_env!r}")
+
+
+class _Server(Handle):
+    def __init__(
+        self, run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool
+    ) -> None:
+        self._client, self._inbox, self._writer = open_mail(run, name, fields, via, compress)
+        self._latest = (b"", 0)
+
+    def serve(self, envs: Mapping[int, Any]) -> None:
+        def describe(elapsed: str) -> str:
+            return f"no pool has asked anything of {self._client.title} for {elapsed}"
+
+        while True:
+            seat = self._client.seat()
+            bell, opened = self._inbox.open_doorbell(seat.id), int(seat.fields["opened"])
+            while seat is self._client.last_seat:
+                wait = Wait(None)
+                for _ in wait.rounds(bell, describe):
+                    messages, news, self._inbox.serial = self._inbox.collect(bell, Reading(), wait)
+                    if news is not None and news.finished_at >= opened:
+                        return
+                    for ticket, message in messages:
+                        if self._is_in_order(ticket):
+                            answer = message_for(POOL, ticket, self._answer(envs, message))
+                            self._writer.write_now([answer], wait)
+                    if messages or seat is not self._client.last_seat:
+                        break
+
+    def _is_in_order(self, ticket: bytes) -> bool:
+        """A step whose `send` has raised may yet arrive, after the reset that made up for it."""
+        pool, _, count = ticket.partition(b".")
+        if pool == self._latest[0] and int(count) <= self._latest[1]:
+            return False
+        self._latest = pool, int(count)
+        return True
+
+    def _answer(self, envs: Mapping[int, Any], message: Item | TransportError) -> Frame:
+        """The replies, or a text that says why there can be none."""
+        if not isinstance(message, Item):
+            return self._writer.encode(f"its server cannot read the request: {message}")
+        requests, is_for_vector = unpack_requests(message.value)
+        carry_out = perform_for_vector if is_for_vector else perform
+        results, failures = {}, {}
+        for request in requests:
+            try:
+                results[request.id] = carry_out(envs[request.id], request)
+            except Exception as error:
+                failures[request.id] = traceback_of(error)
+        with contextlib.suppress(CodecError):
+            return self._writer.encode(pack_replies(list(results.values()), failures))
+        for request in requests:
+            if (result := results.pop(request.id, None)) is not None:
+                try:
+                    results[request.id] = self._able_to_travel(envs[request.id], request, result)
+                except Exception as error:
+                    failures[request.id] = f"its reply cannot travel: {error}"
+        return self._writer.encode(pack_replies(list(results.values()), failures))
+
+    def _able_to_travel(self, env: Any, request: Request, row: tuple[Any, ...]) -> tuple[Any, ...]:
+        """An observation of a type that cannot travel goes as the arrays that its space names."""
+        try:
+            self._writer.encode(row)
+        except CodecError:
+            if request.kind == CALL or not hasattr(env, "observation_space"):
+                raise
+            row = plain_observation(env.observation_space, row[0]), *row[1:]
+            self._writer.encode(row)
+        return row

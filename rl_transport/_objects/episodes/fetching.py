@@ -1,0 +1,336 @@
+"""One fetch: asking for episodes, waiting for them, and reading them."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rl_transport._base.errors import (
+    CodecError,
+    ConfigMismatch,
+    Damaged,
+    Finished,
+    Gone,
+    Unavailable,
+    WorkerFailed,
+)
+from rl_transport._base.fork import PerProcess
+from rl_transport._base.operations import dismiss, on_interrupt
+from rl_transport._base.text import duration, log, printable, shown
+from rl_transport._delivery.lease import GuardedBatch
+from rl_transport._delivery.team import Ranks, Team
+from rl_transport._objects.episodes import diagnosis, scripts
+from rl_transport._objects.episodes.ranks import agreed_outcome
+from rl_transport._objects.episodes.scripts import padded
+from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.scripts import PAGE, pages, scan
+from rl_transport._run.status import run_status
+from rl_transport._run.waiting import Wait, stop_if_cancelled
+from rl_transport._server.names import unescape
+from rl_transport._server.script import Reply
+from rl_transport._values.items import Batch, Item
+
+_CLOSED_GRACE_SECONDS = 3.0
+"""How long a worker that has closed has to come back before its absence counts as the end."""
+
+
+class Restarted(Exception):
+    pass
+
+
+@dataclass
+class Order:
+    """What one fetch asks for."""
+
+    numbers: list[int]
+    at_least: int
+    max_steps: int | None = None
+    ahead: Sequence[int] = ()
+    round: bytes = b""
+    on_release: Callable[[], None] | None = None
+    on_put_back: Callable[[], None] | None = None
+    evenly: bool = False
+    """Whether ranks must get equal shares."""
+    gone: int | None = None
+
+
+class _Found(NamedTuple):
+    """What a fetch has found, once that is enough."""
+
+    round: bytes
+    numbers: list[int]
+    records: list[bytes | None] | None
+    """None if they have yet to be read."""
+    beyond_cap: list[int]
+
+
+class Fetching:
+    def __init__(self, client: ObjectClient, agents: list[str] | None, ranks: Ranks) -> None:
+        self.title = client.title
+        self.round = client.seat().fields["round"].encode()
+        """How many restarts this handle knows of."""
+        self._client = client
+        self._agents, self._agent_words = agents, client.fields["agents"]
+        self._ranks = ranks
+        self._team = PerProcess(functools.partial(Team, ":", ranks, client.title))
+        run = shown(client.membership.name)
+        self._reader = Reader(client, lambda number: f"episode {number} of run {run}")
+
+    def _follow_restart(self, round_: bytes) -> None:
+        """Warn of a restart by another trainer, but not of one by another rank of this trainer."""
+        if round_ == self.round:
+            return
+        if restarter := self._client.call(scripts.RESTARTER).restarter:
+            member, rank, pid, host = restarter.decode(errors="replace").split(" ", 3)
+            is_other_rank = self._ranks.places > 1 and rank not in ("-", str(self._ranks.rank))
+            if member != self._client.seat().member.id and not is_other_rank:
+                log.warning(
+                    "%s has been restarted by another trainer, process %s on %s. What was stored "
+                    "is gone, and new episodes may be that job's. Give each job its own run name",
+                    self._client.title,
+                    pid,
+                    shown(host),
+                )
+        self.round = round_
+
+    def _acknowledge(self, numbers: list[int], round_: bytes) -> None:
+        free = functools.partial(self.free, numbers, round_, "consumed")
+        self._client.membership.cleanup.on_failure(free, free)
+        free()
+
+    def free(self, numbers: list[int], round_: bytes, outcome: str) -> None:
+        ascending = list(map(padded, sorted(set(numbers))))
+        if ascending:
+            self._client.call(scripts.FREE, ascending, round=round_, outcome=outcome)
+
+    def unfreed(self, start: int, size: int) -> tuple[bytes, list[int]]:
+        """The round, and the first `size` numbers from `start` on that are not freed in it."""
+        numbers: list[int] = []
+        while left := size - len(numbers):
+            first = numbers[-1] + 1 if numbers else start
+            reply = self._client.call(scripts.UNFREED, start=first, size=left)
+            round_, bounds = reply.round, reply.bounds
+            if numbers and round_ != self.round:
+                numbers = []
+            else:
+                for low, high in zip(bounds[::2], bounds[1::2], strict=True):
+                    numbers += range(int(low), int(high) + 1)
+            self._follow_restart(round_)
+        return round_, numbers
+
+    def stored_from(self, start: int) -> list[int]:
+        found = scan(self._client.call, scripts.STORED)
+        stored = {int(number) for page in found for number in page.numbers}
+        return sorted(number for number in stored if number >= start)
+
+    def _describe(
+        self, order: Order, wait: Wait, elapsed: str, with_tracebacks: bool = False
+    ) -> str:
+        missing: list[int] = []
+        partial = []
+        for page in pages(order.numbers):
+            reply = self._client.call(scripts.MISSING, list(map(padded, page)), give_up=False)
+            missing += map(int, reply.missing)
+            partial += reply.partial
+        membership, name = self._client.membership, self._client.name
+        status = run_status(membership.member(), membership.name, wait.deadline)
+        text = diagnosis.shortfall(status, name, len(order.numbers), missing, partial[:5], elapsed)
+        return text + diagnosis.tracebacks(status, name) if with_tracebacks else text
+
+    def give_up(self, numbers: list[int]) -> None:
+        """Say that no fetch waits for these any more."""
+        for page in pages(numbers):
+            self._client.call(scripts.MISSING, list(map(padded, page)), give_up=True)
+
+    def _ask(self, order: Order, wait: Wait, *, looks: bool = False) -> _Found | Reply:
+        """The episodes found, if they are enough. Otherwise the reply, which says why not."""
+        listed, step = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
+        opened = self._client.seat(wait.deadline).fields["opened"]
+        grace = min(_CLOSED_GRACE_SECONDS, self._client.membership.heartbeat_timeout)
+        start, progress = 0, b""
+        found: list[int] = []
+        while True:
+            asked = order.numbers[start : start + step]
+            reply = self._client.call(
+                scripts.FETCH,
+                list(map(padded, listed[start : start + step])),
+                deadline=wait.deadline,
+                size=len(asked),
+                at_least=order.at_least,
+                max_steps=order.max_steps,
+                agents=self._agent_words,
+                round=order.round or self.round,
+                opened=opened,
+                grace=round(grace * 1e6),
+                looks=looks,
+                progress=progress,
+                is_last=start + step >= len(listed),
+            )
+            if reply.status == b"restarted":
+                self._follow_restart(reply.round)
+                if not order.round:
+                    return self._ask(order, wait, looks=looks)
+            if reply.status not in (b"ok", b"more"):
+                return reply
+            found += asked if reply.positions is None else [asked[at] for at in reply.positions]
+            if reply.status == b"ok":
+                break
+            start, progress = start + step, reply.progress
+        round_, records, cut = reply.round, reply.records, reply.cut
+        if start and cut is None and len(found) < len(order.numbers):
+            self.give_up(sorted(set(order.numbers[:start]).difference(found)))
+        return _Found(round_, found, records, [] if cut is None else order.numbers[cut:])
+
+    def fetch(self, order: Order, how: Reading, wait: Wait) -> Batch:
+        self._client.membership.cleanup.on_failure(
+            self, functools.partial(self.give_up, order.numbers)
+        )
+        if self._ranks.places == 1:
+            return self._fetch_alone(order, how, wait)
+        return self._fetch_share(order, self._team.here, how, wait)
+
+    def _fetch_alone(self, order: Order, how: Reading, wait: Wait) -> Batch:
+        describe = functools.partial(self._describe, order, wait)
+        for _ in wait.rounds(self._reader.data_signal, describe):
+            while isinstance(reply := self._ask(order, wait), _Found):
+                if (batch := self._read_batch(order, reply, how, wait)) is not None:
+                    return batch
+            if reply.status != b"waiting":
+                break
+        assert isinstance(reply, Reply)
+        raise self._failure(order, reply, wait)
+
+    def _fetch_share(self, order: Order, team: Team, how: Reading, wait: Wait) -> Batch:
+        with team.turns.take(wait):
+            # The other ranks go on with their shares, so this one must get its own next time.
+            go_back = functools.partial(team.go_back_to, team.step)
+            on_interrupt(team, go_back)
+            try:
+                share = self._share_of(order, team, wait)
+                share.on_put_back = go_back
+                batch = self._fetch_alone(share, how, Wait(None))
+            except Unavailable:
+                go_back()
+                raise
+            stop_if_cancelled(batch.put_back)
+            return batch
+
+    def _share_of(self, order: Order, team: Team, wait: Wait) -> Order:
+        """This rank's part of what the ranks have agreed on, which becomes the order's numbers."""
+        ranks = self._ranks
+
+        def agree(proposal: bytes | None) -> bytes:
+            named: dict[str, Any] = {"ticket": team.ticket, "proposal": proposal}
+            return bytes(self._client.call(scripts.AGREE, deadline=wait.deadline, **named).decision)
+
+        def look() -> Reply:
+            reply = self._ask(order, wait, looks=True)
+            if not isinstance(reply, _Found):
+                if reply.status == b"agents":
+                    raise self._failure(order, reply, wait)
+                return reply
+            found = reply.numbers
+            found = found[: len(found) - len(found) % ranks.world_size] if order.evenly else found
+            return Reply(
+                status=b"ok",
+                round=reply.round,
+                listed=json.dumps([found, reply.beyond_cap]).encode(),
+            )
+
+        describe = functools.partial(self._describe, order, wait)
+        reply = agreed_outcome(team, agree, look, wait, self._reader.data_signal, describe)
+        if reply.status != b"ok":
+            failure = self._failure(order, reply, wait)
+            dismiss(team)  # this is the step's outcome for every rank
+            raise failure
+        order.numbers, beyond_cap = json.loads(reply.listed)
+        self.free(beyond_cap, reply.round, "dropped_discarded")
+        share = order.numbers[ranks.rank :: ranks.world_size]
+        return Order(share, len(share), round=reply.round if order.round else b"")
+
+    def _failure(self, order: Order, reply: Reply, wait: Wait) -> Exception:
+        describe = functools.partial(self._describe, order, wait, duration(wait.elapsed))
+        status, run = reply.status, shown(self._client.membership.name)
+        if status == b"restarted":
+            return Restarted()
+        if status == b"gone":
+            order.gone = reply.number
+            return Gone(
+                f"episode {reply.number} of run {run} has been acknowledged or discarded. Go on "
+                f"with a later number, or call restart(at={reply.number}), which drops all stored "
+                "episodes and uses this one again"
+            )
+        if status == b"no_steps":
+            return ValueError(f"max_steps needs episodes stored with steps; {reply.number} is not")
+        if status == b"agents":
+            agents = [unescape(agent) for agent in reply.agents]
+            return ConfigMismatch(
+                f"{self._client.title} has several agents; pass agents={agents!r}"
+            )
+        if status == b"failed_twice":
+            notes = printable(reply.notes.decode(errors="replace").rstrip())
+            return WorkerFailed(
+                f"episode {reply.number} of run {run} has failed twice. Discard it, or fetch it "
+                f"again for two more tries.\n{notes}"
+            )
+        if status == b"workers_failed":
+            return WorkerFailed(describe(with_tracebacks=True))
+        cause = "the trainer has finished" if status == b"finished" else "every worker has closed"
+        return Finished(f"{cause}: {describe()}")
+
+    def _read_batch(self, order: Order, found: _Found, how: Reading, wait: Wait) -> Batch | None:
+        """None if an episode went missing on the way, so that the fetch must ask again."""
+        numbers, width = found.numbers, len(self._agents or "1")
+        records = found.records or []
+        while unread := numbers[len(records) // width : len(records) // width + PAGE]:
+            named: dict[str, Any] = {"agents": self._agent_words, "round": found.round}
+            reply = self._client.call(scripts.RECORDS, list(map(padded, unread)), **named)
+            if reply.status == b"changed":
+                return None
+            records += reply.records
+        keys = numbers if width == 1 else [number for number in numbers for _ in range(width)]
+        parts = self._reader.load(keys, records, how, wait)
+        items = [part for part in parts if isinstance(part, Item)]
+        if len(items) < len(parts):
+            self._reject(keys, records, parts)
+            return None
+        if self._agents is not None:
+            items = [self._joined(items[at : at + width]) for at in range(0, len(items), width)]
+        self.free(found.beyond_cap, found.round, "dropped_discarded")
+        ack = functools.partial(self._acknowledge, numbers, found.round)
+        if order.on_release is None:
+            return Batch(items, ack, None, order.on_put_back)
+        return GuardedBatch(
+            items, ack, order.on_release, order.on_put_back, self._client.membership.cleanup
+        )
+
+    def _reject(self, keys: list[int], records: list[bytes | None], parts: list[Any]) -> None:
+        damaged = None
+        for number, record, fault in zip(keys, records, parts, strict=True):
+            if reason := drop_reason(fault):
+                self._client.call(
+                    scripts.REJECT, number=padded(number), record=record, outcome=reason
+                )
+            if isinstance(fault, Lost):
+                log.warning(
+                    "%s is lost, and requested again: %s", self._reader.name_of(number), fault
+                )
+            elif isinstance(fault, Damaged):
+                damaged = f"{self._reader.name_of(number)} is dropped, and requested again: {fault}"
+        if damaged is not None:
+            raise CodecError(damaged)
+
+    def _joined(self, parts: list[Item]) -> Item:
+        """One item from its agents' parts: steps summed, and the oldest version."""
+        assert self._agents is not None
+        item = parts[0]
+        steps = [part.steps for part in parts if part.steps is not None]
+        item.steps = sum(steps) if len(steps) == len(parts) else None
+        item.version = min(
+            (part.version for part in parts if part.version is not None), default=None
+        )
+        item.via = next((part.via for part in parts if part.via != "inline"), "inline")
+        item.value = {agent: part.value for agent, part in zip(self._agents, parts, strict=True)}
+        return item

@@ -1,0 +1,145 @@
+"""A worker's own numbers. With `confirm=False`, it must name each before the server can."""
+
+from typing import Any
+
+from rl_transport._base.errors import ConfigMismatch, Finished, Timeout, TransportError
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.text import log, shown
+from rl_transport._objects.episodes import scripts
+from rl_transport._objects.episodes.scripts import padded
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.waiting import Signal, Wait, WaitingLock
+from rl_transport._server.script import Reply
+
+
+class Numbering:
+    """The server's numbering is "restarts/num_workers". A count holds only while that stays."""
+
+    def __init__(self, client: ObjectClient, worker: int, agent: str) -> None:
+        self._client = client
+        self._worker = worker
+        self._identity = {"worker": b"%d" % worker, "agent": agent.encode()}
+        self.helps = False
+        """Whether this worker may play the numbers of others."""
+        self.is_outdated = False
+        """Whether the server must be asked before the next number is used."""
+        self._turns = WaitingLock("storing an episode")
+        self._next: int | None = None
+        self._numbering = self._origin = b""
+        self._stride = 1
+        self._last_doubtful = -1
+        """Up to this number, some of the worker's own may be taken already."""
+        self._has_finished = False
+        self._renumbered: Signal | None = None
+        self._rings_seen = 0
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self._turns, self._next, self._renumbered = WaitingLock("storing an episode"), None, None
+        self.helps = False
+
+    def identity(self, seat: Seat) -> dict[str, Any]:
+        return {**self._identity, "opened": seat.fields["opened"]}
+
+    @property
+    def destination(self) -> Destination:
+        topics = "requests", f"requests:{self._worker}", f"room:{self._worker}"
+        return Destination(
+            scripts.STORE, self._arguments, self._note_reply, self._note_failure, lambda: topics
+        )
+
+    def store_next(self, writer: Writer, entry: Entry, steps: bytes, wait: Wait) -> None:
+        """The server chooses the number, which becomes the entry's key."""
+        with self._turns.take(wait):
+            entry.extras, self.is_outdated = (b"", b"", steps), True
+            writer.write([entry], wait)
+
+    def store_next_later(
+        self, writer: Writer, entry: Entry, steps: bytes, timeout: float | None
+    ) -> None:
+        wait = Wait(timeout)
+        with self._turns.take(wait):
+            entry.key = number = self._next_number(writer, wait)
+            entry.extras = (padded(number), self._origin, steps)
+            self._next = None  # after an interrupt, only the server can say whether it was used
+            try:
+                writer.write_later(entry, timeout)
+            except Timeout:
+                self._next = number
+                raise
+            self._next = number + self._stride
+
+    def _next_number(self, writer: Writer, wait: Wait) -> int:
+        if self._renumbered is None:
+            signal = self._client.signal("numbering")
+            signal.subscribe()
+            self._renumbered = signal
+        rings = self._renumbered.rings
+        if rings != self._rings_seen and self._next is not None:  # a new subscription rings too
+            try:
+                self.is_outdated |= self._ask(wait).numbering != self._numbering
+            except TransportError:  # the backlog will say what that has left unconfirmed
+                self.is_outdated = True
+            self._rings_seen = rings
+        if (
+            self._next is None
+            or self.is_outdated
+            or self._has_finished
+            or self._next <= self._last_doubtful
+        ):
+            writer.drain(wait)
+            self._rings_seen, self.is_outdated, self._next = rings, False, None
+            reply = self._ask(wait)
+            self._numbering, self._origin = reply.numbering, b"n" + reply.numbering
+            self._stride = int(self._numbering.partition(b"/")[2])
+            self._last_doubtful, self._has_finished = reply.last_doubtful, bool(reply.has_finished)
+            if self._has_finished or self._worker >= self._stride:
+                raise self._refusal(b"finished" if self._has_finished else b"no_numbers")
+            self._next = int(reply.following)
+        return self._next
+
+    def _ask(self, wait: Wait) -> Reply:
+        """A store of nothing, whose reply has the next number."""
+
+        def ask(seat: Seat) -> Reply:
+            named: dict[str, Any] = dict.fromkeys(("readers_version", "sent_along", "reclaimed"))
+            named.update(self.identity(seat), helps=self.helps, counts_itself=True)
+            return self._client.call_from(seat, scripts.STORE, deadline=wait.deadline, **named)
+
+        while (reply := self._client.with_seat(ask, wait.deadline)).status == b"again":
+            pass
+        return reply
+
+    def _arguments(self, seat: Seat, first: Entry) -> dict[str, Any]:
+        _, origin, _ = first.extras
+        return {**self.identity(seat), "helps": self.helps, "counts_itself": origin[:1] == b"n"}
+
+    def _note_reply(self, reply: Reply, taken: list[Entry]) -> None:
+        self._has_finished = bool(reply.has_finished)
+        if reply.status in (b"finished", b"no_numbers"):
+            raise self._refusal(reply.status)
+        if taken:
+            taken[-1].key = last = int(reply.last)
+            # Others have stored, or the trainer has freed, numbers that this worker was to use.
+            self.is_outdated |= (
+                reply.following != b"-" and int(reply.following) > last + self._stride
+            )
+        self.is_outdated |= reply.numbering != self._numbering
+        if reply.stale:
+            title = self._client.title
+            log.info("%s: %d episodes from before a restart are dropped", title, reply.stale)
+
+    def _note_failure(self) -> None:
+        self.is_outdated = True  # the numbers of unconfirmed episodes are to be used again
+
+    def _refusal(self, status: bytes) -> TransportError:
+        if status == b"finished":
+            return Finished(
+                f"the trainer of run {shown(self._client.membership.name)} has finished"
+            )
+        return ConfigMismatch(
+            f"worker {self._worker} owns no numbers since num_workers of "
+            f"{self._client.title} was lowered"
+        )

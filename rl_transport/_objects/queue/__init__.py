@@ -1,0 +1,5 @@
+"""Durable queues on Redis Streams."""
+
+from rl_transport._objects.queue.queue import Queue
+
+__all__ = ["Queue"]

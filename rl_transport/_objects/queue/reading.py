@@ -1,0 +1,118 @@
+"""Turning a queue's lease into items, and saying why a read has got none."""
+
+from typing import Any
+
+from rl_transport._base.errors import CodecError, Gone, TransportError, Unplaced
+from rl_transport._base.text import log
+from rl_transport._delivery.consumer import Order, Rejects
+from rl_transport._delivery.lease import Lease
+from rl_transport._delivery.limits import Limits
+from rl_transport._objects.queue import scripts
+from rl_transport._payload.reader import Reader, is_readers_fault, unreadable
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.waiting import Wait
+from rl_transport._server.names import unescape
+from rl_transport._server.script import Reply
+from rl_transport._values.items import Batch, Item
+
+_LOOK_AHEAD = 32
+
+
+class QueueSource:
+    def __init__(self, client: ObjectClient, reader: Reader, limits: Limits) -> None:
+        self._client = client
+        self._reader = reader
+        self._limits = limits
+        self._has_decoded = False
+
+    def unpack(
+        self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
+    ) -> tuple[list[Item], Rejects]:
+        keys: list[int] = []
+        found: list[Item | TransportError] = []
+        for ids, attempts, records in pages:
+            page = list(map(int, ids.split()))
+            loaded = self._reader.try_to_load(page, records, order.how, wait)
+            for item, attempt in zip(loaded, attempts.split(), strict=False):
+                if isinstance(item, Item):
+                    item.attempt = int(attempt)
+            keys, found = keys + page, found + loaded
+        items = [item for item in found if type(item) is Item]
+        self._has_decoded = self._has_decoded or bool(items)
+        if len(items) == len(found):
+            return items, []
+        unread = {
+            k: item for k, item in zip(keys, found, strict=True) if not isinstance(item, Item)
+        }
+        own_faults = {key: fault for key, fault in unread.items() if is_readers_fault(fault)}
+        unplaced = {key: fault for key, fault in own_faults.items() if isinstance(fault, Unplaced)}
+        if unplaced or (
+            own_faults and not items and not self._can_decode_others(max(keys), order, wait)
+        ):
+            key, fault = next(iter((unplaced or own_faults).items()))
+            raise unreadable(self._reader.name_of(key), fault)
+        return items, [(key, self._fate_of(key, fault)) for key, fault in unread.items()]
+
+    def _can_decode_others(self, key: int, order: Order, wait: Wait) -> bool:
+        """If it cannot, this reader is at fault, and must not make dead letters of every item."""
+        following = self._client.call(scripts.FOLLOWING, id=key, most=_LOOK_AHEAD).records
+        for record in following:
+            if isinstance(self._reader.try_to_load([None], [record], order.how, wait)[0], Item):
+                return True
+        return self._has_decoded and len(following) < _LOOK_AHEAD
+
+    def _fate_of(self, key: int, fault: TransportError) -> str:
+        is_letter = isinstance(fault, CodecError)
+        if not isinstance(fault, Gone):
+            fate = "a dead letter" if is_letter else "lost"
+            log.warning("%s is %s: %s", self._reader.name_of(key), fate, fault)
+        if is_readers_fault(fault):
+            return "undecodable"
+        return "dropped_dead_lettered" if is_letter else "dropped_lost"
+
+    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        """A queue's leases have no notes."""
+
+    def refusal(self, order: Order, reply: Reply) -> Exception | None:
+        if reply.status != b"overdrawn":
+            return None
+        version, _ = order.options
+        return ValueError(
+            f"pacing of {self._client.title} will not admit {order.least} more items at "
+            f"version {version}: take per_version items in all, and then read with the next"
+        )
+
+    def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
+        stats, (version, min_version) = (
+            self._client.inspect(order.wait.deadline).stats,
+            order.options,
+        )
+        waiting = stats.get(f"waiting:{unescape(order.group)}", 0)
+        parts = [f"{self._client.title} has {waiting} of {need} items after {elapsed}"]
+        if not stats["produced"]:
+            parts.append("Nobody has ever put an item")
+        if stats["reserved"]:
+            parts.append(f"{stats['reserved']} reserved rollouts are still being played")
+        if (version, min_version) != (b"", b"") and stats["dropped_stale"]:
+            drops = [drop for drop in self.recent_drops() if drop["reason"] == "stale"]
+            newest = max((drop["version"] for drop in drops), default=None)
+            parts.append(
+                f"All {'other ' if waiting else ''}arrivals were stale: {stats['dropped_stale']} "
+                f"dropped so far, the newest of v{newest}, with "
+                + (f"version {version}" if min_version == b"" else f"min_version {min_version}")
+            )
+        if stats["finished"]:
+            parts.append("It has finished, but what other readers hold may come back")
+        parts.append(f"{stats['writers']} writers are connected. {self._limits.usage(order.wait)}")
+        return ". ".join(parts)
+
+    def recent_drops(self) -> list[dict[str, Any]]:
+        listed = self._client.call(scripts.DROPS).drops
+        return [
+            {
+                "key": int(key),
+                "version": None if version == "-" else int(version),
+                "reason": outcome.removeprefix("dropped_"),
+            }
+            for key, version, outcome in (drop.decode().split() for drop in reversed(listed))
+        ]

@@ -1,0 +1,188 @@
+"""The writing side of a queue: puts, pacing and producers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_transport._base.arguments import version_label
+from rl_transport._base.errors import Closed, Finished, Outdated, TransportError
+from rl_transport._base.fork import PerProcess
+from rl_transport._delivery.limits import Limits
+from rl_transport._objects.queue import scripts
+from rl_transport._objects.queue.slots import Slot
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.record import NO_LABELS, Labels
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.block import CUT_SHORT, Block
+from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.membership import closing_wait, ending
+from rl_transport._run.waiting import Mutex, Wait
+from rl_transport._server.script import Reply
+from rl_transport._values.codec import Frame
+
+
+@dataclass
+class _Counts:
+    serials: Iterator[int] = field(default_factory=itertools.count)
+    """The numbers by which errors list unconfirmed puts."""
+    slots: Iterator[int] = field(default_factory=itertools.count)
+    producers: set[object] = field(default_factory=set)
+    """One token for each `producer()` block that this process is inside."""
+    producing: Mutex = field(default_factory=Mutex)
+
+
+def _start_counting(client: ObjectClient) -> _Counts:
+    client.fields["producing"] = "0"  # a forked child is not inside its parent's blocks
+    return _Counts()
+
+
+def labels_of(worker: int | None, version: int | None) -> Labels:
+    if worker is None and version is None:
+        return NO_LABELS
+    return Labels(version_label(worker, "worker"), version_label(version))
+
+
+def entry_of(frame: Frame, labels: Labels, key: int, reservation: bytes = b"") -> Entry:
+    version = b"-" if labels.version is None else b"%d" % labels.version
+    return Entry(frame, labels, (version, reservation), key)
+
+
+def _note_pushed_out(reply: Reply, taken: list[Entry]) -> None:
+    """The server counts them for the whole commit, whose entries may be different calls'."""
+    if taken and (left := reply.pushed_out):
+        for entry in reversed(taken):
+            entry.result, left = min(1, left), max(0, left - 1)
+        taken[-1].result += left
+
+
+def queue_destination(limits: Limits) -> Destination:
+    return limits.destination(scripts.PUT, _note_pushed_out)
+
+
+class Producer:
+    def __init__(self, client: ObjectClient, writer: Writer) -> None:
+        self._client = client
+        self._title = client.title
+        self._writer = writer
+        self._counts = PerProcess(functools.partial(_start_counting, client))
+
+    def put(
+        self, labels: Labels, reservation: bytes, value: Any, confirm: bool, timeout: float | None
+    ) -> int:
+        entry = self.entry_for(labels, reservation, value)
+        if confirm:
+            return self.put_now([entry], Wait(timeout))
+        entry.key = next(self._counts.here.serials)
+        self._writer.write_later(entry, timeout)
+        return 0
+
+    def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> Entry:
+        return entry_of(self._writer.encode(value), labels, 0, reservation)
+
+    def put_now(self, entries: list[Entry], wait: Wait) -> int:
+        self._writer.write(entries, wait, lists_unconfirmed=True)
+        return sum([entry.result for entry in entries])
+
+    def reserve(self, version: int | Callable[[], int | None] | None, wait: Wait) -> Slot:
+        self._client.as_writer(wait.deadline)
+        serial, label, current = next(self._counts.here.slots), None, 0
+
+        def ask(seat: Seat) -> tuple[str, Reply]:
+            reservation = f"{seat.id} {serial}"
+            named: dict[str, Any] = {"reservation": reservation, "version": label, "cancels": False}
+
+            def undo(reply: Reply | None) -> None:
+                if reply is not None and reply.status == b"ok":
+                    self._cancel(reservation, None)
+
+            reply = self._client.call_from(
+                seat, scripts.RESERVE, deadline=wait.deadline, undo=undo, **named
+            )
+            return reservation, reply
+
+        def describe(elapsed: str) -> str:
+            played = current if label is None else label
+            return (
+                f"{self._title} has admitted no rollout of v{played} for {elapsed}: the trainer is "
+                f"at v{current}, and has all that it can train on within max_lag. Newer weights "
+                "are needed"
+            )
+
+        signal = self._client.signal("pace", "room", counter="pace_wait_us")
+        line = (getattr(version, "__code__", None) or getattr(version, "__name__", id(version)),)
+        for _ in wait.rounds(signal, describe, line if callable(version) else (version,)):
+            label = version_label(version() if callable(version) else version)
+            reservation, reply = self._client.with_seat(ask, wait.deadline)
+            if reply.status == b"ok":
+                break
+            if reply.status == b"finished":
+                raise Finished(f"{self._title} has finished, and takes no new items")
+            current = reply.version
+            if reply.status == b"outdated" and not callable(version):
+                raise Outdated(describe("now"))
+        label = reply.version
+        put = functools.partial(self.put, Labels(None, label), reservation.encode())
+        entry_for = functools.partial(self.entry_for, Labels(None, label), reservation.encode())
+        cancel = functools.partial(self._cancel, reservation)
+        return Slot(label, put, entry_for, self._writer, cancel, self._client.membership.cleanup)
+
+    def enter(self) -> Block:
+        self._client.as_writer()
+        token = object()
+        self._leave_on_failure(token, CUT_SHORT)
+        # The server is told only totals. If another thread left between these two steps, the total
+        # would not change, and the server would never count that departure.
+        with self._counts.here.producing.take():
+            self._counts.here.producers.add(token)
+            status = self._count_producers(None)
+        if status == b"finished":
+            raise Finished(f"{self._title} has finished; clear() opens it again")
+        return Block(
+            functools.partial(self._stop_producing, token), self._client.membership.cleanup
+        )
+
+    def _count_producers(self, error: BaseException | None) -> bytes:
+        """Tell the server how many blocks are open. With `error`, the one just left has failed."""
+        note = ending(error)["message"]
+        if isinstance(note, bytes):
+            note = (
+                f"{self._client.membership.process_name} (failed)\n".encode(errors="replace") + note
+            )
+        with self._counts.here.producing.take():
+            inside = len(self._counts.here.producers)
+            status: bytes = self._client.call(scripts.PRODUCE, inside=inside, failure=note).status
+            if status == b"ok":
+                self._client.fields["producing"] = str(inside)
+            return status
+
+    def _leave_producers(self, token: object, error: BaseException | None) -> None:
+        with self._counts.here.producing.take():
+            self._counts.here.producers.discard(token)
+            self._count_producers(error)
+
+    def _leave_on_failure(self, token: object, error: BaseException | None) -> None:
+        leave = functools.partial(self._leave_producers, token, error)
+        self._client.membership.cleanup.on_failure(token, leave)
+
+    def _stop_producing(self, token: object, error: BaseException | None) -> None:
+        if self._client.is_closed or token not in self._counts.here.producers:
+            return
+        self._leave_on_failure(token, error or CUT_SHORT)
+        try:
+            self._writer.flush(closing_wait(error))
+        except TransportError as failure:
+            self._leave_on_failure(token, error or failure)
+            raise
+        self._leave_on_failure(token, error)
+        self._leave_producers(token, error)
+
+    def _cancel(self, reservation: str, error: BaseException | None) -> None:
+        def cancel() -> None:
+            self._client.call(scripts.RESERVE, reservation=reservation, version=None, cancels=True)
+
+        self._client.membership.cleanup.on_failure(reservation, cancel)
+        with contextlib.suppress(Closed):  # closing the handle has cancelled it
+            cancel()

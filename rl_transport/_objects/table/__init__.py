@@ -1,0 +1,5 @@
+"""Column tables, whose rows are filled in by stages."""
+
+from rl_transport._objects.table.table import Table
+
+__all__ = ["Table"]

@@ -1,0 +1,49 @@
+"""Checking the options of a take, and writing them down for choose.lua."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from rl_transport._base.arguments import integer, version_label
+from rl_transport._objects.table.scripts import column_words
+from rl_transport._server.names import word
+
+_MAX_TOKENS = 10**10  # times the most ranks, it keeps within the digits of a stored job
+
+
+def take_options(
+    *,
+    min_version: int | None,
+    max_version: int | None,
+    redo: str | None,
+    columns: Iterable[str] | None,
+    whole_groups: bool,
+    balance: Iterable[str],
+    pad: bool,
+    max_tokens: int | None,
+    token_columns: Iterable[str],
+) -> str:
+    lowest = version_label(min_version, "min_version")
+    highest = version_label(max_version, "max_version")
+    if lowest is not None and highest is not None and lowest > highest:
+        raise ValueError(f"min_version, {lowest}, is above max_version, {highest}")
+    balanced = column_words("balance", balance)
+    counted = column_words("token_columns", token_columns)
+    if max_tokens is not None:
+        max_tokens = min(integer("max_tokens", max_tokens, 1), _MAX_TOKENS)
+        if not counted:
+            raise ValueError("max_tokens needs token_columns, the columns whose lengths count")
+        if not set(balanced) <= set(counted):
+            raise ValueError("max_tokens evens ranks out by token_columns, so leave out balance")
+    options: dict[str, Any] = {
+        "whole": bool(whole_groups),
+        "pad": bool(pad),
+        "balance": balanced,
+        "columns": None if columns is None else column_words("columns", columns),
+        "min_version": None if lowest is None else str(lowest),
+        "max_version": None if highest is None else str(highest),
+        "redo": None if redo is None else word("redo", redo),
+        "max_tokens": max_tokens,
+        "token_columns": counted or None,
+    }
+    return json.dumps({name: value for name, value in options.items() if value is not None})

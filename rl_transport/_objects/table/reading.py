@@ -1,0 +1,276 @@
+"""Turning a table's cells into rows, and saying why a read has got none."""
+
+import dataclasses
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rl_transport._base.errors import Finished, Gone
+from rl_transport._base.fork import PerProcess
+from rl_transport._base.text import listing, log
+from rl_transport._delivery.consumer import Order, Rejects
+from rl_transport._delivery.lease import Lease
+from rl_transport._delivery.limits import Limits
+from rl_transport._objects.table import scripts
+from rl_transport._objects.table.bundles import part_of
+from rl_transport._objects.table.holds import Holds
+from rl_transport._objects.table.writing import gone
+from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.scripts import PAGE
+from rl_transport._run.waiting import Wait
+from rl_transport._server.names import unescape
+from rl_transport._server.script import Reply
+from rl_transport._values.items import Batch, Item
+
+
+class _Cells(NamedTuple):
+    """The result of `cells_for` in cells.lua, which describes each field."""
+
+    columns: bytes
+    rows: bytes
+    cells: bytes
+    unread_sources: bytes
+    records: list[bytes | None]
+
+
+def _in_tuples(words: list[bytes], width: int) -> Iterator[tuple[bytes, ...]]:
+    return zip(*(words[offset::width] for offset in range(width)), strict=True)
+
+
+def _lacking(pairs: list[bytes]) -> dict[int, list[str]]:
+    found = defaultdict(list)
+    for row, column in _in_tuples(pairs, 2):
+        found[int(row)].append(unescape(column))
+    return dict(sorted(found.items()))
+
+
+def _in_words(missing: Mapping[int, list[str]]) -> str:
+    by_column = defaultdict(list)
+    for row, columns in missing.items():
+        for column in columns:
+            by_column[column].append(row)
+    return "; ".join(
+        f"{name!r} is missing in rows {listing(rows)}" for name, rows in by_column.items()
+    )
+
+
+class TableSource:
+    def __init__(self, client: ObjectClient, limits: Limits, holds: PerProcess[Holds]) -> None:
+        self._client = client
+        self._holds = holds
+        self._title = client.title
+        self._reader = Reader(client)
+        self._limits = limits
+
+    def read(
+        self, numbers: list[int], words: str, partial: bool, how: Reading, wait: Wait
+    ) -> list[Item]:
+        self._client.as_reader(wait.deadline)
+        reply = Reply()
+
+        def describe(elapsed: str) -> str:
+            return f"after {elapsed}, in {self._title}, {_in_words(_lacking(reply.missing))}"
+
+        items: list[Item] = []
+        signal = self._client.signal("data", "cells", counter="reader_wait_us")
+        for _ in wait.rounds(signal, describe):
+            while True:
+                page = numbers[len(items) : len(items) + PAGE]
+                if (reply := self._read_cells(page, words, "", partial, wait)).status != b"ok":
+                    break
+                if (found := self._rows(_Cells(*reply.cells), how, wait)) is None:
+                    continue
+                rows, rejects = found
+                for row, outcome in rejects:
+                    self._client.call(scripts.DROP, [row], outcome=outcome, guard="")
+                if not rejects:
+                    items += rows
+                    if len(items) == len(numbers):
+                        return items
+            if reply.status != b"waiting":
+                break
+        if reply.status == b"gone":
+            raise gone(self._client, reply.row)
+        if reply.status == b"finished":
+            raise Finished(f"{self._title} has finished without some of these rows")
+        raise self._limits.writers_failed(reply.notes)
+
+    def missing(self, stage: str, pages: int | None) -> dict[int, list[str]]:
+        found: dict[int, list[str]] = {}
+        cursor = b"0"
+        for _ in itertools.islice(itertools.count(), pages):
+            reply = self._client.call(scripts.MISSING, stage=stage, cursor=cursor)
+            if reply.status == b"no_stage":
+                raise self.no_stage(stage)
+            found.update(_lacking(reply.missing))
+            if (cursor := reply.cursor) == b"0":
+                break
+        return dict(sorted(found.items()))
+
+    def no_stage(self, stage: str) -> ValueError:
+        stages = list(map(unescape, self._client.inspect().settings["stages"]))
+        return ValueError(f"{self._title} has no stage {unescape(stage)!r}; it has {stages}")
+
+    def _read_cells(
+        self, rows: list[Any], columns: str | bytes, stage: str, partial: bool, wait: Wait
+    ) -> Reply:
+        opened = self._client.seat(wait.deadline).fields["opened"]
+        named = {"columns": columns, "stage": stage, "partial": partial, "opened": opened}
+        return self._client.call(scripts.READ, rows, deadline=wait.deadline, **named)
+
+    def _rows(self, listed: _Cells, how: Reading, wait: Wait) -> tuple[list[Item], Rejects] | None:
+        """The rows in a script's list. None if a cell was replaced or freed while being read."""
+        records, unread = listed.records, listed.unread_sources.split()
+        while unread:
+            reply = self._client.call(scripts.RECORDS, unread[: 2 * PAGE])
+            if reply.status == b"freed":
+                return None
+            records, unread = records + reply.records, unread[len(reply.records) :]
+        sources = self._reader.try_to_load(range(len(records)), records, how, wait)
+        if any(isinstance(source, Gone) for source in sources):
+            return None
+        words = listed.cells.split()
+        names = {
+            column: unescape(column) for column in (*listed.columns.split(), *set(words[1::5]))
+        }
+        cells: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
+        vias, faults = {}, {}
+        for owner, column, index, start, length in _in_tuples(words, 5):
+            source = sources[int(index)]
+            if isinstance(source, Item):
+                value = source.value
+                if start != b"-":
+                    value = part_of(value, int(start), int(length), how.copy)
+                cells[owner][column] = value
+                if source.via != "inline":
+                    vias[owner] = source.via
+            elif reason := drop_reason(source):
+                faults[owner] = reason, source
+            else:
+                where = f"column {names[column]!r} of {self._title}"
+                raise unreadable(where, source)
+        items, rejects = [], []
+        for row, group, version, age, attempt in _in_tuples(listed.rows.split(), 5):
+            key = int(row)
+            if fault := faults.get(row) or faults.get(group):
+                reason, cause = fault
+                rejects.append((key, reason))
+                log.warning("row %d of %s is dropped with its group: %s", key, self._title, cause)
+                continue
+            own = {**cells[group], **cells[row]}
+            value = {name: own[column] for column, name in names.items() if column in own}
+            label, via = None if version == b"-" else int(version), vias.get(row) or vias.get(group)
+            items.append(
+                Item(value, key, None, label, None, int(attempt), via or "inline", int(age))
+            )
+        return items, rejects
+
+    def unpack(
+        self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
+    ) -> tuple[list[Item], Rejects]:
+        items: list[Item] = []
+        rejects: Rejects = []
+        for page in pages:
+            listed = _Cells(*page)
+            rows, columns = listed.rows.split()[::5], listed.columns
+            covered = len(rows)
+            while rows:
+                if (found := self._rows(listed, order.how, wait)) is not None:
+                    items, rejects, rows = items + found[0], rejects + found[1], rows[covered:]
+                if rows:
+                    reply = self._read_cells(rows, columns, order.group, True, wait)
+                    listed, covered = _Cells(*reply.cells), reply.covered
+        if items and json.loads(order.options[0])["pad"]:
+            filler = dataclasses.replace(items[-1], key=None)
+            items = [] if lease.borrowed else items
+            items += [filler] * (lease.widest - len(items))
+        return items, rejects
+
+    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+        self._holds.here.add(lease, [item.key for item in batch if not item.is_filler], batch)
+        names = list(map(unescape, json.loads(order.options[0]).get("token_columns", ())))
+
+        def sums(note: bytes) -> dict[str, int]:
+            numbers = itertools.repeat(0) if note == b"-" else map(int, note.split(b":"))
+            return dict(zip(names, numbers, strict=False))
+
+        batch.tokens = sums(lease.own_note if len(batch) else b"-")
+        batch.total_tokens = sums(lease.common_note)
+
+    def recent_drops(self) -> list[dict[str, Any]]:
+        reply, drops = self._client.call(scripts.DROPS), []
+        for outcome, *words in map(bytes.split, reversed(reply.drops)):
+            drops += [
+                {
+                    "key": int(row),
+                    "group": int(row) // reply.group_size,
+                    "version": None if version == b"-" else int(version),
+                    "reason": outcome.decode().removeprefix("dropped_"),
+                }
+                for row, version in _in_tuples(words, 2)
+            ]
+        return drops
+
+    def refusal(self, order: Order, reply: Reply) -> Exception | None:
+        stage = unescape(order.group)
+        if reply.status == b"no_redo_stage":
+            return self.no_stage(json.loads(order.options[0])["redo"])
+        if reply.status == b"no_stage":
+            return self.no_stage(order.group)
+        if reply.status == b"no_columns":
+            return ValueError(f"stage {stage!r} is declared without columns; pass columns=[...]")
+        if reply.status == b"not_needed":
+            return ValueError(
+                f"{unescape(reply.column)!r} is not among the columns of stage {stage!r}"
+            )
+        if reply.status == b"uncountable":
+            row, column = reply.cell.split(b":", 1)
+            return ValueError(
+                f"cannot count the tokens in column {unescape(column)!r} of row {int(row)} of "
+                f"{self._title}, so nothing was taken. A cell of token_columns must be one "
+                "sequence of numbers, such as token ids, and not text, a single number or several "
+                "sequences. Write the ids, joined end to end, to a column of their own"
+            )
+        if reply.status == b"not_whole":
+            return ValueError(
+                f"count must be a multiple of group_size, {reply.group_size}, not {order.most}; or "
+                "pass whole_groups=False"
+            )
+        return None
+
+    def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
+        stats = self._client.inspect(order.wait.deadline).stats
+        stage = unescape(order.group)
+        if f"waiting:{stage}" not in stats:
+            return f"nobody has declared the stages of {self._title} after {elapsed}"
+        ready, budget = stats[f"waiting:{stage}"], json.loads(order.options[0]).get("max_tokens")
+        has = f"{ready} rows ready, too few for max_tokens={budget}," if budget else ""
+        is_held = stats["finished"] and not ready + stats[f"unready:{stage}"]
+        parts = [
+            f"stage {stage!r} of {self._title} has {has or f'{ready} of {need} rows ready'} "
+            f"after {elapsed}",
+            "The table has finished, but rows may still come back to this stage" * is_held,
+            _in_words(self.missing(order.group, pages=10)),
+            "" if stats["produced"] else "Nobody has ever written a row",
+            f"{stats['dropped_stale']} rows were dropped as stale"
+            if stats["dropped_stale"]
+            else "",
+            f"{stats['redone']} rows were sent back as stale" if stats["redone"] else "",
+            *(
+                f"Stage {name.removeprefix('leased:')!r} is working on {rows} rows"
+                for name, rows in stats.items()
+                if name.startswith("leased:") and rows
+            ),
+            *(
+                f"Stage {other!r} has {rows} rows ready, and nobody is working on any"
+                for name, rows in stats.items()
+                if (other := name.removeprefix("waiting:")) not in (name, stage)
+                and rows
+                and not stats[f"leased:{other}"]
+            ),
+            self._limits.usage(order.wait),
+        ]
+        return ". ".join(filter(None, parts))

@@ -1,0 +1,231 @@
+"""The writing side of a table: cells."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+from rl_transport._base.arguments import (
+    MAX_BATCH,
+    MAX_INTEGER,
+    integer,
+    integers,
+    several,
+    version_label,
+)
+from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._delivery.consumer import Consumer, lease_lost
+from rl_transport._delivery.lease import Lease, end_with, is_from
+from rl_transport._delivery.limits import Limits
+from rl_transport._objects.table import scripts
+from rl_transport._objects.table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
+from rl_transport._objects.table.holds import Named
+from rl_transport._objects.table.lengths import length_word
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.record import NO_LABELS
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.scripts import PAGE
+from rl_transport._run.waiting import Wait
+from rl_transport._server.names import unescape, word
+from rl_transport._server.script import Reply
+from rl_transport._values.codec import encode_joined
+from rl_transport._values.items import Batch
+
+MAX_CELLS = 50_000
+
+
+def _cells(name: str, columns: Any, count: int, unit: str) -> dict[str, list[Any]]:
+    if not hasattr(columns, "items"):
+        raise TypeError(f"{name} must map column names to cells, not be a {type(columns).__name__}")
+    listed = {}
+    for column, values in columns.items():
+        cells = listed[word("a column's name", column)] = several(f"{name}[{column!r}]", values)
+        if len(cells) != count:
+            raise ValueError(f"{name}[{column!r}] has {len(cells)} cells for {count} {unit}")
+    return listed
+
+
+def gone(client: ObjectClient, row: int) -> Gone:
+    return Gone(
+        f"row {row} of {client.title} has been finished, dropped or cleared. Row numbers are "
+        "not used twice; allocate() gives new ones"
+    )
+
+
+def mixed(client: ObjectClient, used: str) -> ValueError:
+    return ValueError(
+        f"the rows of {client.title} are numbered by {used}(). add_groups and allocate cannot "
+        "be mixed, since they would give out the same numbers"
+    )
+
+
+def table_destination(client: ObjectClient, limits: Limits) -> Destination:
+    def check(reply: Reply, taken: list[Entry]) -> None:
+        if reply.status == b"lost":
+            raise lease_lost(client)
+        if reply.status == b"gone":
+            raise gone(client, reply.row)
+        if reply.status == b"mixed":
+            raise mixed(client, "allocate")
+        if taken:
+            taken[0].result = reply.added
+
+    def arguments(seat: Seat, first: Entry) -> dict[str, Any]:
+        return {"token": client.token, "guard": first.key}
+
+    return limits.destination(scripts.WRITE, check)._replace(arguments=arguments, is_atomic=True)
+
+
+def _set_context(first: Entry, version: int | None, lease: str, guard: str = "") -> None:
+    first.key = guard
+    first.extras = (*first.extras[:-1], f"{'-' if version is None else version} {lease}".encode())
+
+
+class CellWriter:
+    def __init__(self, client: ObjectClient, writer: Writer, consumer: Consumer) -> None:
+        self._client = client
+        self._writer = writer
+        self._consumer = consumer
+        self._frozen_size: int | None = None
+
+    def write(
+        self,
+        rows: Named,
+        columns: Mapping[str, Iterable[Any]] | None,
+        shared: Mapping[str, Iterable[Any]] | None,
+        partial: bool | Iterable[bool],
+        completes: Batch | None,
+        version: int | None,
+        timeout: float | None,
+    ) -> None:
+        numbers = rows.numbers
+        flags = several("partial", partial) if isinstance(partial, Iterable) else None
+        if flags is not None and len(flags) != len(numbers):
+            raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
+        kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
+        wait = Wait(timeout)
+        size = self._group_size(wait) if shared else 1
+        entries = self._entries(numbers, kinds, columns, shared, size)
+        store = functools.partial(self._store, rows, entries, version_label(version), wait)
+        if completes is None:
+            store(None)
+        elif not is_from(completes, self._client.title):
+            raise ValueError(f"completes must be a batch from take() on {self._client.title}")
+        elif not end_with(completes, store):
+            raise LeaseLost("this batch has been acknowledged or released, so nothing was stored")
+
+    def add_groups(
+        self,
+        indices: Iterable[int],
+        columns: Mapping[str, Iterable[Any]] | None,
+        shared: Mapping[str, Iterable[Any]] | None,
+        version: int | None,
+        timeout: float | None,
+    ) -> list[int]:
+        groups, wait = integers("indices", indices), Wait(timeout)
+        if repeated := [index for index, times in Counter(groups).items() if times > 1]:
+            raise ValueError(f"indices has {repeated[0]} more than once")
+        size = self._group_size(wait)
+        integer("indices", max(groups, default=0), 0, MAX_INTEGER // size - 1)
+        if len(groups) * size > MAX_BATCH:
+            raise ValueError(
+                f"one call adds at most {MAX_BATCH:,} rows, not {len(groups) * size:,}"
+            )
+        rows = [index * size + offset for index in groups for offset in range(size)]
+        entries = self._entries(rows, ["whole"] * len(rows), columns, shared, size)
+        entries = entries or [self._entry("-", [Cell(g * size, "none", None)]) for g in groups]
+        if not entries:
+            return []
+        _set_context(entries[0], version_label(version), "new -")
+        self._writer.write(entries, wait)
+        added = set(entries[0].result.split(b"g"))
+        return [index for index in groups if b"%d" % index in added]
+
+    def _group_size(self, wait: Wait) -> int:
+        """It freezes at the first write, and need not be asked for again after that."""
+        if self._frozen_size is not None:
+            return self._frozen_size
+        found = self._client.inspect(wait.deadline)
+        size = int(found.settings["group_size"])
+        self._frozen_size = size if found.stats["produced"] else None
+        return size
+
+    def _entries(
+        self,
+        numbers: Sequence[int | None],
+        kinds: list[str],
+        columns: Mapping[str, Iterable[Any]] | None,
+        shared: Mapping[str, Iterable[Any]] | None,
+        size: int,
+    ) -> list[Entry]:
+        listed, given = [], {} if columns is None else columns
+        for column, values in _cells("columns", given, len(numbers), "rows").items():
+            each = zip(numbers, kinds, values, strict=True)
+            listed.append(
+                (column, [Cell(row, kind, v) for row, kind, v in each if row is not None])
+            )
+        if shared:
+            firsts = list({row // size: row for row in numbers if row is not None}.values())
+            for column, values in _cells("shared", shared, len(firsts), "groups").items():
+                listed.append((column, list(map(Cell, firsts, repeat("shared"), values))))
+        if (count := sum(len(cells) for _, cells in listed)) > MAX_CELLS:
+            raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {count:,}")
+        return self._bundles(listed, count, size)
+
+    def _bundles(
+        self, columns: list[tuple[str, list[Cell]]], count: int, group_size: int
+    ) -> list[Entry]:
+        """A write that needs several scripts is ordered by row, so that each loads few rows."""
+        is_paged = count > PAGE
+        most = max(8, min(BUNDLE_CELLS, 8 * PAGE // len(columns))) if is_paged else BUNDLE_CELLS
+        bundles = []
+        for name, cells in columns:
+            position, rows_per_cell = 0, group_size if cells and cells[0].kind == "shared" else 1
+            for bundle in bundled(cells, most // rows_per_cell):
+                bundles.append((position, name, bundle))
+                position += len(bundle) * rows_per_cell
+        if is_paged:
+            bundles.sort(key=lambda each: each[0])
+        return [self._entry(name, bundle) for _, name, bundle in bundles]
+
+    def _entry(self, column: str, cells: list[Cell]) -> Entry:
+        if len(cells) == 1:
+            row, kind, value = cells[0]
+            frame = self._writer.encode(value, f"column {unescape(column)!r} of row {row}")
+            listed = f"{row} {kind} {frame.size} {length_word(value)}"
+        else:
+            frame = encode_joined([cell.value for cell in cells])
+            listed = " ".join(
+                [
+                    f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {length_word(v)}"
+                    for row, kind, v in cells
+                ]
+            )
+        return Entry(frame, NO_LABELS, (column.encode(), listed.encode(), b""))
+
+    def _store(
+        self,
+        rows: Named,
+        entries: list[Entry],
+        version: int | None,
+        wait: Wait,
+        lease: Lease | None,
+    ) -> None:
+        if entries:
+            held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
+            _set_context(first := entries[0], version, held, rows.guard(changes_cells=True))
+
+            def note_end() -> None:
+                if lease is not None and first.confirmed:
+                    lease.note_end(b"ok")
+
+            self._client.membership.cleanup.on_failure(first, note_end)
+            try:
+                self._writer.write(entries, wait)
+            except LeaseLost as error:
+                raise rows.explained(error) from None
+            note_end()
+        elif lease is not None:
+            self._consumer.acknowledge(lease)

@@ -1,0 +1,157 @@
+"""Drawing from a learner's copy, and waiting for steps or for the pacing where that is needed."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rl_transport._base import fork
+from rl_transport._base.errors import Finished
+from rl_transport._delivery.limits import Limits
+from rl_transport._objects.trajectories import scripts
+from rl_transport._objects.trajectories.gathering import Finish, Sample, check_transitions
+from rl_transport._objects.trajectories.replica import Replica
+from rl_transport._objects.trajectories.starts import Query
+from rl_transport._objects.trajectories.store import Store
+from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.status import Inspection
+from rl_transport._run.waiting import Wait
+from rl_transport._server.script import Reply
+
+Gather = Callable[[Store, Any, Sample], Finish]
+
+_CREDIT_SECONDS = 0.05
+_MOST_SAMPLES_ON_CREDIT = 64
+
+
+class Sampler:
+    """Under pacing, it asks the server for the right to draw a few samples at a time."""
+
+    def __init__(
+        self, client: ObjectClient, replica: fork.PerProcess[Replica], seed: int | None
+    ) -> None:
+        self._client, self._replica = client, replica
+        self._limits = Limits(client, "max_steps")
+        self._seed, self._forks = None if seed is None else [seed], fork.forks
+        self._random = np.random.default_rng(self._seed)
+        self._credit, self._credited_at, self._samples_on_credit = 0, 0.0, 1
+        self._checked: object = None
+        fork.reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        if self._seed is not None:
+            # A child's draws are repeatable too, but are neither its parent's nor a sibling's.
+            self._seed, self._forks = [*self._seed, fork.forks - self._forks], fork.forks
+        self._random, self._credit = np.random.default_rng(self._seed), 0
+
+    def sample(
+        self,
+        count: int,
+        query: Query,
+        gather: Gather,
+        device: Any,
+        wait: Wait,
+        hurry: Callable[[], None],
+    ) -> Sample:
+        """`hurry` sends this handle's own steps, which may be what the sample waits for."""
+        replica = self._replica.here
+        replica.check()
+        attempt = functools.partial(self._draw, replica, count, query, gather)
+        drawn = attempt()
+        if drawn is None:
+            signal = self._client.signal("data", counter="reader_wait_us")
+            for _ in wait.rounds(signal, functools.partial(self._describe, query, wait)):
+                if self._ask(replica, count, query, wait) and (drawn := attempt()):
+                    break
+                hurry()
+        assert drawn
+        sample, finish = drawn
+        sample.data = finish(device)
+        return sample
+
+    def _has_starts(self, replica: Replica, query: Query) -> bool:
+        """Needs the lock."""
+        if replica.state is None or (store := replica.store) is None:
+            return False
+        if not query.is_window and self._checked is not store.layout:
+            check_transitions(store.layout)
+            self._checked = store.layout
+        return replica.has_enough() and replica.starts(query).count > 0
+
+    def _draw(
+        self, replica: Replica, count: int, query: Query, gather: Gather
+    ) -> tuple[Sample, Finish] | None:
+        with replica.lock:
+            if not self._has_starts(replica, query):
+                return None
+            if replica.log.settings["samples_per_insert"]:
+                if self._credit < count:
+                    return None
+                self._credit -= count
+            store, sample = replica.store, Sample()
+            assert store is not None
+            at, sample.probabilities = replica.starts(query).draw(count, self._random)
+            sample.keys, sample.versions = store.keys[at], store.versions[at]
+            replica.sampled += count
+            return sample, gather(store, at, sample)
+
+    def _ask(self, replica: Replica, count: int, query: Query, wait: Wait) -> bool:
+        """Returns whether a draw is worth trying. Raises if waiting cannot help."""
+
+        def can_draw() -> bool:
+            with replica.lock:
+                return self._has_starts(replica, query)
+
+        if not (has_starts := can_draw()):
+            replica.refresh(wait, unless=can_draw)
+            has_starts = can_draw()
+        if has_starts and (self._credit >= count or not replica.log.settings["samples_per_insert"]):
+            return True
+        is_quick = time.monotonic() < self._credited_at + _CREDIT_SECONDS
+        ahead = min(_MOST_SAMPLES_ON_CREDIT, 2 * self._samples_on_credit) if is_quick else 1
+        size = count - self._credit if has_starts else 0
+
+        def ask(seat: Seat) -> Reply:
+            named: dict[str, Any] = {"size": size, "most": size + (ahead - 1) * count}
+            named["cursor"] = replica.log.cursor
+            return self._client.call_from(
+                seat, scripts.DRAW, deadline=wait.deadline, opened=seat.fields["opened"], **named
+            )
+
+        reply = self._client.with_seat(ask, wait.deadline)
+        if reply.status == b"ok":
+            with replica.lock:
+                self._credit += reply.granted
+            self._credited_at, self._samples_on_credit = time.monotonic(), ahead
+        elif reply.status == b"behind_log":
+            self._client.signal("data", counter="reader_wait_us").ring()
+        elif reply.status == b"finished":
+            raise Finished(
+                f"{self._client.title} has finished, and has no {query} to offer: "
+                f"{self._lack(query, self._client.inspect(wait.deadline))}"
+            )
+        elif reply.status == b"full":
+            raise self._limits.never_enough(replica.log.settings["min_steps"], wait)
+        elif reply.status == b"workers_failed":
+            raise self._limits.writers_failed(reply.details)
+        return reply.status == b"ok"
+
+    def _lack(self, query: Query, found: Inspection) -> str:
+        settings, replica = found.settings, self._replica.here
+        with replica.lock:
+            has_starts = self._has_starts(replica, query)
+        if found.stats["items"] < settings["min_steps"]:
+            return f"it needs {settings['min_steps']} steps"
+        if has_starts:
+            return f"it needs new steps, at {settings['samples_per_insert']} samples per insert"
+        return "no episode that this learner has is long enough for one"
+
+    def _describe(self, query: Query, wait: Wait, elapsed: str) -> str:
+        found = self._client.inspect(wait.deadline)
+        stats, cause = found.stats, self._lack(query, found)
+        return (
+            f"{self._client.title} has had no {query} to draw for {elapsed}: {cause}. "
+            f"{self._limits.usage(wait)}, and {stats['writers']} writers are connected"
+        )

@@ -1,0 +1,47 @@
+"""The scripts and stored settings of trajectory buffers."""
+
+import functools
+
+from rl_transport._base.arguments import byte_size, choice
+from rl_transport._delivery import replay
+from rl_transport._run.client import ObjectType
+from rl_transport._run.scripts import Kind
+from rl_transport._run.settings import Setting, optional, positive
+
+_SAMPLERS = ("uniform", "prioritized")
+
+_SETTINGS = {
+    "max_steps": Setting(1_000_000, optional(positive)),
+    "max_bytes": Setting(None, optional(byte_size)),
+    "min_steps": Setting(1, positive),
+    "sampler": Setting("uniform", functools.partial(choice, options=_SAMPLERS), shapes_data=True),
+    **replay.SETTINGS,
+}
+
+_kind = Kind("trajectories")
+TRAJECTORIES = ObjectType(_kind, _SETTINGS, "TrajectoryBuffer", "steps")
+_LAYOUT = "trajectories.log.stored_layout"
+DECLARE = _kind.once("declare", "layout", "ok: #source #window #budget", details=_LAYOUT)
+WIDEN = _kind.once("widen", "known wider", details=_LAYOUT)
+APPEND = _kind.write(
+    "append", "token", "too_large: #taken #size | any: #taken #window #budget #is_first_shortage"
+)
+FOLLOW = _kind.repeatable(
+    "follow",
+    "cursor layout updates #most_steps #sampled #reported",
+    "ok: entries has_more last #floor #end #steps #cleared settings layout_version layout updates "
+    "pages",
+)
+REJECT = _kind.once("reject", "entry outcome")
+DRAW = _kind.once(
+    "draw",
+    "#size #most cursor opened",
+    "ok: #granted",
+    details="trajectories.log.writers_failures",
+)
+PRIORITIZE = _kind.once("prioritize", "top", "ok: *outcomes")
+PRIORITIES = _kind.repeatable("priorities", "", "ok: #floor #end found")
+COMPACT = _kind.repeatable("compact")
+LOADING = _kind.repeatable("loading", "#has_begun")
+CLEAR = _kind.once("clear")
+FINISH = _kind.once("finish")

@@ -1,0 +1,166 @@
+"""What an environment's steps are written through."""
+
+import functools
+import math
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rl_transport._base.arguments import real, version_label
+from rl_transport._base.errors import Closed, Finished, TransportError
+from rl_transport._base.fork import PerProcess
+from rl_transport._base.operations import operation
+from rl_transport._base.text import log
+from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
+from rl_transport._objects.trajectories.appending import Appender
+from rl_transport._objects.trajectories.chunks import NO_VERSION, Ending
+from rl_transport._objects.trajectories.layout import Layout, TooNarrow
+from rl_transport._objects.trajectories.replica import Replica
+from rl_transport._objects.trajectories.sealing import Addition, Track
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.membership import closing_wait
+from rl_transport._run.waiting import Wait
+
+T = TypeVar("T")
+
+
+class TrajectoryWriter:
+    """Writes the episodes of one environment, one after the other.
+
+    Its writes are unconfirmed: they reach learners within about a second, and `close` or the
+    buffer's `flush` confirms them. An episode that is open when it is closed or dropped counts as
+    truncated.
+    """
+
+    def __init__(
+        self,
+        client: ObjectClient,
+        appenders: PerProcess[Appender],
+        replicas: PerProcess[Replica],
+        worker: int | None,
+    ) -> None:
+        self._replicas = replicas
+        self._client, self._appenders, self._worker = client, appenders, worker
+        self._appender: Appender | None = None
+        self._is_closed = False
+
+    def _own_track(self) -> tuple[Appender, Track]:
+        """A forked child begins an episode of its own."""
+        if self._is_closed or self._client.is_closed:
+            raise Closed("this writer, or its TrajectoryBuffer, is closed")
+        if self._appender is not (appender := self._appenders.here):
+            self._track = track = appender.new_track(self._worker)
+            self._retire: Callable[[], None] = functools.partial(appender.retire, track)
+            self._client.membership.when_collected(self, self._retire)
+            self._appender = appender
+        return appender, self._track
+
+    @operation
+    def append(
+        self,
+        step: Any,
+        *,
+        priority: float | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Add one step: an observation, the action taken on it, and the reward for that."""
+        appender, track = self._own_track()
+        weight = math.nan if priority is None else real("priority", priority, high=MAX_PRIORITY)
+        label = NO_VERSION if version is None else version_label(version)
+        layout = appender.layout or appender.declare(Layout.of(step), timeout)
+        layout, row = _packed(appender, layout, Layout.pack, step, timeout)
+        appender.add(Addition(track, layout, 1, row, weight, label), timeout)
+
+    @operation
+    def extend(
+        self,
+        steps: Any,
+        *,
+        priorities: Any = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Add several steps, or none of them. Each leaf has a leading time axis."""
+        appender, track = self._own_track()
+        label = NO_VERSION if version is None else version_label(version)
+        layout = appender.layout
+        if layout is None:  # steps that would be refused must not decide the layout
+            (wanted := Layout.of(steps, has_time_axis=True)).pack_many(steps)
+            layout = appender.declare(wanted, timeout)
+        layout, (count, columns) = _packed(appender, layout, Layout.pack_many, steps, timeout)
+        weights = (
+            np.full(count, math.nan) if priorities is None else priorities_of(priorities, count)
+        )
+        if count:
+            appender.add(
+                Addition(track, layout, count, columns, weights, np.full(count, label)), timeout
+            )
+
+    @operation
+    def end(self, last: Any = None, *, terminated: bool) -> None:
+        """End the episode. `last` has what follows the final action, such as `{"obs": final}`."""
+        appender, track = self._own_track()
+        if getattr(terminated, "shape", ()) not in ((), (1,)) or terminated not in (False, True):
+            raise TypeError(f"terminated must be True or False, not {terminated!r}")
+        if (layout := appender.layout) is None:
+            return
+        ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
+        row: list[bytes] = []
+        if last is not None:
+            layout, (row, has_obs) = _packed(appender, layout, Layout.pack_last, last, None)
+            ending |= Ending.HAS_LAST | (Ending.HAS_LAST_OBS if has_obs else 0)
+        appender.add(Addition(track, layout, 0, row, ending=ending), None)
+
+    @operation
+    def close(self, timeout: float | None = None) -> None:
+        """Stop writing, and wait until the server has every step. An open episode is truncated."""
+        self._close(Wait(timeout))
+
+    def _close(self, wait: Wait) -> None:
+        """Safe to repeat, so that a second call completes one that has timed out."""
+        self._is_closed = True
+        if self._appender is (appender := self._appenders.here):
+            self._retire()
+            if not self._client.is_closed:  # closing the buffer has confirmed them, or raised
+                appender.confirm(self._track, wait)
+                self._replicas.here.report_losses()  # its thread may have met the rollback first
+
+    def __enter__(self) -> "TrajectoryWriter":
+        return self
+
+    @operation
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self._close(closing_wait(error))
+        except TransportError as failure:
+            if error is None:
+                raise
+            if not (isinstance(error, Finished) and isinstance(failure, Finished)):
+                log.error("while closing a writer of %s: %s", self._client.title, failure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a TrajectoryWriter cannot be pickled; open the buffer in that process")
+
+
+def _packed(
+    appender: Appender,
+    layout: Layout,
+    pack: Callable[[Layout, Any], T],
+    value: Any,
+    timeout: float | None,
+) -> tuple[Layout, T]:
+    """The value as bytes, and their layout. The buffer's is widened if the value needs that."""
+    while True:
+        try:
+            return layout, pack(layout, value)
+        except TooNarrow as narrow:
+            wider = narrow.wider
+        layout = appender.widen(layout, wider, timeout)

@@ -1,0 +1,5 @@
+"""Weights, published by a trainer and read whole by any number of workers."""
+
+from rl_transport._objects.weights.weights import Weights
+
+__all__ = ["Weights"]

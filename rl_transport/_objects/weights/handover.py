@@ -1,0 +1,79 @@
+"""Having the event loop of an awaited read fill the target itself.
+
+Tasks take turns on their loop, so they use a model without a lock. Were it filled from another
+thread, a forward pass could run through layers of two versions.
+"""
+
+import contextlib
+import contextvars
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rl_transport._base.operations import operation
+from rl_transport._run.waiting import Cancellation, Cancelled, Signal, cancellation, sleep_on
+
+T = TypeVar("T")
+
+
+class _Errand:
+    def __init__(self, work: Callable[[], Any], call: Cancellation) -> None:
+        self.thread = call.calling_thread
+        self.ended = Signal()
+        self.outcome: list[tuple[Any, BaseException | None]] = []
+        self.work: Callable[[], Any] | None = work
+        self._call = call
+
+    def run(self) -> None:
+        """Only on `thread`. Ctrl-C is left to the loop, after which this may be run again."""
+        if (work := self.work) is None:
+            return
+        try:
+            if self._call.requested:
+                raise Cancelled
+            self.outcome.append((operation(work)(), None))
+        except (Exception, Cancelled) as error:
+            self.outcome.append((None, error))
+        self.work = None
+        self.ended.ring()
+
+
+class Handover:
+    """For one handle, whose reads take turns."""
+
+    def __init__(self) -> None:
+        self._errand: _Errand | None = None
+
+    def in_callers_thread(self, work: Callable[[], T]) -> T:
+        """The result of `work`. For an awaited call, it runs between two steps of the tasks."""
+        call = cancellation.get()
+        if call is None or not call.is_awaited or call.task is None:
+            return work()
+        loop, errand = call.task.get_loop(), _Errand(work, call)
+        self._errand = errand
+        try:
+            # This wait has no timeout, since the caller could not be told of one without its loop.
+            is_first = True
+            while not errand.outcome:
+                if loop.is_closed():
+                    raise Cancelled
+                if is_first or loop.is_running():
+                    with contextlib.suppress(RuntimeError):  # the loop has just been closed
+                        loop.call_soon_threadsafe(errand.run, context=contextvars.Context())
+                is_first = False
+                sleep_on(errand.ended, 0, math.inf)
+        finally:
+            self._errand = errand.work = None
+        result, error = errand.outcome.pop()
+        try:
+            if error is not None:
+                raise error
+            return result  # type: ignore[no-any-return]
+        finally:
+            del error  # or this frame and the error would keep each other, and the weights, alive
+
+    def stand_in_for_loop(self) -> None:
+        """A synchronous read on the loop's thread keeps the loop from running, so it must help."""
+        if (errand := self._errand) is not None and errand.thread == threading.get_ident():
+            errand.run()

@@ -1,0 +1,67 @@
+"""What a handle has read last, and what the run's status is told about that."""
+
+from typing import Any, NamedTuple
+
+from rl_transport._base.operations import on_interrupt
+from rl_transport._objects.weights.reading import Read
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.waiting import if_cancelled
+
+
+class _State(NamedTuple):
+    label: int | None = None
+    serial: int = 0
+    """`poll` looks for a later one."""
+    shown: tuple[int, int] | None = None
+    """The label and the ordinal that status shows. A read on the side leaves them alone."""
+    target: int | None = None
+    """The id of what was filled with the version that status shows."""
+
+
+class LastRead:
+    def __init__(self, client: ObjectClient) -> None:
+        self._client = client
+        self._fields = dict(client.fields)
+        self._state = _State()
+        self._before: tuple[int, _State] | None = None
+        """The number of the last read, and the state before it."""
+
+    @property
+    def label(self) -> int | None:
+        return self._state.label
+
+    @property
+    def serial(self) -> int:
+        return self._state.serial
+
+    def note_taken(self, read: Read, into: Any = None) -> None:
+        """The caller has this version, though its call may yet fail. Safe to repeat."""
+        state, target = self._state, None if into is None else id(into)
+        if self._before is None or self._before[0] != read.number:
+            self._before = read.number, state
+        is_older = state.shown is not None and read.ordinal < state.shown[1]
+        if read.is_by_label and is_older and (target is None or target != state.target):
+            self._set(state._replace(label=read.label, serial=0))
+        else:
+            self._set(_State(read.label, 0, (read.label, read.ordinal), target))
+
+    def note_returned(self, read: Read) -> None:
+        """`poll` need not offer the version again, unless the caller never gets this result."""
+        on_interrupt(self, self._offer_again)
+        self._state = self._state._replace(serial=read.serial)
+        if_cancelled(self._offer_again)
+
+    def note_torn(self) -> None:
+        self._state = self._state._replace(label=None, serial=0)
+
+    def take_back(self, read: Read) -> None:
+        if self._before is not None and self._before[0] == read.number:
+            self._set(self._before[1])
+
+    def _offer_again(self) -> None:
+        self._state = self._state._replace(serial=0)
+
+    def _set(self, state: _State) -> None:
+        shown = zip(("version", "ordinal"), map(str, state.shown or ()), strict=False)
+        # The end of each read sends these to the server, and so does taking a new seat.
+        self._state, self._client.fields = state, self._fields | dict(shown)

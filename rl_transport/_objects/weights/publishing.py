@@ -1,0 +1,255 @@
+"""Publishing a version: as one record if it is small, and else as a manifest and pieces."""
+
+import contextlib
+import itertools
+import secrets
+from collections.abc import Callable, ItemsView, Iterator
+from typing import Any, NamedTuple
+
+from rl_transport._base.errors import Full, NoSlot, TooLarge, TransportError, Unavailable
+from rl_transport._base.fork import PerProcess
+from rl_transport._delivery.team import Ranks
+from rl_transport._objects.weights import manifest as m
+from rl_transport._objects.weights import scripts
+from rl_transport._objects.weights.agreement import Proposal, decide, proposal_from
+from rl_transport._objects.weights.cutting import Cutter
+from rl_transport._objects.weights.leaves import estimated_size
+from rl_transport._objects.weights.meeting import (
+    PROPOSING,
+    SENDING,
+    Again,
+    Meeting,
+    Published,
+    Rank,
+    is_plain_timeout,
+)
+from rl_transport._objects.weights.parallel import in_parallel
+from rl_transport._objects.weights.room import advice_on_room
+from rl_transport._objects.weights.uploading import Draft, DraftLost, Uplink
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.record import NO_LABELS
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.client import ObjectClient
+from rl_transport._run.waiting import Wait, WaitingLock
+from rl_transport._server.script import Reply
+from rl_transport._values.codec import Frame
+
+_LARGE_BYTES = 16 * 2**20
+_LOCAL_FACTOR = 6
+"""A record may be this many times as large if all its readers are on the publisher's host. They
+download nothing, so up to that size pieces would only cost time."""
+_DELTA_BYTES = 64 * 2**10
+"""With deltas, a version is worth its pieces from this size on. Also in publish.lua."""
+
+
+class _Share(NamedTuple):
+    """What one process has sent of a version."""
+
+    manifest: m.Manifest
+    draft: str
+    uploads: int
+
+
+class _WantsDeltas(TransportError):
+    """The server has refused a single record, since the setting `delta` is on."""
+
+
+class _MeetingOver(TransportError):
+    """Another rank has given up on the version."""
+
+
+_REFUSALS = {b"delta": _WantsDeltas, b"no_draft": DraftLost, b"over": _MeetingOver}
+
+
+def _note_reply(reply: Reply, taken: list[Entry]) -> None:
+    if reply.status in _REFUSALS:
+        raise _REFUSALS[reply.status]()
+    for entry in taken:
+        entry.key = reply
+
+
+_DESTINATION = Destination(scripts.PUBLISH, on_reply=_note_reply)
+
+
+class Publisher:
+    def __init__(
+        self,
+        client: ObjectClient,
+        via: str,
+        compress: bool,
+        ranks: Ranks | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._client, self._warn = client, warn
+        self._writer = Writer(client, _DESTINATION, via, compress)
+        self._manifests = Writer(client, _DESTINATION, "redis")
+        self._uplink = Uplink(client, via)
+        self._rank = None if ranks is None else PerProcess(lambda: Rank(ranks))
+        self._turns = PerProcess(lambda: WaitingLock("publishing"))
+        self._most_in_a_record = _LARGE_BYTES
+
+    def publish(self, value: Any, label: int | None, wait: Wait) -> int:
+        value = dict(value) if isinstance(value, ItemsView) else value
+        try:
+            if self._rank is None and not isinstance(value, Iterator):
+                with contextlib.suppress(TooLarge, _WantsDeltas):
+                    if (published := self._as_one_record(value, label, wait)) is not None:
+                        return published
+            with self._turns.here.take(wait):
+                self._client.as_writer(wait.deadline)
+                if self._rank is None:
+                    return self._alone(value, label, wait)
+                return self._with_ranks(self._rank.here, value, label, wait)
+        except (Full, DraftLost) as error:
+            raise self._explained(error, wait) from None
+
+    def _as_one_record(self, value: Any, label: int | None, wait: Wait) -> int | None:
+        """None if it is too large."""
+        most, size = self._most_in_a_record, estimated_size(value)
+        if most == _LARGE_BYTES and most < size <= most * _LOCAL_FACTOR:
+            self._client.as_writer(wait.deadline)
+            _, all_are_here = self._uplink.find_readers(wait)
+            most *= _LOCAL_FACTOR if all_are_here else 1
+        if self._writer.via != "inline" and size > most:
+            return None
+        if (frame := self._writer.encode(value)).size > most:
+            return None
+        self._writer.write([entry := Entry(frame, NO_LABELS, (_word(label),))], wait)
+        return int(entry.key.label)
+
+    def _begin(self, wait: Wait) -> Draft:
+        """Whatever ends the operation, the server then drops all that is not published."""
+        client, name = self._client, secrets.token_hex(8)
+
+        def abandon() -> None:
+            deadline = client.membership.server.short_deadline()
+            client.call(scripts.ABANDON, deadline=deadline, draft=name)
+
+        client.membership.cleanup.on_failure(name, abandon)
+        draft = Draft(self._uplink, name, wait, self._warn)
+        client.membership.cleanup.on_failure(draft, draft.close)
+        self._most_in_a_record = _DELTA_BYTES if draft.has_deltas else _LARGE_BYTES
+        return draft
+
+    def _alone(self, value: Any, label: int | None, wait: Wait) -> int:
+        for attempt in itertools.count():
+            draft, cutter = self._begin(wait), Cutter(self._client.membership.allow_pickle, None)
+            try:
+                in_parallel(draft.send, cutter.cuts(value))
+                if isinstance(value, Iterator) and len(cutter.fields) == 1:
+                    raise ValueError("the iterator of weights is empty; has it been used before?")
+                reply = self._commit([_share(draft, cutter)], label, "", wait)
+                break
+            except DraftLost:
+                if attempt or isinstance(value, Iterator):
+                    raise
+                draft.close()
+                self._client.call(scripts.ABANDON, deadline=wait.deadline, draft=draft.name)
+        draft.close(reply.serial)
+        return int(reply.label)
+
+    def _commit(self, shares: list[_Share], label: int | None, ticket: str, wait: Wait) -> Any:
+        manifest = m.united([share.manifest for share in shares])
+        # A piece in a slot has a location, in which its writer's host follows the carrier.
+        hosts = {piece.host or piece.slot.partition(":")[2][:8] for piece in manifest.pieces}
+        extras = (
+            _word(label),
+            b"%d" % m.size_of(manifest),
+            " ".join(f"{share.draft} {share.uploads}" for share in shares).encode(),
+            ticket.encode(),
+            hosts.pop().encode() if len(hosts) == 1 else b"",
+        )
+        entry = Entry(Frame.of(m.pack(manifest)), NO_LABELS, extras)
+        self._manifests.write_now([entry], wait)
+        return entry.key
+
+    def _with_ranks(self, rank: Rank, value: Any, label: int | None, wait: Wait) -> int:
+        cleanup, meeting = self._client.membership.cleanup, Meeting(self._client, rank, wait)
+        cleanup.on_failure(meeting, meeting.give_up)
+        draft = self._begin(wait)
+        # Given again, it runs first: the others learn why before they could miss the draft.
+        cleanup.on_failure(meeting, meeting.give_up)
+        cutter = Cutter(self._client.membership.allow_pickle, rank.ranks.world_size)
+        try:
+            in_parallel(draft.send, cutter.cuts(value))
+            proposal = _proposal(rank, draft, cutter, label)
+            while True:
+                try:
+                    published = self._meet(meeting, rank, proposal, draft, cutter, wait)
+                    break
+                except Again:
+                    meeting.begin_again()
+        except Exception as error:
+            meeting.note_failure(self._explained(error, wait))
+            # A timeout promises that nothing was published, so the server must have the last word.
+            if not is_plain_timeout(error) or (last_word := meeting.give_up()) is None:
+                raise
+            published = last_word
+        rank.failed = None
+        draft.close(published.serial)
+        return published.label
+
+    def _meet(
+        self,
+        meeting: Meeting,
+        rank: Rank,
+        proposal: Proposal,
+        draft: Draft,
+        cutter: Cutter,
+        wait: Wait,
+    ) -> Published:
+        meeting.arrive()
+        if meeting.leads:
+            posts = meeting.gather(PROPOSING, m.pack(proposal))
+            meeting.rule(verdict := decide([proposal_from(m.unpack(post)) for post in posts]))
+        else:
+            verdict = meeting.await_verdict(m.pack(proposal))
+        if cutter.offers:
+            in_parallel(draft.send, cutter.cuts_of_offers(verdict.chosen[rank.ranks.rank]))
+        share = m.pack(_share(draft, cutter))
+        if meeting.leads:
+            posts = [m.unpack(post) for post in meeting.gather(SENDING, share)]
+            shares = [_Share(m.manifest_from(post[0]), *post[1:]) for post in posts]
+            with contextlib.suppress(_MeetingOver):
+                self._commit(shares, proposal.label, meeting.ticket, wait)
+        published = meeting.await_outcome(share)
+        rank.calls = verdict.call
+        return published
+
+    def _explained(self, error: Exception, wait: Wait) -> Exception:
+        """An error of a publication, in words that fit weights."""
+        title = self._client.title
+        if isinstance(error, DraftLost):
+            return Unavailable(
+                f"the server has dropped the pieces that were sent for {title}, since it took a "
+                "publisher for dead or has lost writes. Nothing was published"
+            )
+        if not isinstance(error, Full) or isinstance(error, NoSlot):
+            return error
+        found = self._client.inspect(wait.deadline)
+        return Full(
+            f"{str(error).partition(', so ')[0]}, so no new version of {title} was published. "
+            f"Raise maxmemory. {advice_on_room(found.stats, found.settings)}"
+        )
+
+
+def _word(label: int | None) -> bytes:
+    return b"" if label is None else b"%d" % label
+
+
+def _share(draft: Draft, cutter: Cutter) -> _Share:
+    manifest = m.Manifest(cutter.fields, draft.listed(cutter.count))
+    return _Share(manifest, draft.name, len(draft.uploads))
+
+
+def _proposal(rank: Rank, draft: Draft, cutter: Cutter, label: int | None) -> Proposal:
+    """A call that has just what the failed calls before it had counts as a repeat of those."""
+    fields = [
+        field._replace(leaves=[leaf._replace(boxes=[*leaf.boxes]) for leaf in field.leaves])
+        for field in cutter.fields
+    ]
+    pieces = [piece.checksum or piece.upload for piece in draft.listed(cutter.count)]
+    content = m.checksum_of([m.pack((label, fields, cutter.offers, pieces))])
+    if rank.failed is None or rank.failed[0] != content:
+        rank.failed = content, rank.calls
+    return Proposal(label, rank.failed[1], rank.calls, fields, cutter.offers)

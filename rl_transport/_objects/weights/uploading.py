@@ -1,0 +1,253 @@
+"""Sending pieces: whole, as patches, or into memory that the readers of this host share."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.text import amount
+from rl_transport._objects.weights import scripts
+from rl_transport._objects.weights.cutting import Cut
+from rl_transport._objects.weights.host import HostStore
+from rl_transport._objects.weights.manifest import Piece, checksum_of
+from rl_transport._objects.weights.patches import make_patch
+from rl_transport._payload.carriers import MAX_INLINE_BYTES
+from rl_transport._payload.entry import Entry
+from rl_transport._payload.payloads import Payloads
+from rl_transport._payload.record import NO_LABELS
+from rl_transport._payload.shm import finds_token
+from rl_transport._payload.writer import Destination, Writer
+from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.waiting import Wait, stop_if_cancelled
+from rl_transport._server.script import Reply
+from rl_transport._values.codec import Bytes, Frame, buffers
+
+# A late reader needs a whole piece and all patches since. So a piece is sent whole again when those
+# have reached a share of its size, or a number. Each piece draws its limits from between a half and
+# all of these, so that they do not all fall due in the same version.
+_CHAIN_SHARE, _CHAIN_LENGTH = 0.5, 64
+_SHORTCUT_SHARE = 1 / 8
+_CACHED_BYTES = 2**18
+
+_random = random.SystemRandom()
+
+
+class DraftLost(TransportError):
+    """The server has dropped what this publication had sent so far."""
+
+
+class Base(NamedTuple):
+    """The publisher's copy of a piece as it last sent it."""
+
+    data: Bytes
+    checksum: bytes
+    upload: bytes
+    chain_bytes: int
+    chain_length: int
+    allowance: float
+
+
+class _HashedFrame(Frame):
+    """Hashes each stretch of its copy while that is still in the CPU's cache."""
+
+    checksum = b""
+
+    def write_into(self, target: Bytes) -> None:
+        def copied() -> Any:
+            position = 0
+            for part in self.pieces():
+                source = np.frombuffer(part, np.uint8)
+                for start in range(0, len(source), _CACHED_BYTES):
+                    stretch = source[start : start + _CACHED_BYTES]
+                    target[position : position + len(stretch)] = stretch
+                    yield target[position : position + len(stretch)]
+                    position += len(stretch)
+
+        self.checksum = checksum_of(copied())
+
+
+def _hashed(frame: Frame) -> _HashedFrame:
+    return _HashedFrame(frame.parts, frame.host_size, frame.gpu_parts, frame.size)
+
+
+def _name_draft(seat: Seat, entry: Entry) -> dict[str, Any]:
+    return {"draft": entry.key}
+
+
+def _note_reply(reply: Reply, taken: list[Entry]) -> None:
+    if reply.status in (b"no_draft", b"no_base"):
+        raise DraftLost() if reply.status == b"no_draft" else _NoBase()
+    for entry in taken:
+        entry.key = reply
+
+
+class _NoBase(TransportError):
+    """The upload that a patch builds on is no longer stored."""
+
+
+class Uplink:
+    """What a handle keeps from one publication to the next."""
+
+    def __init__(self, client: ObjectClient, via: str) -> None:
+        self.client, self.via = client, via
+        destination = Destination(scripts.UPLOAD, _name_draft, _note_reply)
+        self.writers = {
+            carrier: Writer(client, destination, carrier, starts_cuda=via == "cuda")
+            for carrier in ("shm", "cuda")
+        }
+        self.far = Writer(client, destination, "inline" if via == "inline" else "redis")
+        self.bases: dict[int, Base] = {}
+        self.losses = 0
+        """How many versions the server had found unreadable when the bases were last checked."""
+
+    def find_readers(self, wait: Wait) -> tuple[bool, bool]:
+        """Whether some readers get versions through this host's memory, and whether all do."""
+        if self.via not in ("auto", "cuda"):
+            return self.via == "shm", self.via == "shm"
+
+        def look(seat: Seat) -> list[bool]:
+            _, readers = Payloads.of(seat.member).readers(self.client.scope, wait.deadline)
+            return [finds_token(seat.member, each) for each in readers]
+
+        are_here = self.client.with_seat(look, wait.deadline)
+        return any(are_here), any(are_here) and all(are_here)
+
+
+class Draft:
+    """One process's pieces of one version. The server holds them until that is published."""
+
+    def __init__(self, uplink: Uplink, name: str, wait: Wait, warn: Callable[[str], None]) -> None:
+        self.name = name
+        self.pieces: dict[int, Piece] = {}
+        self.uploads: list[bytes] = []
+        self._uplink, self._wait, self._warn = uplink, wait, warn
+        self._sent: dict[bytes, int] = {}
+        self._twins: dict[int, int] = {}
+        client = uplink.client
+        state = client.call(scripts.BEGIN, deadline=wait.deadline, draft=name)
+        self.has_deltas = bool(state.has_deltas)
+        if state.losses != uplink.losses or not self.has_deltas:
+            uplink.bases, uplink.losses = {}, state.losses
+
+        def reclaim_slots(seat: Seat) -> None:
+            if (payloads := Payloads.of(seat.member)).holds_slots:
+                payloads.reclaim(wait.deadline)
+
+        client.with_seat(reclaim_slots, wait.deadline)
+        some_are_here, self._stays_here = uplink.find_readers(wait)
+        self._leaves_copies = some_are_here and not self._stays_here
+        self._host = HostStore(client.seat(wait.deadline).member, client.scope)
+        self._marker = self._host.draft_marker(state.newest)
+        if self._leaves_copies:
+            self._marker.open()
+        self._host.evict(state.newest, set(map(int, state.retained)))
+
+    def send(self, cut: Cut) -> None:
+        """Several threads may call this at once."""
+        stop_if_cancelled(lambda: None)
+        via, carriers = self._uplink.via, []
+        if cut.frame.gpu_parts and (via == "cuda" or (via == "auto" and self._stays_here)):
+            carriers.append("cuda")
+        if self._stays_here:
+            carriers.append("shm")
+        for carrier in carriers:
+            try:
+                return self._send_to_slot(cut, carrier)
+            except (NoSlot, OutOfReach) as error:
+                if carrier == via:
+                    raise
+                self._warn(f"{error}. Such pieces take a slower way")
+        return self._send_to_redis(cut)
+
+    def _send_to_slot(self, cut: Cut, carrier: str) -> None:
+        frame = _hashed(cut.frame)
+        reply = self._upload(self._uplink.writers[carrier], frame)
+        slot = reply.location.decode()
+        self.pieces[cut.number] = Piece(frame.checksum, frame.size, reply.id, slot=slot)
+        self._uplink.bases.pop(cut.number, None)
+
+    def _send_to_redis(self, cut: Cut) -> None:
+        frame, bases, size = _hashed(cut.frame), self._uplink.bases, cut.frame.size
+        if self._uplink.via == "inline" and size > MAX_INLINE_BYTES:
+            raise ValueError(f"via='inline' carries at most {amount(MAX_INLINE_BYTES)}")
+        frame.write_into(data := buffers.allocate(size))
+        checksum = frame.checksum
+        if (twin := self._sent.setdefault(checksum, cut.number)) != cut.number:
+            self._twins[cut.number] = twin
+            return
+        base, shortcut = None, b""
+        if (old := bases.get(cut.number)) is not None and len(old.data) == size:
+            with contextlib.suppress(_NoBase):
+                base, shortcut = self._build_on(old, data, checksum, cut.width)
+        if base is None:
+            upload = self._upload(self._uplink.far, Frame.of(data)).id
+            base = Base(data, checksum, upload, 0, 0, _random.uniform(0.5, 1))
+        if self.has_deltas:
+            bases[cut.number] = base
+        piece = Piece(checksum, size, base.upload, shortcut, is_patched=self.has_deltas)
+        self.pieces[cut.number] = self._left_here(cut.number, piece, data)
+
+    def _build_on(
+        self, old: Base, data: Bytes, checksum: bytes, width: int
+    ) -> tuple[Base | None, bytes]:
+        """The new base if no whole piece is needed, and otherwise perhaps a shortcut."""
+        if checksum == old.checksum:
+            client, deadline = self._uplink.client, self._wait.deadline
+            reply = client.call(scripts.REUSE, deadline=deadline, draft=self.name, id=old.upload)
+            _note_reply(reply, [])
+            self.uploads.append(old.upload)
+            return old, b""
+        room = len(data) * _CHAIN_SHARE
+        if old.chain_length:
+            has_room = old.chain_length < _CHAIN_LENGTH * old.allowance
+            room = room * old.allowance - old.chain_bytes if has_room else 0
+        patch = make_patch(old.data, data, width, int(max(room, len(data) * _SHORTCUT_SHARE)))
+        if patch is None:
+            return None, b""
+        upload = functools.partial(self._upload, self._uplink.far, Frame.of(patch), old.checksum)
+        if len(patch) > room:
+            return None, upload().id
+        chain = old.chain_bytes + len(patch), old.chain_length + 1
+        return Base(data, checksum, upload(old.upload).id, *chain, old.allowance), b""
+
+    def _upload(
+        self, writer: Writer, frame: Frame, base: bytes = b"", parent: bytes = b""
+    ) -> Reply:
+        entry = Entry(frame, NO_LABELS, (base.hex().encode(), parent), key=self.name)
+        writer.write_now([entry], self._wait)
+        reply: Reply = entry.key
+        self.uploads.append(reply.id)
+        return reply
+
+    def _left_here(self, number: int, piece: Piece, data: Bytes) -> Piece:
+        """Readers on this host should not have to download what was made here."""
+        if not self._leaves_copies:
+            return piece
+        self._marker.name_piece(number, piece.checksum)
+        try:
+            self._host.put(piece.checksum, Frame.of(data))
+        except OSError as error:
+            pass_on_interrupt(error)
+            self._warn(f"{self._host.lacks_room(error)}. Readers here download what does not fit")
+            return piece
+        return piece._replace(host=self._host.tag)
+
+    def listed(self, count: int) -> list[Piece]:
+        """Its pieces in order, once all have been sent."""
+        for number, twin in self._twins.items():
+            self.pieces[number] = self.pieces[twin]
+            if twin in self._uplink.bases:
+                self._uplink.bases[number] = self._uplink.bases[twin]
+        return [self.pieces[number] for number in range(count)]
+
+    def close(self, serial: int | None = None) -> None:
+        """`serial` is that of the version, if it has been published."""
+        self._marker.close_draft(serial)
+        if serial is not None:
+            bases = self._uplink.bases
+            self._uplink.bases = {number: bases[number] for number in self.pieces.keys() & bases}

@@ -1,6 +1,0 @@
-"""Looking at a server and its runs from outside, without joining any."""
-
-from rl_transport._observe.flat import flat_stats
-from rl_transport._observe.observer import Observer
-
-__all__ = ["Observer", "flat_stats"]

@@ -1,5 +1,0 @@
-"""Durable queues on Redis Streams."""
-
-from rl_transport._queue.queue import Queue
-
-__all__ = ["Queue"]

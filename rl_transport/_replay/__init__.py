@@ -1,5 +1,0 @@
-"""Replay buffers: items that are sampled again and again until they are evicted."""
-
-from rl_transport._replay.buffer import ReplayBuffer
-
-__all__ = ["ReplayBuffer"]

@@ -1,0 +1,414 @@
+"""A handle's connection to its object. It hides fencing, repeated calls and forks from the rest."""
+
+import contextlib
+import functools
+import json
+import math
+import secrets
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from rl_transport._base.errors import (
+    Closed,
+    Fenced,
+    Finished,
+    Gone,
+    LeaseLost,
+    TransportError,
+    Unavailable,
+)
+from rl_transport._base.fork import reset_in_children
+from rl_transport._base.interrupts import forget_watch
+from rl_transport._base.operations import is_cleaning_up, operation
+from rl_transport._base.text import log, shown
+from rl_transport._run import scripts
+from rl_transport._run.member import Member
+from rl_transport._run.membership import ending
+from rl_transport._run.run import Run, membership_of
+from rl_transport._run.settings import GivenSettings, Setting
+from rl_transport._run.status import Inspection, inspect
+from rl_transport._run.waiting import Mutex, Signal, Wait
+from rl_transport._server.names import checked_name, escape
+from rl_transport._server.script import Reply
+
+T = TypeVar("T")
+
+
+class Seat(NamedTuple):
+    """A handle's place in its object, which lasts no longer than its member."""
+
+    id: str
+    member: Member
+    fields: dict[str, str]
+
+
+class ObjectType(NamedTuple):
+    kind: scripts.Kind
+    settings: Mapping[str, Setting]
+    handle_name: str
+    """What errors call the handle."""
+    noun: str = "items"
+    kept_fields: tuple[str, ...] = ("opened",)
+    """What a handle takes along from its old seat to a new one."""
+
+
+class Part:
+    """A part of a handle that has work to do when the handle closes. These steps come in order."""
+
+    def await_writes(self, wait: Wait) -> None:
+        """The handle is still open, so that an interrupt here loses nothing."""
+
+    def wind_down(self, wait: Wait) -> None:
+        """The handle still has its seat."""
+
+    def abandon(self) -> None:
+        """Stop, without a word to the server."""
+
+    def report_losses(self) -> None:
+        """Raise for unconfirmed writes that have failed."""
+
+
+class ObjectClient:
+    @operation
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        object_type: ObjectType,
+        settings: Mapping[str, Any],
+        fields: Mapping[str, Any],
+        *,
+        reads: bool = True,
+    ) -> None:
+        self.run, self.membership = run, membership_of(run)
+        self.name = checked_name("name", name)
+        self.type = object_type
+        self.scope = f"{object_type.kind.name}:{escape(name)}:"
+        self.title = f"{object_type.kind.name} {name!r} of run {shown(self.membership.name)}"
+        self.fields = {field: str(value) for field, value in fields.items() if value is not None}
+        """What the server is told about each new seat."""
+        self.token = secrets.token_hex(8)
+        """Names this handle in this process, across its seats."""
+        self.reads = reads
+        self.is_closed = self._is_deleted = False
+        self.is_inherited = False
+        """Whether it has come through a fork, and has not been used in this process yet."""
+        self.last_seat: Seat | None = None
+        self._has_read = False
+        self._settings = GivenSettings(object_type.settings, settings)
+        self._rollbacks = self.membership.rollbacks.count
+        """How many of them this handle's callers have been told of."""
+        self._has_stored = False
+        # The parts refer to their connection. With strong references both ways, a handle that is
+        # dropped would keep its seat until the next full garbage collection.
+        self._parts: list[weakref.ref[Part]] = []
+        self._seating, self._closing = Mutex(), Mutex()
+        self._signals: dict[tuple[str, ...], Signal] = {}
+        self._timed_signals: dict[str, Signal] = {}
+        self._watch: object = None
+        self.seat()
+        self._settings = GivenSettings(object_type.settings, {})  # must not undo a later configure
+        self.membership.clients.add(self)
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.is_inherited, self.token, self._has_stored = True, secrets.token_hex(8), False
+        self._seating, self._closing = Mutex(), Mutex()
+        self._signals, self._timed_signals, self._watch = {}, {}, None
+
+    def attach(self, part: Part) -> None:
+        """Parts are closed in the reverse of the order in which they were attached."""
+        self._parts = [weakref.ref(part), *self._parts]
+
+    def _living_parts(self) -> list[Part]:
+        return [part for reference in self._parts if (part := reference()) is not None]
+
+    def seat(self, deadline: float = math.inf) -> Seat:
+        """The seat under the current member, taken anew after a fork or a false death."""
+        if self.is_closed:
+            raise Closed(f"this {self.type.handle_name} is closed")
+        seat = self.last_seat
+        if seat is not None and seat.member is self.membership.current:
+            return seat
+        with self._seating.take(deadline):
+            while self.last_seat is None or self.last_seat.member is not self.membership.current:
+                member = self.membership.member(deadline)
+                try:
+                    self._take_seat(member, deadline)
+                except Fenced as fenced:
+                    self.membership.recover(member, fenced, deadline)
+            return self.last_seat
+
+    def _take_seat(self, member: Member, deadline: float) -> None:
+        previous = self.last_seat
+        known = previous.fields if previous else {}
+        kept = {name: known[name] for name in self.type.kept_fields if name in known}
+        serial = next(member.serials)
+        seat_id = f"{member.id}.{serial}"
+        vacate = functools.partial(_vacate, member, self.type.kind, self.scope, seat_id)
+
+        def vacate_unless_taken() -> None:
+            if self.last_seat is None or self.last_seat.id != seat_id:
+                vacate()
+
+        self.membership.cleanup.on_failure(seat_id, vacate_unless_taken)
+        if self.reads:
+            member.payloads.show_as_reader()
+        reply = member.call(
+            self.type.kind.open,
+            scope=self.scope,
+            seat=seat_id,
+            deadline=deadline,
+            settings=self._settings.json,
+            fields=json.dumps({**self.fields, **kept, "token": self.token}),
+            previous=previous and previous.id,
+            forked=self.is_inherited,
+            reads=self.reads,
+            last_seat=member.last_seat,
+        )
+        self._settings.check_reply(reply, self.title)
+        if reply.status == b"unseated":
+            raise self._unseated()
+        member.last_seat = max(member.last_seat, serial)
+        forget_watch(self._watch)
+        forget = functools.partial(_forget, self._signals, vacate)
+        self._watch = self.membership.when_collected(self, forget)
+        self.last_seat = Seat(seat_id, member, scripts.fields_of(reply.fields))
+        self.is_inherited = False
+        if self.is_closed:  # by another thread, which may have left the earlier seat instead
+            vacate()
+            raise self._unseated()
+
+    def _unseated(self) -> Exception:
+        handle = self.type.handle_name
+        if self.is_closed:
+            return Closed(f"this {handle} is closed")
+        return LeaseLost(f"a newer {handle} has taken this one's place in {self.title}")
+
+    def follow_member(self) -> None:
+        """Take a seat under a new member without waiting for the next call."""
+        if not self.is_inherited:
+            with contextlib.suppress(LeaseLost, Closed):
+                self.seat()
+
+    def with_seat(self, action: Callable[[Seat], T], deadline: float = math.inf) -> T:
+        """Do something from this handle's seat, and again from a new one if that was fenced."""
+        membership = self.membership
+        if membership.cleanup.pending and not self.is_closed:
+            membership.cleanup.finish(deadline)
+        try:
+            while True:
+                seat = self.seat(deadline)
+                if self._rollbacks != membership.rollbacks.count and not is_cleaning_up():
+                    raise self._report_rollback()
+                try:
+                    return action(seat)
+                except Fenced as fenced:
+                    membership.recover(seat.member, fenced, deadline)
+        except Unavailable:
+            if membership.lost and not is_cleaning_up():
+                membership.rollbacks.reported = membership.rollbacks.count
+            raise
+
+    def _report_rollback(self) -> Unavailable:
+        self._rollbacks = self.membership.rollbacks.count
+        return self.membership.rollbacks.report(self.membership.lost)
+
+    def confirm_writes(self, deadline: float) -> None:
+        """Raise if the server has lost what it had confirmed."""
+        if self._has_stored:
+            self.with_seat(
+                lambda seat: seat.member.call(
+                    scripts.AUDIT, deadline=deadline, confirmed=seat.member.confirmed
+                ),
+                deadline,
+            )
+
+    def _confirm_before_closing(self) -> None:
+        membership = self.membership
+        if self._has_stored:
+            membership.audit()
+            # Once a caller has heard that the whole run is gone, closing it must work.
+            heard = membership.rollbacks.reported if membership.lost else self._rollbacks
+            if heard != membership.rollbacks.count:
+                raise self._report_rollback()
+
+    def call(
+        self,
+        script: scripts.Call,
+        rest: Sequence[Any] = (),
+        *,
+        deadline: float = math.inf,
+        **named: Any,
+    ) -> Reply:
+        return self.with_seat(
+            lambda seat: self.call_from(seat, script, rest, deadline=deadline, **named), deadline
+        )
+
+    def call_from(
+        self, seat: Seat, script: scripts.Call, rest: Sequence[Any] = (), **named: Any
+    ) -> Reply:
+        """Raises `Fenced` if the seat's member has ended, so use it inside `with_seat`."""
+        reply = seat.member.call(
+            script, rest, scope=self.scope, seat=seat.id, waited=self._time_waited(), **named
+        )
+        self._has_stored |= script.stores
+        if reply.status == b"unseated":
+            is_same_object = reply.born in (None, seat.fields["born"])
+            raise self._unseated() if is_same_object else self._deleted(seat)
+        return reply
+
+    def _deleted(self, seat: Seat) -> Exception:
+        seat.member.payloads.forget_object(self.scope)
+        return self._unseated() if self.is_closed else Gone(f"{self.title} has been deleted")
+
+    def delete(self) -> None:
+        if self._is_deleted:
+            return
+        seat = self.seat()
+        for part in reversed(self._living_parts()):
+            part.abandon()
+        with contextlib.suppress(Gone):  # by another handle
+            self.call(self.type.kind.delete)
+        self._is_deleted = True
+        self.abandon()
+        self.membership.unreported.pop(self, None)
+        seat.member.payloads.forget_object(self.scope)
+
+    def eventually(self, errand: Callable[[], object]) -> None:
+        """Do something now or, if the server is away, later. Closing makes it needless."""
+        with contextlib.suppress(Closed):
+            try:
+                errand()
+            except TransportError:
+                self.membership.cleanup.add(errand)
+
+    def inspect(self, deadline: float = math.inf) -> Inspection:
+        seat = self.seat(deadline)
+        context = {"seat": seat.id, "born": seat.fields["born"], "waited": self._time_waited()}
+        try:
+            return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
+        except Gone:
+            raise self._deleted(seat) from None
+        except Fenced as fenced:
+            self.membership.recover(seat.member, fenced, deadline)
+            return self.inspect(deadline)
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        given = GivenSettings(self.type.settings, settings, change=True)
+        given.check_reply(self.call(self.type.kind.configure, settings=given.json), self.title)
+
+    def as_reader(self, deadline: float) -> None:
+        """Writers choose their carrier for the readers that they know of."""
+        self._has_read = True
+        if not self.reads:
+            self.seat(deadline).member.payloads.show_as_reader()
+            self.call(scripts.READERS, deadline=deadline, reads=True)
+            self.reads = True
+
+    def as_writer(self, deadline: float = math.inf) -> None:
+        """A handle that can do both counts as a reader until it writes without having read."""
+        if self.reads and not self._has_read:
+            self.call(scripts.READERS, deadline=deadline, reads=False)
+            self.reads = False
+
+    def channel(self, topic: str) -> bytes:
+        return self.membership.keys.prefix + (self.scope + topic).encode()
+
+    def signal(self, *topics: str, counter: str = "") -> Signal:
+        """Rings on these topics. Time spent waiting on it is added to the object's `counter`."""
+        key = (counter, *topics)
+        if key not in self._signals:
+            signal = Signal(self.membership.listener, list(map(self.channel, topics)))
+            self.adopt_signal(self._signals.setdefault(key, signal), counter, *topics)
+        return self._signals[key]
+
+    def adopt_signal(self, signal: Signal, counter: str, *topics: str) -> None:
+        """Close a signal with this connection. It takes the place of one for the same topics."""
+        if (earlier := self._signals.get((counter, *topics), signal)) is not signal:
+            earlier.close()
+        self._signals[(counter, *topics)] = signal
+        if counter:
+            self._timed_signals = {**self._timed_signals, counter: signal}
+
+    def _time_waited(self) -> str:
+        """Time waited since the last call, which rides along with the next one."""
+        for counter, signal in self._timed_signals.items():
+            if signal.waited:
+                waited, signal.waited = signal.waited, 0.0
+                return f"{counter} {round(waited * 1e6)}"
+        return ""
+
+    def await_writes(self, wait: Wait) -> None:
+        for part in self._living_parts():
+            part.await_writes(wait)
+
+    @operation
+    def close(self, error: BaseException | None, wait: Wait) -> None:
+        """With `error`, the seat ends as failed, and a failure to close is only logged."""
+        if self._is_deleted:
+            return
+        self.await_writes(wait)
+        with self._closing.take():
+            try:
+                self._close_once(error, wait)
+                for part in self._living_parts():
+                    part.report_losses()
+            except TransportError as failure:
+                if error is None:
+                    raise
+                if not (isinstance(error, Finished) and isinstance(failure, Finished)):
+                    log.error("while closing %s: %s", self.title, failure)
+
+    def _close_once(self, error: BaseException | None, wait: Wait) -> None:
+        if self.is_closed or self.is_inherited:  # then it holds nothing in this process
+            self.is_closed = True
+            return
+        cleanup, server = self.membership.cleanup, self.membership.server
+
+        def leave() -> None:
+            self.abandon()
+            assert self.last_seat is not None
+            named: dict[str, Any] = {"deadline": server.short_deadline(), **ending(error)}
+            self.call_from(self.last_seat, self.type.kind.close, **named)
+
+        cleanup.on_failure(leave, leave)
+        try:
+            with contextlib.suppress(Unavailable):
+                cleanup.finish(server.short_deadline())
+            for part in self._living_parts():
+                part.wind_down(wait)
+            self._confirm_before_closing()
+        except TransportError as failure:
+            error = error or failure
+            raise
+        finally:
+            try:
+                leave()
+            except Unavailable:
+                cleanup.add(leave)
+            except (Fenced, Closed):
+                pass  # the seat has ended already
+            cleanup.withdraw(leave)
+
+    def abandon(self) -> None:
+        """Stop, without a word to the server."""
+        self.is_closed = True
+        self.membership.clients.discard(self)
+        forget_watch(self._watch)
+        for signal in list(self._signals.values()):
+            signal.close()
+        for part in reversed(self._living_parts()):
+            part.abandon()
+
+
+def _vacate(member: Member, kind: scripts.Kind, scope: str, seat: str) -> None:
+    deadline = member.server.short_deadline()
+    member.call(kind.close, scope=scope, seat=seat, deadline=deadline, state="closed", message="")
+
+
+def _forget(signals: dict[Any, Signal], vacate: Callable[[], None]) -> None:
+    for signal in signals.values():
+        signal.close()
+    vacate()

@@ -1,5 +1,0 @@
-"""Column tables, whose rows are filled in by stages."""
-
-from rl_transport._table.table import Table
-
-__all__ = ["Table"]

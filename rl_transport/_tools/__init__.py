@@ -1,0 +1,1 @@
+"""What works on runs from outside: the command, observing and archives."""

@@ -1,0 +1,6 @@
+"""Queues and buffers to files and databases, and back. docs/archives.md has the format."""
+
+from rl_transport._tools.archive.loading import load
+from rl_transport._tools.archive.saving import archive
+
+__all__ = ["archive", "load"]

@@ -1,0 +1,88 @@
+"""Reading items from a Parquet file or a folder of them, whoever wrote those."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa  # type: ignore[import-untyped]
+
+from rl_transport._base.errors import CodecError
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.text import shown
+from rl_transport._tools.archive.parquet import format, items
+from rl_transport._tools.archive.parquet.values import converter_for
+from rl_transport._tools.archive.rows import Entry, Loadable, checked_labels
+from rl_transport._values.codec import encode
+
+
+class ParquetSource:
+    unit = "row"
+    is_repeatable = True
+
+    def __init__(self, path: Path) -> None:
+        self.title = shown(str(path))
+        self._files = format.files_in(path) if path.is_dir() else [path]
+
+    def entries(self, start: int) -> Iterator[Entry]:
+        if not self._files:
+            raise CodecError(f"the folder {self.title} has no .parquet files directly in it")
+        number = 0
+        for path in self._files:
+            with format.opened(path) as file:
+                title = shown(str(path))
+                header = format.header_of(file, title)
+                if header.get("kind") == "trajectories":
+                    raise CodecError(
+                        f"{title} holds steps, which load only into a TrajectoryBuffer"
+                    )
+                for name, count in Counter(file.schema_arrow.names).items():
+                    if count > 1:
+                        raise CodecError(f"{title} has {count} columns named {name!r}")
+                if header:
+                    yield 0, functools.partial(Loadable.of_settings, header)
+                if number + file.metadata.num_rows < start:
+                    number += file.metadata.num_rows
+                    continue
+                schema = file.schema_arrow
+                labels = [name for name in schema.names if name in items.LABELS.names]
+                is_archive = items.MARK in labels
+                convert = converter_for(pa.struct(schema))
+                read = _archived if is_archive else functools.partial(_foreign, convert)
+                for batch in file.batches(labels if is_archive else None):
+                    for record in _records(batch):
+                        number += 1
+                        if number >= start:
+                            yield number, functools.partial(_loadable, read, record)
+
+    def close(self) -> None:
+        pass
+
+
+def _records(batch: pa.RecordBatch) -> list[Any]:
+    """Each row as a dict, or as the error that says why Python cannot hold it."""
+    try:
+        return list(batch.to_pylist())
+    except (OverflowError, ValueError) as error:
+        pass_on_interrupt(error)
+        if len(batch) == 1:
+            return [error]
+        return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]
+
+
+def _loadable(read: Callable[[Any], Loadable], record: dict[str, Any] | Exception) -> Loadable:
+    if isinstance(record, Exception):
+        raise ValueError(str(record))
+    return read(record)
+
+
+def _foreign(convert: Callable[[Any], Any] | None, record: dict[str, Any]) -> Loadable:
+    return Loadable(encode(convert(record) if convert else record), {})
+
+
+def _archived(record: dict[str, Any]) -> Loadable:
+    if not isinstance(record.get("_frame"), bytes):
+        raise ValueError(f"it has no _frame. To load the other columns, drop {items.MARK} as well")
+    labels = {name.removeprefix("_"): value for name, value in record.items()}
+    return Loadable.of(record["_frame"], checked_labels(record[items.MARK], labels))

@@ -1,0 +1,89 @@
+"""Saving a trajectory buffer, and restoring one."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from rl_transport._base.errors import Gone, TransportError, Unavailable
+from rl_transport._base.text import shown
+from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
+from rl_transport._objects.trajectories.snapshots import Restorer, Scan, Stretch, keeping_all
+from rl_transport._tools.archive.places import Place, needing_pyarrow, parquet_path
+from rl_transport._tools.archive.settings import SavedSettings
+from rl_transport._tools.archive.verbatim import check, origin_of
+
+
+def holds_steps(source: Place) -> bool:
+    """Whether it is the snapshot of a trajectory buffer."""
+    path = parquet_path(source)
+    if path is None or path.is_dir():
+        return False
+    with needing_pyarrow():
+        from rl_transport._tools.archive.parquet import format
+    with format.opened(path) as file:
+        return format.header_of(file, shown(str(path))).get("kind") == "trajectories"
+
+
+def save(buffer: TrajectoryBuffer, target: Place, stop: threading.Event | None) -> int:
+    path = _file(target)
+    with needing_pyarrow():
+        from rl_transport._tools.archive.parquet.steps import write_steps
+    scan = Scan(buffer)
+    stretches = _until(stop, scan.stretches())
+    try:
+        return write_steps(path, origin_of(buffer), scan.settings, scan.layout, stretches)
+    except (Gone, Unavailable) as error:
+        error.args = (f"{str(error).rstrip('.')}. Nothing was saved",)
+        raise
+
+
+def restore(
+    source: Place,
+    buffer: TrajectoryBuffer,
+    wanted: Mapping[str, str | None],
+    timeout: float | None,
+    stop: threading.Event | None,
+) -> int:
+    path = _file(source)
+    with needing_pyarrow():
+        from rl_transport._tools.archive.parquet import format, steps
+    count, has_begun = 0, False
+    try:
+        with format.opened(path) as file:
+            snapshot = steps.StepFile(file, shown(str(path)))
+            if any(value not in (None, snapshot.header.get(key)) for key, value in wanted.items()):
+                return 0
+            settings = SavedSettings(buffer, snapshot.header["settings"], is_resumed=False)
+            for _ in _until(stop, snapshot.stretches()):
+                pass  # damage is found before anything is loaded
+            restorer = snapshot.layout and Restorer(buffer, snapshot.layout, timeout)
+            settings.restore_before_data()
+            with keeping_all(buffer, snapshot.header["settings"].get("max_bytes")):
+                if restorer:
+                    has_begun = True
+                    with contextlib.closing(restorer):
+                        for stretch in _until(stop, snapshot.stretches()):
+                            restorer.write(stretch)
+                            count += stretch.steps
+                settings.restore_after_data()
+    except TransportError as error:
+        outcome = "Nothing was loaded"
+        if has_begun:
+            outcome = f"About {count} steps were loaded; clear the buffer before you load again"
+        error.args = (f"{str(error).rstrip('.')}. {outcome}",)
+        raise
+    return count
+
+
+def _file(place: Place) -> Path:
+    path = parquet_path(place)
+    if path is None or path.is_dir():
+        raise ValueError("the snapshot of a TrajectoryBuffer is one file that ends in .parquet")
+    return path
+
+
+def _until(stop: threading.Event | None, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+    for stretch in stretches:
+        check(stop)
+        yield stretch

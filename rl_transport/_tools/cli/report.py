@@ -1,0 +1,209 @@
+"""A run's status as lines of text, for `status` and `top`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from rich.text import Text
+
+from rl_transport._base.text import amount, duration, printable, shown
+from rl_transport._tools.cli.grid import Column, grid
+from rl_transport._tools.cli.looking import plain
+
+Data: TypeAlias = dict[str, Any]
+Row: TypeAlias = dict[str, str]
+
+_STYLES = {
+    **dict.fromkeys(("failed", "dead", "silent", "stuck"), "bold red"),
+    **dict.fromkeys(("exited", "slow", "blocked"), "yellow"),
+    **dict.fromkeys(("advancing", "alive"), "green"),
+}
+_OBJECT_COLUMNS = (
+    Column("OBJECT", shortest=14),
+    Column("KIND", 4),
+    Column("DEPTH", numeric=True),
+    Column("BYTES", 2, numeric=True),
+    Column("LIMIT", 9, numeric=True),
+    Column("IN/S", numeric=True),
+    Column("IN", 1),
+    Column("OUT/S", numeric=True),
+    Column("OUT", 5),
+    Column("PRODUCED", 11, numeric=True),
+    Column("CONSUMED", 10, numeric=True),
+    Column("LAG", 6, numeric=True),
+    Column("DROPPED", 3, shortest=12),
+    Column("VIA", 7),
+    Column("NOTE", 8, shortest=20),
+)
+_MEMBER_COLUMNS = (
+    Column("MEMBER", shortest=12),
+    Column("STATE", styles=_STYLES),
+    Column("PROCESS", 4, shortest=16),
+    Column("LAST", 2, numeric=True),
+    Column("WEIGHTS", 1, shortest=16),
+    Column("NOTE", 3, shortest=24),
+)
+_MOST_ENDED = 5
+_MOST_VERSIONS, _MOST_HOSTS = 8, 4
+
+
+def heading(status: Data) -> list[Text]:
+    states = Counter(_state(member) for member in status["members"])
+    members = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+    title = Text.assemble((plain(f"run {shown(status['run'])}"), "bold"), f"  ({members})")
+    return [title, Text(plain(status["diagnosis"]), style="cyan")]
+
+
+def object_lines(
+    status: Data, width: int | None = None, more: Callable[[Data], Row] = lambda entry: {}
+) -> list[Text]:
+    """`more` gives an object's cells beyond those that its status has."""
+    rows = []
+    for entry in status["objects"]:
+        rows += [{**_object_row(status, entry), **more(entry)}, *_part_rows(entry)]
+        rows += map(_version_row, entry.get("versions", [])[-_MOST_VERSIONS:])
+    return grid(_OBJECT_COLUMNS, rows, width)
+
+
+def _object_row(status: Data, entry: Data) -> Row:
+    stats, limit = entry["stats"], entry["settings"].get("max_bytes")
+    drops = [(key.removeprefix("dropped_"), stats[key]) for key in stats if "dropped_" in key[:8]]
+    notes = [f"v{stats['version']}"] if "version" in stats else []
+    for key in ("awaited", "in_flight", "blocked_workers", "blocked_writers", "dead_letters"):
+        if stats.get(key):
+            notes.append(f"{stats[key]} {'blocked' if 'blocked' in key else key.replace('_', ' ')}")
+    lag = duration(stats["oldest_age_seconds"]) if stats.get("oldest_age_seconds") else ""
+    if entry["kind"] == "weights":
+        behind = max((each["lag"].get(entry["name"], 0) for each in status["members"]), default=0)
+        lag = f"{behind} behind" if behind > 0 else ""
+    return {
+        "OBJECT": shown(entry["name"]),
+        "KIND": entry["kind"],
+        "DEPTH": f"{stats.get('depth', stats['items']):,}",
+        "BYTES": amount(stats["bytes"]),
+        "LIMIT": amount(limit) if limit else "",
+        "PRODUCED": f"{stats['produced']:,}",
+        "CONSUMED": f"{stats.get('sampled', stats['consumed']):,}",
+        "LAG": lag,
+        "DROPPED": ", ".join(f"{count} {why.replace('_', '-')}" for why, count in drops if count),
+        "VIA": ", ".join(sorted(key[4:] for key in stats if key.startswith("via_"))),
+        "NOTE": ", ".join(notes + ["finished"] * bool(stats.get("finished"))),
+    }
+
+
+def _part_rows(entry: Data) -> Iterator[Row]:
+    """For a table's stages, and for a queue's groups unless it has only the default one."""
+    stats = entry["stats"]
+    parts = [key.removeprefix("waiting:") for key in stats if key.startswith("waiting:")]
+    for part in sorted(parts) if parts != ["default"] else ():
+        others = [(word, stats.get(f"{word}:{part}")) for word in ("unready", "leased")]
+        notes = [f"{count} {word}" for word, count in others if count]
+        stage = entry.get("stages", {}).get(part, {})
+        if lease := stage.get("oldest_lease"):
+            notes.insert(0, f"held by {_holder(lease)} for {duration(lease['seconds'])}")
+        if stage.get("readers") == 0:
+            notes.insert(0, "no reader")
+        yield {
+            "OBJECT": f"  {shown(part)}",
+            "KIND": "stage" if entry["kind"] == "table" else "group",
+            "DEPTH": f"{stats[f'waiting:{part}']:,}",
+            "NOTE": ", ".join(notes),
+        }
+
+
+def _holder(lease: Data) -> str:
+    if lease["pid"] is None:
+        return "an absent reader"
+    return f"{shown(lease['role']) + ' ' if lease['role'] else ''}{lease['pid']}@{lease['host']}"
+
+
+def _version_row(version: Data) -> Row:
+    notes = [f"cost {amount(version['cost'])}", *["retained"] * version["retained"]]
+    if hosts := version["hosts"]:
+        names = ", ".join(map(shown, hosts)) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
+        notes.append(f"on {names}")
+    return {
+        "OBJECT": f"  v{version['version']}",
+        "KIND": "version",
+        "BYTES": amount(version["bytes"]),
+        "NOTE": ", ".join(notes),
+    }
+
+
+def _state(member: Data) -> str:
+    is_silent = member["state"] == "alive" and member["condition"] != "alive"
+    return "silent" if is_silent else str(member["state"])
+
+
+def member_lines(status: Data, width: int | None = None, worst_first: bool = False) -> list[Text]:
+    """Every worker, every other living process, and the last few that have ended badly."""
+    members = {member["id"]: member for member in status["members"]}
+    several = len({(worker["episodes"], worker["agent"]) for worker in status["workers"]}) > 1
+    rows = [_worker_row(w, members.get(w["member"]), several) for w in status["workers"]]
+    roles: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for entry in status["objects"]:
+        for handle in entry["handles"]:
+            role = {"fetcher": "trainer", "server": "env server"}.get(handle["role"])
+            roles[handle["member"]][role or f"on {shown(entry['name'])}"] = None
+    working = {worker["member"] for worker in status["workers"]}
+    others = [member for member in members.values() if member["id"] not in working]
+    living = [member for member in others if member["state"] == "alive"]
+    ended = [member for member in others if member["state"] in ("failed", "dead")]
+    living.sort(key=lambda member: (member["host"], member["pid"], member["id"]))
+    for member in living + ended[-_MOST_ENDED:]:
+        its = roles[member["id"]]
+        title = "trainer" if "trainer" in its else ", ".join(its).replace(", on ", ", ")
+        title = shown(member["role"]) if member["role"] else title
+        note = "" if member["condition"] == "alive" else member["condition"]
+        rows.append(
+            {"MEMBER": title or "-", "STATE": _state(member), "NOTE": note, **_process(member)}
+        )
+    if worst_first:
+        order = {state: position for position, state in enumerate(_STYLES)}
+        rows.sort(key=lambda row: min(order.get(row["STATE"], len(order)), order["advancing"]))
+    return grid(_MEMBER_COLUMNS, rows, width)
+
+
+def _process(member: Data) -> Row:
+    versions = [
+        (f"{shown(name)} " if len(member["weights"]) > 1 else "")
+        + f"v{version}"
+        + (f" ({lag} behind)" if (lag := member["lag"][name]) > 0 else "")
+        for name, version in member["weights"].items()
+    ]
+    return {"PROCESS": f"{member['pid']}@{member['host']}", "WEIGHTS": ", ".join(versions)}
+
+
+def _worker_row(worker: Data, member: Data | None, several: bool) -> Row:
+    activity, notes = worker["activity"], []
+    if activity in ("failed", "dead", "silent"):
+        notes.append(worker["condition"].removeprefix("dead, "))
+    elif activity in ("stuck", "starting"):
+        which = worker.get("playing")
+        episode = "one episode" if which in (None, worker.get("last")) else f"episode {which}"
+        notes.append(f"in {episode} for {duration(worker['busy_for'])}")
+    if worker["episode_seconds"] is not None and activity in ("stuck", "slow", "advancing"):
+        pace = worker["episode_seconds"]
+        took = duration(pace) if pace >= 1 else f"{float(f'{pace * 1000:.2g}'):g} ms"
+        notes.append(f"usually {took}" if activity == "stuck" else f"{took} an episode")
+    which = f" ({shown(worker['episodes'])}, {shown(worker['agent'])})" if several else ""
+    return {
+        "MEMBER": f"worker {worker['worker']}{which}",
+        "STATE": activity,
+        "LAST": str(worker.get("last", "")),
+        "NOTE": ", ".join(notes),
+        **(_process(member) if member else {}),
+    }
+
+
+def traceback_lines(status: Data) -> list[Text]:
+    """The last three different tracebacks."""
+    errors = {
+        m["error"]: m["role"] or f"process {m['pid']}" for m in status["members"] if m["error"]
+    }
+    errors |= {w["error"]: f"worker {w['worker']}" for w in status["workers"] if w["error"]}
+    lines = []
+    for error, who in list(errors.items())[-3:]:
+        lines += [Text(), Text(plain(f"In {who}:"), style="bold")]
+        lines += [Text(f"  {line}") for line in printable(error).splitlines()]
+    return lines

@@ -1,0 +1,47 @@
+"""The identity under which an observer calls scripts. The run never hears of it."""
+
+import math
+from typing import Any
+
+from rl_transport._base.errors import Gone
+from rl_transport._base.text import shown
+from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.member import Member
+from rl_transport._run.scripts import Call, Scripts
+from rl_transport._run.upgrade import check_format
+from rl_transport._server import names
+from rl_transport._server.script import Reply
+from rl_transport._server.server import Server
+
+_FIND = Scripts("observe").read_only("find", "", "ok: epoch format scopes")
+
+
+class _NoUpkeep:
+    """An observer deletes nothing. Garbage stays listed on the server until a member deletes it."""
+
+    def do_upkeep(self, news: bool) -> None: ...
+    def delete_garbage(self, files: bool) -> None: ...
+    def show_as_reader(self) -> None: ...
+    def move_out(self, scope: str | None) -> None: ...
+    def forget_object(self, scope: str) -> None: ...
+    def retire(self) -> None: ...
+
+
+class Onlooker(Member):
+    def __init__(self, server: Server, run: str) -> None:
+        keys = names.RunKeys(names.checked_name("run", run))
+        super().__init__(server, keys, Cleanup(lambda: None, lambda: False))
+        self.payloads = _NoUpkeep()
+        self.run = run
+        found = self.read(_FIND)
+        epoch, self._format, self.scopes = found.epoch, found.format, found.scopes
+        if epoch is None:
+            raise Gone(f"{server.address} has no run {shown(run)}")
+        self.epoch = names.escape(epoch.decode())
+
+    def checked(self) -> "Onlooker":
+        check_format(self.run, self._format)
+        return self
+
+    def read(self, script: Call, scope: str = "", **named: Any) -> Reply:
+        return self.call(script, scope=scope, deadline=math.inf, **named)

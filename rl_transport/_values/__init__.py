@@ -1,0 +1,1 @@
+"""What travels: encoding values, taking them apart, and collating them into batches."""

@@ -1,0 +1,114 @@
+"""Compressing bytes with Zstandard, where that pays. docs/format.md describes a packed frame."""
+
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._values.codec import buffers
+from rl_transport._values.codec.blame import malformed
+from rl_transport._values.codec.frame import MAX_FRAME, Bytes, Frame
+
+_MAGIC = b"RLZ\x02"
+_PREFIX = struct.Struct("<4sIQ")  # magic and format, sections, size of the frame
+_SECTION = struct.Struct("<II")  # its size in the frame, and as it is stored
+_SMALLEST_FRAME = 512
+_SECTION_BYTES = 4 * 2**20
+_JOINED_BELOW = 16 * 2**10
+_PROBE_BYTES, _PROBED_SHARE = 2**10, 32
+
+
+class _Contexts(threading.local):
+    """Making a context costs more than using it, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_contexts = _Contexts()
+
+
+def compress(data: Any) -> Any:
+    """Flat bytes in a smaller form, or else themselves. The length tells the two apart."""
+    packed = _contexts.compress(data)
+    return packed if len(packed) < len(data) * 7 // 8 else data
+
+
+def decompress(packed: Any, size: int) -> Any:
+    """The `size` bytes that `compress` was given. Nothing larger is ever made room for."""
+    if len(packed) == size:
+        return packed
+    try:
+        if zstandard.frame_content_size(packed) == size:
+            return _contexts.decompress(packed, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        pass_on_interrupt(error)
+        raise malformed(f"its compressed bytes are damaged ({error})") from None
+    raise malformed(f"its compressed bytes do not unpack to the {size} that it states")
+
+
+def _sections(frame: Frame) -> Iterator[Any]:
+    """Each large buffer by itself, so that one which does not shrink can be left as it is."""
+    small: list[Any] = []
+    for part in [frame.to_bytes()] if frame.gpu_parts else frame.parts:
+        if 0 < len(part) < _JOINED_BELOW:
+            small.append(part)
+        if small and (len(part) >= _JOINED_BELOW or len(small) == 256):
+            yield b"".join(small)
+            small = []
+        for start in range(0, len(part) if len(part) >= _JOINED_BELOW else 0, _SECTION_BYTES):
+            yield memoryview(part)[start : start + _SECTION_BYTES]
+    yield from [b"".join(small)] if small else []
+
+
+def _may_shrink(section: Any) -> bool:
+    """Judged by a few stretches from all over it, for a small share of the cost of trying."""
+    if len(section) < _JOINED_BELOW:
+        return True
+    step = max(_PROBE_BYTES * 8, len(section) // 8)
+    length = max(_PROBE_BYTES, step // _PROBED_SHARE)
+    probe = b"".join([section[start : start + length] for start in range(0, len(section), step)])
+    return compress(probe) is not probe
+
+
+def packed(frame: Frame) -> Frame:
+    """The frame itself, unless packing saves an eighth."""
+    if frame.size < _SMALLEST_FRAME:
+        return frame
+    sections = list(_sections(frame))
+    parts = [compress(each) if _may_shrink(each) else each for each in sections]
+    table = b"".join(map(_SECTION.pack, map(len, sections), map(len, parts)))
+    parts.insert(0, _PREFIX.pack(_MAGIC, len(sections), frame.size) + table)
+    size = sum(map(len, parts))
+    return Frame(parts, size, [], size) if size < frame.size * 7 // 8 else frame
+
+
+def is_packed(data: Any) -> bool:
+    return len(data) >= _PREFIX.size and data[2] == _MAGIC[2] and bytes(data[:4]) == _MAGIC
+
+
+def unpacked(data: Any) -> Bytes:
+    """The frame that `packed` was given, in private memory."""
+    view = memoryview(data)
+    _, count, size = _PREFIX.unpack_from(view)
+    position = _PREFIX.size + count * _SECTION.size
+    if position > len(view) or size > MAX_FRAME:
+        raise malformed("its prefix describes no possible packed frame")
+    sizes = list(_SECTION.iter_unpack(view[_PREFIX.size : position]))
+    if (
+        sum(whole for whole, _ in sizes) != size
+        or position + sum(stored for _, stored in sizes) != len(view)
+        or any(not 0 < stored <= whole <= _SECTION_BYTES for whole, stored in sizes)
+    ):
+        raise malformed("its sections do not add up to the size that it states")
+    frame, end = buffers.allocate(size), 0
+    for whole, stored in sizes:
+        section = decompress(view[position : position + stored], whole)
+        frame[end : end + whole] = np.frombuffer(section, np.uint8)
+        position, end = position + stored, end + whole
+    return frame

@@ -1,5 +1,0 @@
-"""Weights, published by a trainer and read whole by any number of workers."""
-
-from rl_transport._weights.weights import Weights
-
-__all__ = ["Weights"]

@@ -1,7 +1,0 @@
-"""Copying weights into existing memory: all of them or, if any does not fit, none."""
-
-from rl_transport._weights.fill.misfits import Torn
-from rl_transport._weights.fill.placing import device_for
-from rl_transport._weights.fill.walk import fill
-
-__all__ = ["Torn", "device_for", "fill"]
