@@ -76,13 +76,6 @@ _GATED = ("get", "take", "reserve", "sample")
 _END = object()
 
 
-def _give_back(result: Any) -> None:
-    if isinstance(result, Block):
-        result.close()
-    elif isinstance(result, rt.Batch):
-        result.put_back()
-
-
 def unwrap(value: Any) -> Any:
     """The synchronous object behind an awaited one that is open. Anything else comes back as is."""
     return value._opened.result() if isinstance(value, _Wrapper) else value
@@ -159,12 +152,10 @@ class _Iteration:
             running[:] = running or [self._start()]
             return next(running[0], _END)
 
-        def give_back(result: Any) -> None:
-            _give_back(result)
-            running.pop().close()
-
         try:
-            result = await awaited(self._submit, step, give_back, self._timeout)
+            result = await awaited(
+                self._submit, step, self._timeout, lambda _: running.pop().close()
+            )
         except (asyncio.CancelledError, Unavailable):
             self._running = []
             raise
@@ -172,7 +163,7 @@ class _Iteration:
 
     async def aclose(self) -> None:
         if self._running:
-            await awaited(self._submit, self._running.pop().close, _give_back)
+            await awaited(self._submit, self._running.pop().close)
 
     def __del__(self) -> None:
         if self._running and not sys.is_finalizing():  # closing may talk to the server
@@ -211,7 +202,7 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
         if not self._opened.done():
             await self
         work, timeout = bound(self, arguments, keywords), keywords.get("timeout")
-        return _wrapped(await awaited(self._submit, work, _give_back, timeout))
+        return _wrapped(await awaited(self._submit, work, timeout))
 
     async def write(self: "_Wrapper", /, *arguments: Any, **keywords: Any) -> Any:
         if not self._opened.done():
@@ -312,7 +303,7 @@ class _Wrapper:
             leave = functools.partial(self._opened.result().__exit__, *outcome)
             if outcome[0] is GeneratorExit and self._loop_state and self._loop_state.is_closed:
                 return  # the desk has left the block, and there is no loop to wait on
-            await awaited(self._submit, leave, _give_back)
+            await awaited(self._submit, leave)
         finally:
             if self._loop_state is not None:
                 self._loop_state.dismiss(self)
@@ -379,13 +370,15 @@ class _Block(_Wrapper, wraps=Slot, joins="put"):
     pass
 
 
-def _awaited_function(function: Any, submit: Submit, give_back: Any) -> Callable[..., Any]:
+def _awaited_function(
+    function: Any, submit: Submit, discard: Any = lambda _: None
+) -> Callable[..., Any]:
     async def call(arguments: Any, keywords: Any) -> Any:
         work = functools.partial(_apply, function, arguments, keywords)
-        return _wrapped(await awaited(submit, work, give_back))
+        return _wrapped(await awaited(submit, work, None, discard))
 
     return functools.wraps(function)(lambda *given, **named: _Entering(call(given, named)))
 
 
 connect = _awaited_function(rt.connect, _COMMON.submit, rt.Run.close)
-serve_env = _awaited_function(rt.serve_env, on_a_thread_of_its_own, _give_back)
+serve_env = _awaited_function(rt.serve_env, on_a_thread_of_its_own)

@@ -13,6 +13,7 @@ from typing import Any
 from rl_transport._awaiting.loops import state_of
 from rl_transport._awaiting.threads import Job, Submit
 from rl_transport._base.errors import Closed, Timeout, TransportError, Unavailable
+from rl_transport._base.operations import Operation, operation, pass_result_on
 from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
 from rl_transport._values.codec import gpu
 
@@ -51,6 +52,8 @@ class Call(Job, Cancellation):
         Job.__init__(self)
         Cancellation.__init__(self, task)
         self.result: Any = None
+        self.finished: Operation | None = None
+        """It has the undo steps of the work, in case nobody takes the result."""
         self.error: BaseException | None = None
         self._steps: list[Any] = [then, work]
         self._line: Hashable = None
@@ -73,7 +76,7 @@ class Call(Job, Cancellation):
         try:
             self._on_gpu.__enter__()
             try:
-                self.result = work()
+                self.result, self.finished = _with_its_operation(work)
             finally:
                 self._on_gpu.__exit__(None, None, None)
         except BaseException as error:
@@ -128,14 +131,20 @@ class Call(Job, Cancellation):
     def take_outcome(self) -> Any:
         """The call may be referred to for a while yet, and must not keep these alive."""
         result, error = self.result, self.error
-        self.result = self.error = self.task = self.signal = None
-        self.holds, self.undo = [], lambda: None
+        self.result = self.error = self.task = self.signal = self.finished = None
+        self.holds = []
         try:
             if error is not None:
                 raise error
             return result
         finally:
             del error
+
+
+@operation
+def _with_its_operation(work: Callable[[], Any]) -> tuple[Any, Operation]:
+    this = pass_result_on()
+    return work(), this
 
 
 def in_background(submit: Submit, work: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
@@ -205,10 +214,11 @@ def is_time(timeout: Any) -> bool:
 async def awaited(
     submit: Submit,
     work: Callable[[], Any],
-    give_back: Callable[[Any], object],
     timeout: Any = None,
+    discard: Callable[[Any], object] = lambda result: None,
 ) -> Any:
-    """The result of `work`. If its task or loop ends first, `give_back` gets it instead."""
+    """The result of `work`. If its task or loop ends first, the work is undone, as by an
+    interrupt just before it returns. `discard` then gets the result."""
     loop = asyncio.get_running_loop()
     state = _Awaited(loop)
     call = Call(work, state.note_end, asyncio.current_task())
@@ -218,10 +228,10 @@ async def awaited(
 
     def give_up(then: Callable[[Call], object] = lambda _: None) -> None:
         def clean_up() -> None:
-            if call.error is None:
+            if call.finished is not None:
                 with contextlib.suppress(TransportError, Closed):  # its lease ends anyway
-                    call.undo()
-                    give_back(call.take_outcome())
+                    call.finished.undo()
+                    discard(call.take_outcome())
 
         call.request()
         state.after_the_end(lambda: submit(Call(clean_up, then)))

@@ -22,7 +22,6 @@ from rl_transport._awaiting.threads import Submit
 from rl_transport._base.errors import Closed, TransportError, Unavailable
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
-from rl_transport._run.waiting import Wait
 from rl_transport._values.codec import gpu
 
 ALONE = object()
@@ -154,12 +153,10 @@ def _send(writes: list[_Write]) -> None:
         return
     failure = None
     try:
-        wait = Wait(
-            None
-            if writes[0].deadline == math.inf
-            else max(0, writes[0].deadline - time.monotonic())
+        left = max(0, writes[0].deadline - time.monotonic())
+        writes[0].handle._writer.write_what_fits(
+            list(entries.values()), None if left == math.inf else left
         )
-        writes[0].handle._writer.write_what_fits(list(entries.values()), wait)
     except BaseException as error:
         is_refusal = isinstance(error, TransportError | Closed) and not isinstance(
             error, Unavailable

@@ -58,6 +58,12 @@ class Closed(ValueError):
     """The handle or its run has been closed."""
 
 
+class ConnectionLost(ConnectionError):
+    """The server cannot be reached now, and may come back. It never gets past `Server.retrying`."""
+
+    is_timeout = False
+
+
 class Fenced(Exception):
     """The server no longer acts for this member. The call did nothing."""
 

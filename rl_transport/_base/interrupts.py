@@ -21,11 +21,13 @@ import sys
 import threading
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
 
 _call = operator.methodcaller("__call__")
 _MOST_CAUSES = 10
@@ -33,11 +35,52 @@ _SIGNALS = signal.valid_signals()
 _watches: dict[object, Any] = {}
 
 
+def unless_interrupt(*kinds: type[E]) -> tuple[type[E], ...]:
+    """For an `except` clause: these types, except when a signal handler has raised the error.
+
+    A handler may raise any type, such as a TimeoutError that looks like a socket's, and that must
+    reach the caller as it is. So where we catch the error of a socket, a library or a user's
+    function, we write `except unless_interrupt(OSError)`. Python evaluates that only once an
+    exception has come, so it costs nothing otherwise.
+    """
+    error = sys.exc_info()[1]
+    if not isinstance(error, kinds) or is_interrupt(error):
+        return ()
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):  # torch wraps whatever is raised while it starts CUDA
+        if (cause := cause and cause.__cause__) is not None and is_interrupt(cause):
+            raise cause
+    return kinds
+
+
+class ignoring(contextlib.suppress):
+    """Like `contextlib.suppress`, but lets an interrupt of the same type through."""
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        return super().__exit__(kind, error, traceback) and not is_interrupt(error)
+
+
+def pop_first(shared: deque[T]) -> T | None:
+    """From a deque that other threads may empty at any moment."""
+    try:
+        return shared.popleft()
+    except unless_interrupt(IndexError):
+        return None
+
+
+def pop_last(shared: deque[T] | list[T]) -> T | None:
+    try:
+        return shared.pop()
+    except unless_interrupt(IndexError):
+        return None
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from outside the code that it interrupted.
 
-    A handler may raise any type, such as a TimeoutError that looks like a socket's, so the type
-    says nothing. The handler's own frame in the traceback does.
+    Python does not mark a handler's exception, and a library must not replace its host's handlers
+    to do so. All that is left is the traceback, in which the handler has a frame of its own. This
+    is the only place that looks at frames.
     """
     if not isinstance(error, Exception):
         return True
@@ -72,26 +115,6 @@ def _code_of(handler: Any) -> CodeType | None:
     if callable(handler) and not inspect.isroutine(handler):
         handler = type(handler).__call__
     return getattr(handler, "__code__", None)
-
-
-def pass_on_interrupt(error: BaseException) -> None:
-    """Raise a signal handler's exception as itself. Call this before translating an error.
-
-    Causes are searched too, since torch wraps whatever is raised while it starts CUDA.
-    """
-    for _ in range(_MOST_CAUSES):
-        if is_interrupt(error):
-            raise error
-        if error.__cause__ is None:
-            return
-        error = error.__cause__
-
-
-class ignoring(contextlib.suppress):
-    """Like `contextlib.suppress`, but lets an interrupt of the same type through."""
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
-        return super().__exit__(kind, error, traceback) and not is_interrupt(error)
 
 
 def start_thread(job: str, target: Callable[[], object]) -> threading.Thread:

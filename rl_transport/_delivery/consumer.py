@@ -17,7 +17,14 @@ from rl_transport._base.errors import (
     TransportError,
 )
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import dismiss, include_next, on_interrupt, operation
+from rl_transport._base.operations import (
+    dismiss,
+    elapsed,
+    on_failure,
+    operation,
+    pass_result_on,
+    waits_until,
+)
 from rl_transport._base.text import duration, log
 from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch, with_lease
 from rl_transport._delivery.limits import Limits
@@ -26,7 +33,7 @@ from rl_transport._delivery.team import Ranks, Team, outcome_of
 from rl_transport._payload.reader import Reading
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.member import UNKNOWN
-from rl_transport._run.waiting import Wait, stop_if_cancelled
+from rl_transport._run.waiting import stop_if_cancelled
 from rl_transport._server.names import word
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
@@ -43,7 +50,6 @@ class Order:
     options: Sequence[Any]
     """Passed on to the object's own choose.lua."""
     how: Reading
-    wait: Wait
 
 
 def amounts(count: int, at_least: int | None) -> tuple[int, int]:
@@ -64,7 +70,7 @@ class Source(Protocol):
     """What a consumer needs to know of its object."""
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
+        self, order: Order, lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         """The items of a lease, from what the object has delivered for each of its pages."""
 
@@ -106,7 +112,7 @@ class Consumer:
         return self._source.describe_wait(order, order.least * self.ranks.world_size, elapsed)
 
     def take(self, order: Order) -> Batch:
-        self._client.as_reader(order.wait.deadline)
+        self._client.as_reader()
         team = self.team(order.group) if self.reader or self.ranks.places > 1 else None
         signal = self._client.signal("data", f"data:{order.group}", counter="reader_wait_us")
         describe = functools.partial(self._describe_wait, order)
@@ -116,7 +122,7 @@ class Consumer:
         def ask(give_up: bool) -> Reply:
             action = functools.partial(self._ask, order, team, give_up)
             client = self._client
-            while (reply := client.with_seat(action, order.wait.deadline)).status == b"spent":
+            while (reply := client.with_seat(action)).status == b"spent":
                 log.warning(
                     "%s has set %d %s aside, since every reader that got them has failed or died. "
                     "dead_letters() lists them, and requeue() offers them again",
@@ -124,12 +130,14 @@ class Consumer:
                 )
             return reply
 
-        with contextlib.nullcontext() if team is None else team.turns.take(order.wait):
+        with contextlib.nullcontext() if team is None else team.turns.take():
             if team is not None and self.ranks.places > 1:
                 # The other ranks go on with their shares, so this one must get its own next time.
-                on_interrupt(team, functools.partial(team.go_back_to, team.step))
+                on_failure(
+                    team, functools.partial(team.go_back_to, team.step), unless=TransportError
+                )
             while True:
-                reply, timeout = outcome_of(ask, team, order.wait, signal, describe, line)
+                reply, timeout = outcome_of(ask, team, signal, describe, line)
                 if reply.status != b"ok":
                     refusal = self._refusal(order, reply, timeout)
                     if team is not None:
@@ -143,7 +151,7 @@ class Consumer:
                 if (batch := self._read_lease(order, team, lease, reply.details)) is not None:
                     batch.remaining = reply.remaining
                     self._source.annotate(order, lease, batch)
-                    stop_if_cancelled(batch.put_back)  # before the next read gets its turn
+                    stop_if_cancelled()  # before the next read gets its turn
                     return batch
 
     def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> Reply:
@@ -163,7 +171,6 @@ class Consumer:
             seat,
             self.scripts.take,
             order.options,
-            deadline=order.wait.deadline,
             undo=undo if self.ranks.places == 1 else None,
             group=order.group,
             most=order.most,
@@ -178,10 +185,10 @@ class Consumer:
 
     def _refusal(self, order: Order, reply: Reply, timeout: TransportError | None) -> Exception:
         if reply.status == b"timeout":
-            waited = self._describe_wait(order, duration(order.wait.elapsed))
+            waited = self._describe_wait(order, duration(elapsed()))
             return timeout or Timeout(f"another rank has timed out: {waited}")
         if reply.status == b"full":
-            return self._limits.never_enough(order.least * self.ranks.world_size, order.wait)
+            return self._limits.never_enough(order.least * self.ranks.world_size)
         if reply.status == b"workers_failed":
             return self._limits.writers_failed(reply.details)
         if (own := self._source.refusal(order, reply)) is not None:
@@ -197,18 +204,17 @@ class Consumer:
     ) -> Batch | None:
         """None if the read must start again, to make up for items that could not be read."""
         alone = self.ranks.places == 1
-        wait = order.wait if alone else Wait(None)  # the other ranks have their batches
         if not alone:
-            self._client.membership.cleanup.on_failure(
-                team, functools.partial(self._note_unseen, lease)
-            )
+            on_failure(team, functools.partial(self._note_unseen, lease), self._client.upkeep)
         pages = [details]
         if lease.pages > 1:
             deliver = functools.partial(self._client.call, self.scripts.deliver, order.options)
             pages = [deliver(name=name).page for name in lease.page_names()]
         is_whole = all(pages) or lease.number == NO_LEASE
         pages = [page for page in pages if page]
-        items, rejects = self._source.unpack(order, lease, pages, wait) if pages else ([], [])
+        # The other ranks have their batches, so a rank must not time out now.
+        with contextlib.nullcontext() if alone else waits_until(math.inf):
+            items, rejects = self._source.unpack(order, lease, pages) if pages else ([], [])
         starts_again = alone and (bool(rejects) or not is_whole)
         if rejects or starts_again:
             self._reject(lease, rejects, "undo" if alone else "keep")
@@ -228,7 +234,7 @@ class Consumer:
             functools.partial(self.acknowledge, lease),
             functools.partial(self._release, lease, "release"),
             functools.partial(self._put_back, lease, team, step),
-            self._client.membership.cleanup,
+            self._client.upkeep,
         )
         batch._abandon = functools.partial(self._release, lease, "abandon")
         batch._has_peers = not alone
@@ -248,7 +254,7 @@ class Consumer:
         more.update(number=lease.number, holder=lease.holder, group=lease.group)
         return self._client.call(self.scripts.end_lease, rejects, action=action, **more)
 
-    def end(self, lease: Lease, action: str, deadline: float = math.inf) -> bool:
+    def end(self, lease: Lease, action: str) -> bool:
         """Returns whether the lease was still held. If this call fails, it is completed later."""
 
         def note(reply: Reply | None) -> None:
@@ -257,10 +263,8 @@ class Consumer:
 
         if lease.outcome is None and lease.number != NO_LEASE:
             lease.is_given_back = action != "ack"
-            self._client.membership.cleanup.on_failure(
-                lease, functools.partial(self.end, lease, action)
-            )
-            note(self._call_on(lease, action, undo=note, deadline=deadline))
+            on_failure(lease, functools.partial(self.end, lease, action), self._client.upkeep)
+            note(self._call_on(lease, action, undo=note))
         lease.note_end(b"ok")
         return lease.outcome == b"ok"
 
@@ -268,16 +272,16 @@ class Consumer:
         if team is not None and self.ranks.places > 1:  # the others go on with their shares
             team.go_back_to(step)
             lease.on_end()
-            self._client.eventually(functools.partial(self._note_unseen, lease))
+            self._client.upkeep.do_or_defer(functools.partial(self._note_unseen, lease))
         else:
-            self._client.eventually(
-                lambda: self.end(lease, "undo", self._client.membership.server.short_deadline())
-            )
+            with self._client.briefly():
+                self._client.upkeep.do_or_defer(functools.partial(self.end, lease, "undo"))
 
     def _note_unseen(self, lease: Lease) -> None:
         """Note that this rank's share never reached its caller, so leaving costs it no attempt."""
         if lease.number != NO_LEASE:
-            self._call_on(lease, "unseen", deadline=self._client.membership.server.short_deadline())
+            with self._client.briefly():
+                self._call_on(lease, "unseen")
 
     def acknowledge(self, lease: Lease) -> None:
         if not self.end(lease, "ack"):
@@ -309,7 +313,7 @@ def until_finished(read: Callable[[], T]) -> Iterator[T]:
 
 @operation
 def _next_batch(read: Callable[[], T]) -> T | None:
-    include_next()
+    pass_result_on()
     try:
         return read()
     except Finished as end:

@@ -8,7 +8,6 @@ from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.resume import Checkpoints
 from rl_transport._payload.writer import Writer
 from rl_transport._run.handle import Handle
-from rl_transport._run.waiting import Wait
 
 
 class LeasingHandle(Handle):
@@ -31,7 +30,7 @@ class LeasingHandle(Handle):
     @operation
     def finish(self) -> None:
         """Take no new items any more. Readers get what is left, and then `Finished`."""
-        self._writer.flush(Wait(None))
+        self._writer.flush()
         self._client.call(self._consumer.scripts.finish)
 
     @operation

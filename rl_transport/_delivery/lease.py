@@ -1,14 +1,15 @@
 """A reader's hold on a batch of a queue or a table."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_transport._base.interrupts import WithTarget, forget_watch, is_interrupt
-from rl_transport._base.operations import operation
-from rl_transport._run.cleanup import Cleanup
-from rl_transport._run.waiting import LockHold, Wait, WaitingLock
+from rl_transport._base.operations import operation, waits_until
+from rl_transport._run.upkeep import Upkeep
+from rl_transport._run.waiting import LockHold, WaitingLock
 from rl_transport._values.items import Batch, Item
 
 NO_LEASE = b"-"
@@ -55,11 +56,13 @@ class GuardedBatch(WithTarget, Batch):
         ack: Callable[[], object],
         release: Callable[[], object],
         put_back: Callable[[], object] | None,
-        cleanup: Cleanup,
+        upkeep: Upkeep,
     ) -> None:
         super().__init__(items, ack, release, put_back)
         was_entered = self.watch_entry()
-        self._watch = cleanup.when_collected(self, lambda: was_entered() and release())
+        self._watch = upkeep.defer_until_collected(
+            self, lambda: was_entered() and release(), is_urgent=True
+        )
 
     def _end_once(self, action: Callable[[], object] | None) -> bool:
         decides = super()._end_once(action)
@@ -89,7 +92,8 @@ class LeasedBatch(GuardedBatch):
 
     def _ending(self) -> LockHold:
         """A write that completes it may wait for room, so this lock must not block a thread."""
-        return self._turns.take(Wait(None))
+        with waits_until(math.inf):
+            return self._turns.take()
 
 
 def with_lease(batch: LeasedBatch, lease: Lease, title: str) -> LeasedBatch:

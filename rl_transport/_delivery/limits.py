@@ -8,7 +8,6 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Destination
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import Call
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 
 _FEW = 128  # as in budget.lua
@@ -37,8 +36,8 @@ class Limits:
             on_reply=check,
             room_topics=lambda: ("room", f"room:{client.token}"),
             waits_in_line=True,
-            describe_wait=lambda entry, wait, elapsed: (
-                f"{self._title} has had no room for {elapsed}. {self.usage(wait)}"
+            describe_wait=lambda entry, elapsed: (
+                f"{self._title} has had no room for {elapsed}. {self.usage()}"
             ),
         )
 
@@ -46,15 +45,15 @@ class Limits:
         if reply.status == b"finished":
             raise Finished(f"{self._title} has finished, and takes no new {self._noun}")
         if reply.status == b"full":
-            raise Full(f"{self._title} is full. {self.usage(Wait(None))}")
+            raise Full(f"{self._title} is full. {self.usage()}")
         if reply.status == b"too_large":
             raise Full(
                 f"this write of {amount(reply.size)} is more than {self._title} can ever hold. "
-                f"{self.usage(Wait(None))}"
+                f"{self.usage()}"
             )
 
-    def usage(self, wait: Wait) -> str:
-        found = self._client.inspect(wait.deadline)
+    def usage(self) -> str:
+        found = self._client.inspect()
         stats, most = found.stats, found.settings[self._item_limit]
         most_bytes = found.settings["max_bytes"]
         usage = (
@@ -73,8 +72,8 @@ class Limits:
         told = "\n".join(printable(note.decode(errors="replace").rstrip()) for note in notes)
         return WorkerFailed(f"nobody is left to write to {self._title}:\n{told}")
 
-    def never_enough(self, count: int, wait: Wait) -> Full:
+    def never_enough(self, count: int) -> Full:
         return Full(
             f"{self._title} can never hold the {count} {self._noun} that this read waits for. "
-            f"{self.usage(wait)}"
+            f"{self.usage()}"
         )

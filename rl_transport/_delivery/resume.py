@@ -5,13 +5,12 @@ from typing import Any
 
 from rl_transport._base.arguments import integer
 from rl_transport._base.errors import Gone, LeaseLost
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, spans
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.scripts import DECISION
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE
-from rl_transport._run.waiting import Wait
 
 _FORMAT = 1
 _MAX_COVERED = 10**8
@@ -71,7 +70,7 @@ class Checkpoints:
             self.commit(state)
         for name in self._named_teams():
             team = self._consumer.team(name.partition(":")[2])
-            with team.turns.take(Wait(None)):
+            with team.turns.take():
                 team.start_afresh()
                 reply = self._client.call(self._scripts.agree, ticket=team.ticket, proposal=None)
                 team.check(DECISION.read(reply.decision.split()))
@@ -159,8 +158,7 @@ class Checkpoints:
                 )
                 for team, group in state["groups"].items()
             }
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"the state is damaged: {error!r}") from None
         for team, (_, trained) in covered.items():
             size = sum(abs(last - first) for first, last in trained)

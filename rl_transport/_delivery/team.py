@@ -13,7 +13,7 @@ from rl_transport._base.errors import (
     TransportError,
     WorkerFailed,
 )
-from rl_transport._run.waiting import Signal, Wait, WaitingLock
+from rl_transport._run.waiting import Signal, WaitingLock, rounds
 from rl_transport._server.script import Reply
 
 MAX_PLACES = 4096
@@ -99,7 +99,6 @@ class Team:
 def outcome_of(
     ask: Callable[[bool], Reply],
     team: Team | None,
-    wait: Wait,
     signal: Signal,
     describe: Callable[[str], str],
     line: Hashable = None,
@@ -118,7 +117,7 @@ def outcome_of(
                 return reply
 
     try:
-        for _ in wait.rounds(signal, describe, line):
+        for _ in rounds(signal, describe, line):
             if (reply := attempt(False)).status != b"waiting":
                 break
     except Timeout as timeout:

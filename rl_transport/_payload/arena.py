@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.operations import on_failure
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._run.member import Member
@@ -72,7 +72,7 @@ class Arena:
         """
         slot_size, owner = self._slot_size(size), self.member.id
         identifier = f"{owner}-{next(self.member.serials)}"
-        on_interrupt(self, functools.partial(self.give_back, identifier))
+        on_failure(self, functools.partial(self.give_back, identifier))
         with self._lock:
             if area := self._reuse(slot_size):
                 return self._occupy(area, identifier, size, scope)

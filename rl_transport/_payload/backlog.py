@@ -8,17 +8,18 @@ from typing import TypeAlias
 from rl_transport._base import operations
 from rl_transport._base.errors import Closed, Timeout
 from rl_transport._base.interrupts import Wakeup, start_thread
+from rl_transport._base.operations import limit_time
 from rl_transport._base.text import amount
 from rl_transport._payload.entry import Entry, front
 from rl_transport._payload.losses import Losses
-from rl_transport._run.waiting import Cancellation, Cancelled, Signal, Wait, caller, cancellation
+from rl_transport._run.waiting import Cancellation, Cancelled, Signal, caller, cancellation, rounds
 
 MAX_ENTRIES = 4096
 MAX_BYTES = 32 * 2**20
 _IDLE_SECONDS = 2.0
 _STOPPING_SECONDS = 2.0
 
-Send: TypeAlias = Callable[[list[Entry], Wait], None]
+Send: TypeAlias = Callable[[list[Entry]], None]
 
 
 class Backlog:
@@ -41,7 +42,8 @@ class Backlog:
         entry.author = caller()
         if self._try_add(entry, send):
             return
-        for _ in Wait(timeout).rounds(self._progress, self._describe, line=()):
+        limit_time(timeout)
+        for _ in rounds(self._progress, self._describe, line=()):
             if self._try_add(entry, send):
                 return
 
@@ -69,21 +71,21 @@ class Backlog:
     def is_clear(self) -> bool:
         return self._finished == self._added and not (self.losses.untold or self._stop.requested)
 
-    def drain(self, wait: Wait) -> None:
+    def drain(self) -> None:
         """Wait for all that was added before the call. Raises if the caller has lost writes."""
-        self.await_sender(wait)
+        self.await_sender()
         self.check()
 
-    def flush(self, wait: Wait) -> None:
+    def flush(self) -> None:
         """Like `drain`, but raises for anybody's lost writes."""
-        self.await_sender(wait)
+        self.await_sender()
         self.losses.report(of_all=True)
         self.check()
 
-    def await_sender(self, wait: Wait) -> None:
+    def await_sender(self) -> None:
         target = self._added
         if self._finished < target:
-            for _ in wait.rounds(self._progress, self._describe):
+            for _ in rounds(self._progress, self._describe):
                 if self._finished >= target or self._stop.requested:
                     break
 
@@ -93,10 +95,10 @@ class Backlog:
         if self._stop.requested:
             raise Closed("the handle is closed")
 
-    def close(self, wait: Wait) -> None:
+    def close(self) -> None:
         """What is not confirmed in time, or before an interrupt, counts as lost."""
         try:
-            self.await_sender(wait)
+            self.await_sender()
         except BaseException as error:
             self.stop(error)
             if isinstance(error, Timeout):
@@ -140,7 +142,7 @@ class Backlog:
         while batch := self._next_batch():
             size = sum([entry.frame.size for entry in batch])  # before any is compressed
             try:
-                send(batch, Wait(None))
+                send(batch)
             except (Exception, Cancelled) as error:
                 with self._lock:
                     self._give_up(error)

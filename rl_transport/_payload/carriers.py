@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rl_transport._base.arguments import choice
 from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
-from rl_transport._base.interrupts import ignoring, is_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.operations import dismiss
 from rl_transport._base.text import amount
 from rl_transport._payload import chunks, shm
@@ -54,9 +54,9 @@ class Carriers:
         self._had_room = True
         self.follows_readers = via in ("auto", "cuda")
 
-    def learn_readers(self, deadline: float) -> bool:
+    def learn_readers(self) -> bool:
         """Returns whether the choice may now be another."""
-        self.readers_version, readers = self.payloads.readers(self._scope, deadline)
+        self.readers_version, readers = self.payloads.readers(self._scope)
         changed = readers != self._readers.keys()
         self._readers = {
             reader: self._readers.get(reader) or shm.finds_token(self.seat.member, reader)
@@ -74,10 +74,10 @@ class Carriers:
     def stays_local(self) -> bool:
         return self._via == "shm" or (self._shares_memory and self._had_room)
 
-    def uses_redis(self, frame: Frame, deadline: float) -> bool:
+    def uses_redis(self, frame: Frame) -> bool:
         """As far as can be told before it is staged."""
         if self.follows_readers and not self.readers_version:
-            self.learn_readers(deadline)
+            self.learn_readers()
         return not (self.stays_local or (self._via == "cuda" and frame.gpu_parts))
 
     def not_inline(self, entries: list[Entry]) -> list[Entry]:
@@ -86,19 +86,19 @@ class Carriers:
         most = {"shm": 0, "inline": math.inf}.get(self._via, INLINE_BYTES)
         return [entry for entry in entries if entry.frame.size > most]
 
-    def stage(self, entries: Sequence[Entry], deadline: float) -> list[tuple[Location, Frame]]:
+    def stage(self, entries: Sequence[Entry]) -> list[tuple[Location, Frame]]:
         """Set `staged` on each entry. If this raises, what is set is for the caller to drop.
 
         Returns the payloads whose chunks the caller is to send along with its script.
         """
         if self.follows_readers and not self.readers_version:
-            self.learn_readers(deadline)
+            self.learn_readers()
         in_redis = []
         for entry in entries:
             if entry.frame.gpu_parts and self.follows_readers:
-                self._stage_on_gpu(entry, deadline)
+                self._stage_on_gpu(entry)
             if entry.staged is None and (self._via == "shm" or self._shares_memory):
-                self._stage_in_shm(entry, deadline)
+                self._stage_in_shm(entry)
                 self._had_room = entry.staged is not None
             if entry.staged is None:
                 entry.staged = self.payloads.chunk_location(entry.frame.size)
@@ -110,22 +110,22 @@ class Carriers:
         # In a cluster, chunks lie on other shards than the one that runs the script.
         if self.sends_chunks_along and is_few and not member.server.topology.sharded:
             return in_redis
-        chunks.write(member, in_redis, deadline)
+        chunks.write(member, in_redis)
         self.sends_chunks_along = True
         return []
 
-    def _take(self, arena: Arena, entry: Entry, deadline: float) -> Held:
+    def _take(self, arena: Arena, entry: Entry) -> Held:
         def reclaim() -> None:
             # Each commit lists the freed slots. A round trip for newer news pays only if it may
             # save much memory.
             if entry.frame.size > _WORTH_RECLAIMING_BYTES:
-                self.payloads.reclaim(deadline)
+                self.payloads.reclaim()
 
         take, held = functools.partial(arena.take, entry.frame.size, self._scope, reclaim), None
         with ignoring(OSError):
             held = take()
         if held is None:
-            self.payloads.reclaim(deadline)
+            self.payloads.reclaim()
             with ignoring(OSError):
                 held = take()
         if held is None:
@@ -140,22 +140,20 @@ class Carriers:
             raise error from None
         self._warn(carrier, f"{error}. {instead}")
 
-    def _stage_in_shm(self, entry: Entry, deadline: float) -> None:
+    def _stage_in_shm(self, entry: Entry) -> None:
         arena = self.payloads.arena
         try:
-            arena.write(self._take(arena, entry, deadline), entry.frame)
+            arena.write(self._take(arena, entry), entry.frame)
         except TransportError:
             raise
-        except OSError as error:
-            if is_interrupt(error):
-                raise
+        except unless_interrupt(OSError) as error:
             problem = (
                 f"{names.shm_directory()} cannot take another {amount(entry.frame.size)} "
                 f"({error.strerror}); under Docker, raise shm_size"
             )
             self._fall_back("shm", NoSlot(problem), "What does not fit goes through Redis")
 
-    def _stage_on_gpu(self, entry: Entry, deadline: float) -> None:
+    def _stage_on_gpu(self, entry: Entry) -> None:
         self._uses_gpu = True
         if not self._readers and self._via == "auto":
             return
@@ -167,23 +165,21 @@ class Carriers:
             self.has_remote_reader
             or any(each.known_refusal(self._readers) for each in (reach, started))
         ):
-            self.learn_readers(deadline)  # that reader may have left, and no commit will say so
+            self.learn_readers()  # that reader may have left, and no commit will say so
         readers = list(self._readers)
         refusal = "it is on another host" if self.has_remote_reader else ""
         if not (refusal or self._starts_cuda):
-            refusal = started.refusal(readers, "", deadline)
+            refusal = started.refusal(readers, "")
         try:
             if not (refusal := refusal or reach.known_refusal(readers)):
-                held = self._take(arena, entry, deadline)
-                if not (refusal := reach.refusal(readers, held.location.file, deadline)):
+                held = self._take(arena, entry)
+                if not (refusal := reach.refusal(readers, held.location.file)):
                     arena.write(held, entry.frame, starts_cuda=self._starts_cuda)
                     return
             problem: TransportError = OutOfReach(f"a reader cannot open GPU memory: {refusal}")
         except TransportError:
             raise
-        except OSError as error:
-            if is_interrupt(error):
-                raise
+        except unless_interrupt(OSError) as error:
             problem = NoSlot(f"there is no GPU slot for {amount(entry.frame.size)}: {error}")
         if entry.staged is not None:
             arena.give_back(entry.staged.id)

@@ -44,7 +44,7 @@ def _cut(frame: Frame) -> Iterator[list[Any]]:
         yield chunk
 
 
-def write(member: Member, payloads: Sequence[tuple[Location, Frame]], deadline: float) -> None:
+def write(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> None:
     window: list[tuple[bytes, list[Any]]] = []
     size = 0
     for location, frame in payloads:
@@ -52,9 +52,9 @@ def write(member: Member, payloads: Sequence[tuple[Location, Frame]], deadline: 
             window.append((key, pieces))
             size += min(location.size, CHUNK_BYTES)
             if size >= _WRITE_WINDOW:
-                bulk.write(member.server, window, deadline)
+                bulk.write(member.server, window)
                 window, size = [], 0
-    bulk.write(member.server, window, deadline)
+    bulk.write(member.server, window)
 
 
 def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> PipelinedSets:
@@ -67,7 +67,6 @@ def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> Pipe
 def read(
     member: Member,
     locations: Sequence[Location],
-    deadline: float,
     allocate: Callable[[int], Bytes] = buffers.allocate,
 ) -> list[Bytes | None]:
     """Each payload in memory from `allocate`, or None if a chunk of it is missing."""
@@ -80,7 +79,7 @@ def read(
         for index, key in enumerate(_keys(member, location)):
             targets.append((key, data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]))
             owners.append(owner)
-    for owner, filled in zip(owners, bulk.read_into(member.server, targets, deadline), strict=True):
+    for owner, filled in zip(owners, bulk.read_into(member.server, targets), strict=True):
         if not filled:
             results[owner] = None
     return results
@@ -88,4 +87,5 @@ def read(
 
 def delete(member: Member, locations: Sequence[Location]) -> None:
     keys = [key for location in locations for key in _keys(member, location)]
-    bulk.delete(member.server, keys, member.server.short_deadline())
+    with member.server.briefly():
+        bulk.delete(member.server, keys)

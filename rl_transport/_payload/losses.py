@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_transport._base.errors import TransportError
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.operations import on_failure
 from rl_transport._base.text import listing, log
 from rl_transport._payload.entry import Entry
 from rl_transport._run.waiting import caller
@@ -65,7 +65,7 @@ class Losses:
                 if me not in loss.told
                 and (of_all or me in loss.authors or not loss.has_author_to_tell)
             ]
-            on_interrupt(object(), functools.partial(self._untell, due, me))
+            on_failure(object(), functools.partial(self._untell, due, me), unless=TransportError)
             for loss in due:
                 loss.told.add(me)
             self.untold = [loss for loss in self.untold if not loss.told or loss.has_author_to_tell]

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from rl_transport._base.errors import Closed, Fenced, TransportError
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import on_failure, operation
 from rl_transport._payload import chunks, scripts
 from rl_transport._payload.arena import Arena
 from rl_transport._payload.cuda.arena import GpuArena
@@ -82,8 +81,8 @@ class Payloads:
         self._give_back(list(map(bytes.decode, freed)))
         self.last_reclaimed = freed[-1]
 
-    def reclaim(self, deadline: float = math.inf) -> None:
-        ask = functools.partial(self.member.call, scripts.RECLAIM, deadline=deadline)
+    def reclaim(self) -> None:
+        ask = functools.partial(self.member.call, scripts.RECLAIM)
         while freed := ask(reclaimed=self.last_reclaimed).freed:
             self.take_back(freed)
             if len(freed) < PAGE:
@@ -100,7 +99,7 @@ class Payloads:
         try:
             chunks.delete(self.member, in_redis)
         except (TransportError, Closed):
-            self._membership.later(lambda: chunks.delete(self.member, in_redis))
+            self._membership.upkeep.defer(lambda: chunks.delete(self.member, in_redis))
 
     def unstage_orphans(self, locations: Iterable[Location]) -> None:
         """`unstage` for a member that the server has forgotten, whose commit may have run."""
@@ -108,9 +107,9 @@ class Payloads:
             orphans = self._orphans(map(str, locations))
             self.unstage(parse_location(orphan.decode()) for orphan in orphans)
 
-    def readers(self, scope: str, deadline: float) -> tuple[bytes, set[str]]:
+    def readers(self, scope: str) -> tuple[bytes, set[str]]:
         """The version of an object's list of readers, and their members."""
-        reply = self.member.call(READERS, scope=scope, deadline=deadline, reads=None)
+        reply = self.member.call(READERS, scope=scope, reads=None)
         return reply.version, {member_of(seat.decode()) for seat in reply.seats}
 
     def move_out(self, scope: str | None) -> None:
@@ -120,8 +119,9 @@ class Payloads:
         """
         held = {each.scope for arena in self._arenas for each in list(arena.held.values())}
         for each in held if scope is None else held & {scope}:
-            self.reclaim(self.member.server.short_deadline())
-            _, readers = self.readers(each, self.member.server.short_deadline())
+            with self.member.server.briefly():
+                self.reclaim()
+                _, readers = self.readers(each)
             are_local = all(finds_token(self.member, reader) for reader in readers)
             self._move_all(self._arenas[1:] if are_local else self._arenas, each)
 
@@ -134,13 +134,13 @@ class Payloads:
         for arena in arenas:
             for held in list(arena.held.values()):
                 if scope in (None, held.scope):
-                    deadline = self.member.server.short_deadline()
-                    self._move(held.location, arena.frame(held), held.scope, deadline)
+                    with self.member.server.briefly():
+                        self._move(held.location, arena.frame(held), held.scope)
 
-    def move_if_reached(self, location: Location, scope: str, deadline: float) -> bool:
+    def move_if_reached(self, location: Location, scope: str) -> bool:
         """Move a payload into Redis. False if its bytes are out of this member's reach."""
         if (frame := self._frame_at(location)) is not None:
-            self._move(location, frame, scope, deadline, is_asked=True)
+            self._move(location, frame, scope, is_asked=True)
         return frame is not None
 
     def _frame_at(self, location: Location) -> Frame | None:
@@ -151,14 +151,7 @@ class Payloads:
         return None if data is None else Frame.of(data)
 
     @operation
-    def _move(
-        self,
-        old: Location,
-        frame: Frame | None,
-        scope: str,
-        deadline: float = math.inf,
-        is_asked: bool = False,
-    ) -> None:
+    def _move(self, old: Location, frame: Frame | None, scope: str, is_asked: bool = False) -> None:
         """If `old` is freed and its slot reused meanwhile, the ledger refuses the copy."""
         if frame is not None and (prepare := BEFORE_MOVES.get(scope.partition(":")[0])):
             prepare(self.member, scope, old, frame, is_asked)
@@ -172,15 +165,11 @@ class Payloads:
             elif reply is None or reply.status != b"moved":
                 self.unstage(location for location, _ in copies)
 
-        self.member.cleanup.on_failure(self._move, lambda: None if is_sent else drop_copy(None))
-        chunks.write(self.member, copies, deadline)
+        on_failure(self._move, lambda: None if is_sent else drop_copy(None), self.member.upkeep)
+        chunks.write(self.member, copies)
         named: dict[str, Any] = {"old": str(old), "new": str(copies[0][0]) if copies else None}
         is_sent = True
-        drop_copy(
-            self.member.call(
-                scripts.RELOCATE, scope=scope, deadline=deadline, undo=drop_copy, **named
-            )
-        )
+        drop_copy(self.member.call(scripts.RELOCATE, scope=scope, undo=drop_copy, **named))
 
     def do_upkeep(self, news: bool) -> None:
         if news:
@@ -190,7 +179,8 @@ class Payloads:
                 self._answer(question, "")
                 self._declined.remove(question)
         if self.holds_slots:
-            self.reclaim(self.member.server.short_deadline())
+            with self.member.server.briefly():
+                self.reclaim()
         for arena in self._arenas:
             arena.trim()
         self.mappings.trim()
@@ -208,13 +198,8 @@ class Payloads:
         deleted: Sequence[bytes] = ()
         swept = None
         while True:
-            reply = self.member.call(
-                scripts.UPKEEP,
-                deleted,
-                deadline=self.member.server.short_deadline(),
-                may_sweep=thorough,
-                swept=swept,
-            )
+            with self.member.server.briefly():
+                reply = self.member.call(scripts.UPKEEP, deleted, may_sweep=thorough, swept=swept)
             garbage, sweep = reply.garbage, reply.sweep
             files |= bool(reply.has_files)
             chunks.delete(self.member, [parse_location(entry.decode()) for entry in garbage])
@@ -249,13 +234,14 @@ class Payloads:
         self.member.call(scripts.ANSWER_REACH, question=question, known=known, refusal=refusal)
 
     def _orphans(self, candidates: Iterable[Any]) -> list[bytes]:
-        deadline = self.member.server.short_deadline()
-        named: dict[str, Any] = {"deadline": deadline, "epoch": self.member.epoch}
-        return [
-            orphan
-            for page in pages(list(candidates))
-            for orphan in self.member.call(scripts.ORPHANS, page, **named).orphans
-        ]
+        with self.member.server.briefly():
+            return [
+                orphan
+                for page in pages(list(candidates))
+                for orphan in self.member.call(
+                    scripts.ORPHANS, page, epoch=self.member.epoch
+                ).orphans
+            ]
 
     def _sweep_chunks(self, prefix: bytes = b"") -> None:
         member = self.member

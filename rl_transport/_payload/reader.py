@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from rl_transport._base.errors import CodecError, Damaged, Gone, TransportError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._payload import chunks, scripts
 from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.record import Location, parse_location, unpack_record
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import pages
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, rounds
 from rl_transport._values.codec import Bytes, buffers, decode
 from rl_transport._values.codec.compression import is_packed, unpacked
 from rl_transport._values.items import Item
@@ -65,8 +65,7 @@ def reading(copy: bool, device: Any) -> Reading:
             if device != "cpu":
                 raise ValueError(f"device={device!r} needs torch, which is not installed") from None
             device = None
-        except RuntimeError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(RuntimeError) as error:
             raise ValueError(f"device: {error}") from None
     return Reading(bool(copy), device)
 
@@ -94,17 +93,17 @@ class Reader:
         return self._client.signal("data", counter="reader_wait_us")
 
     def load(
-        self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading, wait: Wait
+        self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading
     ) -> list[Item | Unread]:
         """For each record its item, or why there is none. Raises for a fault of this reader."""
-        outcomes = self.try_to_load(keys, records, how, wait)
+        outcomes = self.try_to_load(keys, records, how)
         for key, outcome in zip(keys, outcomes, strict=True):
             if type(outcome) is not Item and is_readers_fault(outcome):
                 raise unreadable(self.name_of(key), outcome)
         return cast(list[Item | Unread], outcomes)
 
     def try_to_load(
-        self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading, wait: Wait
+        self, keys: Sequence[Any], records: Sequence[bytes | None], how: Reading
     ) -> list[Item | TransportError]:
         """Like `load`, but a fault of this reader is one more reason in the list."""
         results: list[Any] = []
@@ -125,23 +124,23 @@ class Reader:
             except (CodecError, Lost) as error:
                 results.append(error)
         if elsewhere:
-            self._gather(elsewhere, results, how, wait)
+            self._gather(elsewhere, results, how)
         return results
 
     def _is_packed(self, data: Any) -> bool:
         return self._unpacks and is_packed(data)
 
-    def await_move(self, record: bytes, wait: Wait) -> None:
+    def await_move(self, record: bytes) -> None:
         """Have a payload that is out of reach moved into Redis. Raises `Gone` or `Lost`."""
         *_, place = unpack_record(record)
         pending, results = {0: place} if isinstance(place, Location) else {}, [Gone()]
-        for _ in self._rounds(pending, wait):
-            if self._locate(pending, results, wait.deadline):
+        for _ in self._rounds(pending):
+            if self._locate(pending, results):
                 return
             if not pending:
                 raise results[0]
 
-    def _rounds(self, pending: dict[int, Location], wait: Wait) -> Iterator[None]:
+    def _rounds(self, pending: dict[int, Location]) -> Iterator[None]:
         def describe(elapsed: str) -> str:
             return (
                 f"{len(pending)} items of {self._title} lie in memory that this process cannot "
@@ -149,28 +148,24 @@ class Reader:
                 "busy, or has just died"
             )
 
-        return wait.rounds(self.data_signal, describe)
+        return rounds(self.data_signal, describe)
 
-    def _gather(
-        self, pending: dict[int, Location], results: list[Any], how: Reading, wait: Wait
-    ) -> None:
-        for _ in self._rounds(pending, wait):
+    def _gather(self, pending: dict[int, Location], results: list[Any], how: Reading) -> None:
+        for _ in self._rounds(pending):
             moved = True
             while moved:
-                self._read(pending, results, how, wait.deadline)
-                moved = bool(pending) and self._locate(pending, results, wait.deadline)
+                self._read(pending, results, how)
+                moved = bool(pending) and self._locate(pending, results)
             if not pending:
                 return
 
-    def _read(
-        self, pending: dict[int, Location], results: list[Any], how: Reading, deadline: float
-    ) -> None:
+    def _read(self, pending: dict[int, Location], results: list[Any], how: Reading) -> None:
         """Fill in the values that can be reached, and take them out of `pending`."""
-        member = self._client.seat(deadline).member
+        member = self._client.seat().member
         payloads = Payloads.of(member)
         in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
         places = [pending[index] for index in in_redis]
-        fetched = chunks.read(member, places, deadline, how.allocate)
+        fetched = chunks.read(member, places, how.allocate)
         found: dict[int, Bytes | None] = dict(zip(in_redis, fetched, strict=True))
         for index, place in list(pending.items()):
             gpu_data = None
@@ -196,14 +191,12 @@ class Reader:
             except CodecError as error:
                 results[index] = error
 
-    def _locate(self, pending: dict[int, Location], results: list[Any], deadline: float) -> bool:
+    def _locate(self, pending: dict[int, Location], results: list[Any]) -> bool:
         """Ask the ledger about what could not be read. Returns whether any has a new place."""
         tried = [str(place) for place in pending.values()]
-        replies = [
-            self._client.call(scripts.LOCATE, page, deadline=deadline) for page in pages(tried)
-        ]
+        replies = [self._client.call(scripts.LOCATE, page) for page in pages(tried)]
         fates = [fate for reply in replies for fate in reply.fates]
-        gpu_mappings = Payloads.of(self._client.seat(deadline).member).gpu_mappings
+        gpu_mappings = Payloads.of(self._client.seat().member).gpu_mappings
         moved = False
         for (index, place), fate in zip(list(pending.items()), fates, strict=True):
             if fate == b"moving" or (fate == b"lost" and gpu_mappings.writer_still_holds(place)):

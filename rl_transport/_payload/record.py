@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from rl_transport._base.errors import Damaged
-from rl_transport._base.interrupts import is_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec.frame import MAX_FRAME
 
 _LOCATION = re.compile(
@@ -79,9 +79,7 @@ def unpack_record(
         worker, version, steps, attempt, place = msgpack.unpackb(
             record, max_array_len=5, max_map_len=0, max_ext_len=0
         )
-    except (ValueError, TypeError) as error:
-        if is_interrupt(error):
-            raise
+    except unless_interrupt(ValueError, TypeError):
         raise Damaged("the stored bytes are not an rl_transport record") from None
     if not (
         type(worker) in _LABEL_TYPES

@@ -5,7 +5,7 @@ import time
 
 from rl_transport._base import fork
 from rl_transport._base.errors import TransportError
-from rl_transport._base.interrupts import ignoring, is_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._payload import segment
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
@@ -47,9 +47,7 @@ class Mappings:
                 found = Segment.open(names.file_path(self._member.epoch, file))
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 return None
-            except OSError as error:
-                if is_interrupt(error):
-                    raise
+            except unless_interrupt(OSError) as error:
                 raise TransportError(f"cannot open shared memory: {error}") from error
             if len(self._open) >= _MAX_MAPPINGS:
                 self._open.pop(min(list(self._open.items()), key=lambda x: x[1].used)[0], None)

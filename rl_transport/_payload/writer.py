@@ -21,7 +21,7 @@ from rl_transport._base.errors import (
     Unavailable,
 )
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, on_failure, operation
 from rl_transport._base.text import amount, log
 from rl_transport._payload import chunks
 from rl_transport._payload.backlog import Backlog
@@ -32,7 +32,7 @@ from rl_transport._payload.record import pack_record
 from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.scripts import Call
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, rounds
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame, encode
 from rl_transport._values.codec.compression import packed
@@ -50,7 +50,7 @@ class Destination(NamedTuple):
     """Takes note of the entries that were taken, and raises if the status is an error."""
     on_failure: Callable[[], None] = lambda: None
     room_topics: Callable[[], tuple[str, ...]] = lambda: ("room",)
-    describe_wait: Callable[[Entry, Wait, str], str] | None = None
+    describe_wait: Callable[[Entry, str], str] | None = None
     is_atomic: bool = False
     """Whether all the entries of a write must go in one commit."""
     waits_in_line: bool = False
@@ -110,57 +110,58 @@ class Writer(Part):
         """Hand an entry to the sender thread."""
         client = self._client
         if client.is_closed or client.is_inherited or client.reads:
-            deadline = Wait(timeout).deadline
-            client.seat(deadline)
-            client.as_writer(deadline)
+            limit_time(timeout)
+            client.seat()
+            client.as_writer()
         entry.frame.detach()
         self._backlog.add(entry, timeout, self.write_now)
 
-    def write(self, entries: list[Entry], wait: Wait, *, lists_unconfirmed: bool = False) -> None:
+    def write(self, entries: list[Entry], *, lists_unconfirmed: bool = False) -> None:
         """Write after all that came before. An error can list the keys of what was not stored."""
-        self._client.as_writer(wait.deadline)
-        self._backlog.drain(wait)
+        self._client.as_writer()
+        self._backlog.drain()
         try:
-            self.write_now(entries, wait)
+            self.write_now(entries)
         except TransportError as error:
             if lists_unconfirmed:
                 error.unconfirmed = [entry.key for entry in entries if not entry.confirmed]
             raise
 
-    def drain(self, wait: Wait) -> None:
+    def drain(self) -> None:
         """Wait for the backlog. Raises if the caller's own writes have been lost."""
-        self._backlog.drain(wait)
+        self._backlog.drain()
 
     def check(self) -> None:
         """Like `drain`, without waiting."""
         self._backlog.check()
 
-    def flush(self, wait: Wait) -> None:
+    def flush(self) -> None:
         """Wait for the backlog. Raises if the sender or the server has lost anybody's writes."""
-        self._backlog.flush(wait)
-        self._client.confirm_writes(wait.deadline)
+        self._backlog.flush()
+        self._client.confirm_writes()
 
     @operation
-    def write_what_fits(self, entries: list[Entry], wait: Wait) -> None:
+    def write_what_fits(self, entries: list[Entry], timeout: float | None) -> None:
         """For the entries of several calls. Those left unconfirmed must be written by themselves.
 
         It takes none while there are unconfirmed writes, which must go first or be reported.
         """
+        limit_time(timeout)
         if self._backlog.is_clear:
-            self._client.as_writer(wait.deadline)
-            self.write_now(entries, wait, waits_for_room=False)
+            self._client.as_writer()
+            self.write_now(entries, waits_for_room=False)
 
     @operation
-    def write_now(self, entries: list[Entry], wait: Wait, *, waits_for_room: bool = True) -> None:
+    def write_now(self, entries: list[Entry], *, waits_for_room: bool = True) -> None:
         client, pending = self._client, deque(entries)
-        client.membership.cleanup.on_failure(self, functools.partial(self._unstage, entries))
+        on_failure(self, functools.partial(self._unstage, entries), client.upkeep)
         try:
             signal = self._room or self._open_room_signal()
             rings = signal.rings
-            if self._write_while_room(pending, False, wait.deadline):
+            if self._write_while_room(pending, False):
                 return
             if waits_for_room:
-                self._wait_for_room(pending, wait, signal, rings)
+                self._wait_for_room(pending, signal, rings)
             else:
                 self._unstage(list(pending))
         except BaseException as error:
@@ -169,11 +170,11 @@ class Writer(Part):
                 raise Unavailable(f"{error}; the write may have been stored") from None
             raise
 
-    def _write_while_room(self, pending: deque[Entry], is_blocked: bool, deadline: float) -> bool:
+    def _write_while_room(self, pending: deque[Entry], is_blocked: bool) -> bool:
         """Returns whether all have been written."""
         while pending:
-            offer = functools.partial(self._offer, pending, is_blocked, deadline)
-            if is_blocked := self._client.with_seat(offer, deadline) == b"blocked":
+            offer = functools.partial(self._offer, pending, is_blocked)
+            if is_blocked := self._client.with_seat(offer) == b"blocked":
                 return False
         return True
 
@@ -182,28 +183,28 @@ class Writer(Part):
         self._room = self._client.signal(*topics, counter="writer_wait_us")
         return self._room
 
-    def _wait_for_room(self, pending: deque[Entry], wait: Wait, signal: Signal, rings: int) -> None:
+    def _wait_for_room(self, pending: deque[Entry], signal: Signal, rings: int) -> None:
         """`rings` is what the signal had counted before the write was refused."""
 
         def describe(elapsed: str) -> str:
-            return (self._destination.describe_wait or self._describe)(pending[0], wait, elapsed)
+            return (self._destination.describe_wait or self._describe)(pending[0], elapsed)
 
         size = sum([entry.frame.size for entry in pending]).bit_length()
         line = (len(pending), size) if self._destination.waits_in_line else None
-        for attempt, _ in enumerate(wait.rounds(signal, describe, line)):
+        for attempt, _ in enumerate(rounds(signal, describe, line)):
             is_worth_trying = attempt > 0 or signal.rings != rings
-            if is_worth_trying and self._write_while_room(pending, True, wait.deadline):
+            if is_worth_trying and self._write_while_room(pending, True):
                 return
 
-    def _describe(self, entry: Entry, wait: Wait, elapsed: str) -> str:
-        found, title = self._client.inspect(wait.deadline), self._client.title
+    def _describe(self, entry: Entry, elapsed: str) -> str:
+        found, title = self._client.inspect(), self._client.title
         return (
             f"{title} has had no room for {amount(entry.frame.size)} for {elapsed}: it holds "
             f"{found.stats['items']} {self._client.type.noun}, {amount(found.stats['bytes'])} "
             f"of {amount(found.settings['max_bytes'])}, and readers have not freed enough"
         )
 
-    def _offer(self, pending: deque[Entry], is_blocked: bool, deadline: float, seat: Seat) -> bytes:
+    def _offer(self, pending: deque[Entry], is_blocked: bool, seat: Seat) -> bytes:
         """One round trip for the entries at the front. Returns the script's status."""
         carriers = self._carriers
         if carriers is None or carriers.seat is not seat:
@@ -212,7 +213,7 @@ class Writer(Part):
                 seat, self._client.scope, self.via, warn, self._starts_cuda
             )
         if self._compress:
-            _pack(carriers, pending, self._destination.is_atomic, deadline)
+            _pack(carriers, pending, self._destination.is_atomic)
         first, is_atomic = pending[0], self._destination.is_atomic
         unit = list(pending) if is_atomic else [first]
         # Large payloads should wait in their writer until there is room, and not fill Redis. So a
@@ -225,11 +226,7 @@ class Writer(Part):
             group = unit
         else:
             group = front(pending, joins_large=not (is_cautious or carriers.stays_local))
-        reply = (
-            self._ask(carriers, group, deadline)
-            if asks
-            else self._commit(carriers, group, deadline)
-        )
+        reply = self._ask(carriers, group) if asks else self._commit(carriers, group)
 
         status, taken = reply.status, [pending.popleft() for _ in range(reply.taken)]
         if reply.details:
@@ -242,7 +239,7 @@ class Writer(Part):
             self._cautious_writes -= is_cautious
         elif status == b"room":
             first.admitted = True
-        elif status == b"readers_changed" and carriers.learn_readers(deadline):
+        elif status == b"readers_changed" and carriers.learn_readers():
             self._unstage(list(pending))
         elif status == b"chunks_missing":
             self._unstage(group)
@@ -251,20 +248,20 @@ class Writer(Part):
         self._destination.on_reply(reply, taken)
         return status
 
-    def _ask(self, carriers: Carriers, group: list[Entry], deadline: float) -> Reply:
+    def _ask(self, carriers: Carriers, group: list[Entry]) -> Reply:
         words = [
             word for entry in group for word in (b"%d" % entry.frame.size, b"?", b"", *entry.extras)
         ]
-        return self._call(carriers, group[0], words, True, deadline=deadline)
+        return self._call(carriers, group[0], words, True)
 
-    def _commit(self, carriers: Carriers, group: list[Entry], deadline: float) -> Reply:
+    def _commit(self, carriers: Carriers, group: list[Entry]) -> Reply:
         outside = carriers.not_inline(group)
         unsent = []
         if outside:
             member = carriers.seat.member
             if stale := [e for e in outside if e.staged and e.staged.writer != member.id]:
                 self._unstage(stale)
-            unsent = carriers.stage([entry for entry in outside if entry.staged is None], deadline)
+            unsent = carriers.stage([entry for entry in outside if entry.staged is None])
         words: list[Any] = []
         for entry in group:
             if entry.staged is None:
@@ -285,7 +282,7 @@ class Writer(Part):
                 for entry in group[: reply.taken]:
                     entry.staged, entry.confirmed = None, True
 
-        named: dict[str, Any] = {"deadline": deadline, "undo": hand_over}
+        named: dict[str, Any] = {"undo": hand_over}
         if unsent:
             named["along"] = along = chunks.commands(carriers.seat.member, unsent)
             named["sent_along"] = b" ".join(along.keys)
@@ -326,13 +323,13 @@ class Writer(Part):
             for entry in entries:
                 entry.staged = None
 
-    def await_writes(self, wait: Wait) -> None:
+    def await_writes(self) -> None:
         with contextlib.suppress(Timeout):  # `wind_down` says what is still unconfirmed
-            self._backlog.await_sender(wait)
+            self._backlog.await_sender()
 
-    def wind_down(self, wait: Wait) -> None:
+    def wind_down(self, has_failed: bool) -> None:
         try:
-            self._backlog.close(wait)
+            self._backlog.close()
         finally:
             try:
                 if self._carriers is not None:
@@ -354,11 +351,11 @@ class Writer(Part):
         self._backlog.losses.report(of_all=True)
 
 
-def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool, deadline: float) -> None:
+def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool) -> None:
     """Compress what the next commit may send through Redis. Budgets then count the smaller size."""
     size = 0
     for entry in pending:
-        if not (entry.is_packed or entry.staged) and carriers.uses_redis(entry.frame, deadline):
+        if not (entry.is_packed or entry.staged) and carriers.uses_redis(entry.frame):
             entry.frame, entry.is_packed = packed(entry.frame), True
         if (size := size + entry.frame.size) > PIPELINED_BYTES and not is_atomic:
             return

@@ -9,7 +9,7 @@ from rl_transport._base.errors import TransportError
 from rl_transport._base.interrupts import WithTarget, forget_watch
 from rl_transport._base.operations import operation
 from rl_transport._base.text import log
-from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.upkeep import Upkeep
 
 CUT_SHORT = RuntimeError("the start or the end of the block was interrupted")
 
@@ -19,14 +19,16 @@ End: TypeAlias = Callable[[BaseException | None], None]
 class Block(WithTarget):
     """Ends once: with its `with` block, or by `close`."""
 
-    def __init__(self, end: End, cleanup: Cleanup, *, ends_unentered: bool = False) -> None:
+    def __init__(self, end: End, upkeep: Upkeep, *, ends_unentered: bool = False) -> None:
         """With `ends_unentered`, one that is dropped ends even if no `with` has begun on it."""
         self._end: End | None = end
         self._pid = os.getpid()
         was_entered = self.watch_entry()
         # An interrupt can cut off the end of a `with` block before any of our code has run.
-        self._watch = cleanup.when_collected(
-            self, lambda: end(CUT_SHORT) if ends_unentered or was_entered() else None
+        self._watch = upkeep.defer_until_collected(
+            self,
+            lambda: end(CUT_SHORT) if ends_unentered or was_entered() else None,
+            is_urgent=True,
         )
 
     def close(self) -> None:

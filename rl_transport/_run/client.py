@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -20,15 +19,16 @@ from rl_transport._base.errors import (
 )
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import forget_watch
-from rl_transport._base.operations import is_cleaning_up, operation
+from rl_transport._base.operations import dismiss, is_undoing, on_failure, operation
 from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
 from rl_transport._run.member import Member
-from rl_transport._run.membership import ending
+from rl_transport._run.membership import ending, is_failure
 from rl_transport._run.run import Run, membership_of
 from rl_transport._run.settings import GivenSettings, Setting
 from rl_transport._run.status import Inspection, inspect
-from rl_transport._run.waiting import Mutex, Signal, Wait
+from rl_transport._run.upkeep import Upkeep
+from rl_transport._run.waiting import Mutex, Signal
 from rl_transport._server.names import checked_name, escape
 from rl_transport._server.script import Reply
 
@@ -56,11 +56,11 @@ class ObjectType(NamedTuple):
 class Part:
     """A part of a handle that has work to do when the handle closes. These steps come in order."""
 
-    def await_writes(self, wait: Wait) -> None:
+    def await_writes(self) -> None:
         """The handle is still open, so that an interrupt here loses nothing."""
 
-    def wind_down(self, wait: Wait) -> None:
-        """The handle still has its seat."""
+    def wind_down(self, has_failed: bool) -> None:
+        """The handle still has its seat. `has_failed` says that an error is what closes it."""
 
     def abandon(self) -> None:
         """Stop, without a word to the server."""
@@ -117,6 +117,13 @@ class ObjectClient:
         self._seating, self._closing = Mutex(), Mutex()
         self._signals, self._timed_signals, self._watch = {}, {}, None
 
+    @property
+    def upkeep(self) -> Upkeep:
+        return self.membership.upkeep
+
+    def briefly(self) -> contextlib.AbstractContextManager[None]:
+        return self.membership.server.briefly()
+
     def attach(self, part: Part) -> None:
         """Parts are closed in the reverse of the order in which they were attached."""
         self._parts = [weakref.ref(part), *self._parts]
@@ -124,23 +131,23 @@ class ObjectClient:
     def _living_parts(self) -> list[Part]:
         return [part for reference in self._parts if (part := reference()) is not None]
 
-    def seat(self, deadline: float = math.inf) -> Seat:
+    def seat(self) -> Seat:
         """The seat under the current member, taken anew after a fork or a false death."""
         if self.is_closed:
             raise Closed(f"this {self.type.handle_name} is closed")
         seat = self.last_seat
         if seat is not None and seat.member is self.membership.current:
             return seat
-        with self._seating.take(deadline):
+        with self._seating.take():
             while self.last_seat is None or self.last_seat.member is not self.membership.current:
-                member = self.membership.member(deadline)
+                member = self.membership.member()
                 try:
-                    self._take_seat(member, deadline)
+                    self._take_seat(member)
                 except Fenced as fenced:
-                    self.membership.recover(member, fenced, deadline)
+                    self.membership.recover(member, fenced)
             return self.last_seat
 
-    def _take_seat(self, member: Member, deadline: float) -> None:
+    def _take_seat(self, member: Member) -> None:
         previous = self.last_seat
         known = previous.fields if previous else {}
         kept = {name: known[name] for name in self.type.kept_fields if name in known}
@@ -152,14 +159,13 @@ class ObjectClient:
             if self.last_seat is None or self.last_seat.id != seat_id:
                 vacate()
 
-        self.membership.cleanup.on_failure(seat_id, vacate_unless_taken)
+        on_failure(seat_id, vacate_unless_taken, self.membership.upkeep)
         if self.reads:
             member.payloads.show_as_reader()
         reply = member.call(
             self.type.kind.open,
             scope=self.scope,
             seat=seat_id,
-            deadline=deadline,
             settings=self._settings.json,
             fields=json.dumps({**self.fields, **kept, "token": self.token}),
             previous=previous and previous.id,
@@ -173,7 +179,7 @@ class ObjectClient:
         member.last_seat = max(member.last_seat, serial)
         forget_watch(self._watch)
         forget = functools.partial(_forget, self._signals, vacate)
-        self._watch = self.membership.when_collected(self, forget)
+        self._watch = self.upkeep.defer_until_collected(self, forget)
         self.last_seat = Seat(seat_id, member, scripts.fields_of(reply.fields))
         self.is_inherited = False
         if self.is_closed:  # by another thread, which may have left the earlier seat instead
@@ -192,22 +198,22 @@ class ObjectClient:
             with contextlib.suppress(LeaseLost, Closed):
                 self.seat()
 
-    def with_seat(self, action: Callable[[Seat], T], deadline: float = math.inf) -> T:
+    def with_seat(self, action: Callable[[Seat], T]) -> T:
         """Do something from this handle's seat, and again from a new one if that was fenced."""
         membership = self.membership
-        if membership.cleanup.pending and not self.is_closed:
-            membership.cleanup.finish(deadline)
+        if membership.upkeep.urgent and not self.is_closed:
+            membership.upkeep.finish_urgent()
         try:
             while True:
-                seat = self.seat(deadline)
-                if self._rollbacks != membership.rollbacks.count and not is_cleaning_up():
+                seat = self.seat()
+                if self._rollbacks != membership.rollbacks.count and not is_undoing():
                     raise self._report_rollback()
                 try:
                     return action(seat)
                 except Fenced as fenced:
-                    membership.recover(seat.member, fenced, deadline)
+                    membership.recover(seat.member, fenced)
         except Unavailable:
-            if membership.lost and not is_cleaning_up():
+            if membership.lost and not is_undoing():
                 membership.rollbacks.reported = membership.rollbacks.count
             raise
 
@@ -215,14 +221,11 @@ class ObjectClient:
         self._rollbacks = self.membership.rollbacks.count
         return self.membership.rollbacks.report(self.membership.lost)
 
-    def confirm_writes(self, deadline: float) -> None:
+    def confirm_writes(self) -> None:
         """Raise if the server has lost what it had confirmed."""
         if self._has_stored:
             self.with_seat(
-                lambda seat: seat.member.call(
-                    scripts.AUDIT, deadline=deadline, confirmed=seat.member.confirmed
-                ),
-                deadline,
+                lambda seat: seat.member.call(scripts.AUDIT, confirmed=seat.member.confirmed)
             )
 
     def _confirm_before_closing(self) -> None:
@@ -238,13 +241,9 @@ class ObjectClient:
         self,
         script: scripts.Call,
         rest: Sequence[Any] = (),
-        *,
-        deadline: float = math.inf,
         **named: Any,
     ) -> Reply:
-        return self.with_seat(
-            lambda seat: self.call_from(seat, script, rest, deadline=deadline, **named), deadline
-        )
+        return self.with_seat(lambda seat: self.call_from(seat, script, rest, **named))
 
     def call_from(
         self, seat: Seat, script: scripts.Call, rest: Sequence[Any] = (), **named: Any
@@ -276,41 +275,33 @@ class ObjectClient:
         self.membership.unreported.pop(self, None)
         seat.member.payloads.forget_object(self.scope)
 
-    def eventually(self, errand: Callable[[], object]) -> None:
-        """Do something now or, if the server is away, later. Closing makes it needless."""
-        with contextlib.suppress(Closed):
-            try:
-                errand()
-            except TransportError:
-                self.membership.cleanup.add(errand)
-
-    def inspect(self, deadline: float = math.inf) -> Inspection:
-        seat = self.seat(deadline)
+    def inspect(self) -> Inspection:
+        seat = self.seat()
         context = {"seat": seat.id, "born": seat.fields["born"], "waited": self._time_waited()}
         try:
-            return inspect(seat.member, self.scope, with_seats=False, deadline=deadline, **context)
+            return inspect(seat.member, self.scope, with_seats=False, **context)
         except Gone:
             raise self._deleted(seat) from None
         except Fenced as fenced:
-            self.membership.recover(seat.member, fenced, deadline)
-            return self.inspect(deadline)
+            self.membership.recover(seat.member, fenced)
+            return self.inspect()
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         given = GivenSettings(self.type.settings, settings, change=True)
         given.check_reply(self.call(self.type.kind.configure, settings=given.json), self.title)
 
-    def as_reader(self, deadline: float) -> None:
+    def as_reader(self) -> None:
         """Writers choose their carrier for the readers that they know of."""
         self._has_read = True
         if not self.reads:
-            self.seat(deadline).member.payloads.show_as_reader()
-            self.call(scripts.READERS, deadline=deadline, reads=True)
+            self.seat().member.payloads.show_as_reader()
+            self.call(scripts.READERS, reads=True)
             self.reads = True
 
-    def as_writer(self, deadline: float = math.inf) -> None:
+    def as_writer(self) -> None:
         """A handle that can do both counts as a reader until it writes without having read."""
         if self.reads and not self._has_read:
-            self.call(scripts.READERS, deadline=deadline, reads=False)
+            self.call(scripts.READERS, reads=False)
             self.reads = False
 
     def channel(self, topic: str) -> bytes:
@@ -340,19 +331,19 @@ class ObjectClient:
                 return f"{counter} {round(waited * 1e6)}"
         return ""
 
-    def await_writes(self, wait: Wait) -> None:
+    def await_writes(self) -> None:
         for part in self._living_parts():
-            part.await_writes(wait)
+            part.await_writes()
 
     @operation
-    def close(self, error: BaseException | None, wait: Wait) -> None:
+    def close(self, error: BaseException | None) -> None:
         """With `error`, the seat ends as failed, and a failure to close is only logged."""
         if self._is_deleted:
             return
-        self.await_writes(wait)
+        self.await_writes()
         with self._closing.take():
             try:
-                self._close_once(error, wait)
+                self._close_once(error)
                 for part in self._living_parts():
                     part.report_losses()
             except TransportError as failure:
@@ -361,24 +352,24 @@ class ObjectClient:
                 if not (isinstance(error, Finished) and isinstance(failure, Finished)):
                     log.error("while closing %s: %s", self.title, failure)
 
-    def _close_once(self, error: BaseException | None, wait: Wait) -> None:
+    def _close_once(self, error: BaseException | None) -> None:
         if self.is_closed or self.is_inherited:  # then it holds nothing in this process
             self.is_closed = True
             return
-        cleanup, server = self.membership.cleanup, self.membership.server
+        upkeep = self.upkeep
 
         def leave() -> None:
             self.abandon()
             assert self.last_seat is not None
-            named: dict[str, Any] = {"deadline": server.short_deadline(), **ending(error)}
-            self.call_from(self.last_seat, self.type.kind.close, **named)
+            with self.briefly():
+                self.call_from(self.last_seat, self.type.kind.close, (), **ending(error))
 
-        cleanup.on_failure(leave, leave)
+        on_failure(leave, leave, upkeep)
         try:
-            with contextlib.suppress(Unavailable):
-                cleanup.finish(server.short_deadline())
+            with contextlib.suppress(Unavailable), self.briefly():
+                upkeep.finish_urgent()
             for part in self._living_parts():
-                part.wind_down(wait)
+                part.wind_down(has_failed=is_failure(error))
             self._confirm_before_closing()
         except TransportError as failure:
             error = error or failure
@@ -387,10 +378,10 @@ class ObjectClient:
             try:
                 leave()
             except Unavailable:
-                cleanup.add(leave)
+                upkeep.defer(leave, is_urgent=True)
             except (Fenced, Closed):
                 pass  # the seat has ended already
-            cleanup.withdraw(leave)
+            dismiss(leave)
 
     def abandon(self) -> None:
         """Stop, without a word to the server."""
@@ -404,8 +395,8 @@ class ObjectClient:
 
 
 def _vacate(member: Member, kind: scripts.Kind, scope: str, seat: str) -> None:
-    deadline = member.server.short_deadline()
-    member.call(kind.close, scope=scope, seat=seat, deadline=deadline, state="closed", message="")
+    with member.server.briefly():
+        member.call(kind.close, scope=scope, seat=seat, state="closed", message="")
 
 
 def _forget(signals: dict[Any, Signal], vacate: Callable[[], None]) -> None:

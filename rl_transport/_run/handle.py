@@ -3,10 +3,9 @@
 from types import TracebackType
 from typing import Any, TypeVar
 
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.membership import closing_wait
-from rl_transport._run.waiting import Wait
+from rl_transport._run.membership import limit_closing
 
 _HandleT = TypeVar("_HandleT", bound="Handle")
 
@@ -41,7 +40,8 @@ class Handle:
     @operation
     def close(self, timeout: float | None = None) -> None:
         """Confirm this handle's writes and give back what it holds. Stored data stays."""
-        self._client.close(None, Wait(timeout))
+        limit_time(timeout)
+        self._client.close(None)
 
     def __enter__(self: _HandleT) -> _HandleT:
         return self
@@ -53,7 +53,8 @@ class Handle:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._client.close(error, closing_wait(error))
+        limit_closing(error)
+        self._client.close(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = type(self).__name__

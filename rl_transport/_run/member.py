@@ -17,10 +17,11 @@ from typing import Any, Protocol, TypeAlias
 
 from rl_transport._base import operations
 from rl_transport._base.errors import Fenced, Full, Overdue, TransportError, Unavailable
-from rl_transport._base.interrupts import ignoring, pass_on_interrupt
+from rl_transport._base.interrupts import ignoring, pop_last
+from rl_transport._base.operations import dismiss, on_failure, server_calls_until
 from rl_transport._base.text import shown
 from rl_transport._run import scripts
-from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.upkeep import Upkeep
 from rl_transport._run.waiting import GRACE_SECONDS
 from rl_transport._server import names
 from rl_transport._server.connection import as_words
@@ -104,12 +105,12 @@ def _pieces(words: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
 class Member:
     payloads: MemberPayloads
 
-    def __init__(self, server: Server, keys: names.RunKeys, cleanup: Cleanup) -> None:
+    def __init__(self, server: Server, keys: names.RunKeys, upkeep: Upkeep) -> None:
         self.id = _host_tag() + secrets.token_hex(6)
         self.epoch = ""
         self.server = server
         self.keys = keys
-        self.cleanup = cleanup
+        self.upkeep = upkeep
         self.serials = itertools.count(1)
         self.confirmed = 0
         self.last_seat = 0
@@ -128,7 +129,6 @@ class Member:
         scope: str = "",
         seat: str | None = None,
         waited: str = "",
-        deadline: float = math.inf,
         undo: Undo | None = None,
         along: PipelinedSets | None = None,
         **named: Any,
@@ -140,11 +140,11 @@ class Member:
         if not script.grows:  # a writer passes bytes only, and may pass thousands
             rest = as_words(rest)
         if script.needs_lane:
-            parts, reply = self._call_once(script, head, rest, deadline, undo, along)
+            parts, reply = self._call_once(script, head, rest, undo, along)
         else:
-            parts, reply = self._run(script, [*head, *rest], deadline), None
+            parts, reply = self._run(script, [*head, *rest]), None
         if requests := parts.pop():
-            self._follow_up(requests, scope, deadline)
+            self._follow_up(requests, scope)
         if reply is not None:
             self.confirmed += 1
             return reply
@@ -155,42 +155,38 @@ class Member:
         self.confirmed += script.is_counted and parts[0] == b"ok"
         return script.replies.read(parts)
 
-    def _follow_up(self, requests: int, scope: str, deadline: float) -> None:
+    def _follow_up(self, requests: int, scope: str) -> None:
         if requests & (_DELETE_CHUNKS | _DELETE_FILES):
             self.payloads.delete_garbage(files=bool(requests & _DELETE_FILES))
         if requests & _CONTINUE_JOBS:
             with contextlib.suppress(TransportError):  # the object's next caller goes on with them
-                self._continue_jobs(scope, self._end_of_patience(deadline))
+                self._continue_jobs(scope, self._end_of_patience())
 
     def _run(
-        self,
-        script: scripts.Call,
-        arguments: list[Any],
-        deadline: float,
-        along: PipelinedSets | None = None,
+        self, script: scripts.Call, arguments: list[Any], along: PipelinedSets | None = None
     ) -> list[Any]:
         """Repeat the call until its object has no jobs left to do first."""
         patience = None
         while True:
-            parts: list[Any] = self.server.run(
-                script, self.keys.declared, arguments, deadline, along
-            )
+            parts: list[Any] = self.server.run(script, self.keys.declared, arguments, along)
             if parts[0] not in (b"behind", b"pending"):
                 return parts
             status, scope, requests = parts
             if status == b"pending":  # the job is this call's own, so it is no wait
                 patience = math.inf
-            patience = patience or self._end_of_patience(deadline)
-            self._follow_up(requests & ~_CONTINUE_JOBS, "", deadline)
-            self._continue_jobs(scope.decode(), patience, deadline)
+            patience = patience or self._end_of_patience()
+            self._follow_up(requests & ~_CONTINUE_JOBS, "")
+            self._continue_jobs(scope.decode(), patience)
 
-    def _end_of_patience(self, deadline: float) -> float:
-        return max(min(deadline, operations.deadline()), time.monotonic() + GRACE_SECONDS)
+    def _end_of_patience(self) -> float:
+        return max(operations.deadline(), time.monotonic() + GRACE_SECONDS)
 
-    def _continue_jobs(self, scope: str, patience: float, deadline: float = math.inf) -> None:
+    def _continue_jobs(self, scope: str, patience: float) -> None:
         kind, name, _ = scope.split(":")
-        review, deadline = scripts.KINDS[kind].review, min(deadline, patience)
-        while self.call(review, scope=scope, deadline=deadline).status == b"more":
+        while True:
+            with server_calls_until(patience):
+                if self.call(scripts.KINDS[kind].review, scope=scope).status != b"more":
+                    return
             if time.monotonic() > patience:
                 raise Overdue(
                     f"{kind} {shown(names.unescape(name))} is still busy with a large call, such "
@@ -202,38 +198,35 @@ class Member:
         script: scripts.Call,
         head: list[Any],
         rest: Sequence[Any],
-        deadline: float,
         undo: Undo | None,
         along: PipelinedSets | None,
     ) -> tuple[list[Any], Reply | None]:
         """What came from the server and, if the script has run, its reply."""
-        try:
-            lane, serial = self._lanes.pop()
-        except IndexError as error:
-            pass_on_interrupt(error)
-            lane, serial = next(self.serials), 0
+        lane, serial = pop_last(self._lanes) or (next(self.serials), 0)
         sent = _Sent(script, head[0].decode(), lane, serial + 1, undo)
         # Once an operation calls a script again, it has dealt with that script's earlier reply.
         key, resolve = script if undo else sent, functools.partial(self._resolve, sent)
-        self.cleanup.on_failure(key, resolve)
+        on_failure(key, resolve, self.upkeep)
         try:
             ahead = 0
             if script.takes_long_input and (
                 len(rest) > _INPUT_WORDS or sum(map(len, rest)) > _INPUT_BYTES
             ):
-                self._send_ahead(sent, list(rest), script.grows, deadline)
+                self._send_ahead(sent, list(rest), script.grows)
                 ahead, rest = len(rest), ()
             head[2] = b"%d %d %d %d" % (lane, sent.serial, self.confirmed, ahead)
             try:
-                parts = self._run(script, [*head, *rest], deadline, along)
+                parts = self._run(script, [*head, *rest], along)
             except Full:
                 # An earlier copy of the call may still be on its way, and find room.
-                self._decide(sent, deadline)
+                self._decide(sent)
                 if sent.reply is None:
                     raise
-                parts = self._run(script, [*head, *rest], deadline)
+                parts = self._run(script, [*head, *rest])
         except Unavailable:
-            self.cleanup.add(resolve)  # even if the operation goes on without this call
+            self.upkeep.defer(
+                resolve, is_urgent=True
+            )  # even if the operation goes on without this call
             raise
         reply = None
         if parts[0] == b"once":
@@ -243,18 +236,18 @@ class Member:
         sent.reply, sent.is_decided = UNKNOWN if parts[0] == b"forgotten" else reply, True
         self._lanes.append((lane, sent.serial))
         if undo is None:
-            self.cleanup.withdraw(key)
+            dismiss(key)
         return parts, reply
 
-    def _send_ahead(self, sent: _Sent, words: list[bytes], grows: bool, deadline: float) -> None:
+    def _send_ahead(self, sent: _Sent, words: list[bytes], grows: bool) -> None:
         named: dict[str, Any] = {"lane": sent.lane, "serial": sent.serial, "grows": grows}
         for offset, piece in _pieces(words):
-            self.call(scripts.SEND_AHEAD, piece, deadline=deadline, offset=offset, **named)
+            self.call(scripts.SEND_AHEAD, piece, offset=offset, **named)
 
-    def _decide(self, sent: _Sent, deadline: float = math.inf) -> None:
+    def _decide(self, sent: _Sent) -> None:
         """Learn whether a call has run, and make sure that it cannot run later."""
         named: dict[str, Any] = {"object": sent.scope, "lane": sent.lane, "serial": sent.serial}
-        reply = self.call(scripts.RESOLVE, deadline=deadline, **named)
+        reply = self.call(scripts.RESOLVE, **named)
         found = sent.script.replies.read(reply.words.split()) if reply.status == b"ran" else None
         sent.reply, sent.is_decided = UNKNOWN if reply.status == b"unknown" else found, True
         if sent.reply is None:

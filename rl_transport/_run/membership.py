@@ -6,7 +6,6 @@ After a fork, or after it was wrongly taken for dead, the process joins again as
 import atexit
 import contextlib
 import functools
-import math
 import multiprocessing.util
 import os
 import secrets
@@ -16,9 +15,8 @@ import threading
 import time
 import traceback
 import weakref
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rl_transport._base import fork, operations
 from rl_transport._base.errors import (
@@ -29,16 +27,16 @@ from rl_transport._base.errors import (
     Unavailable,
 )
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.interrupts import Wakeup, start_thread, when_collected
-from rl_transport._base.operations import operation
+from rl_transport._base.interrupts import start_thread
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
-from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.member import Member, MemberPayloads
 from rl_transport._run.presence import Presence
 from rl_transport._run.rollbacks import Rollbacks
 from rl_transport._run.upgrade import RUN_FORMAT, upgrade
-from rl_transport._run.waiting import Cancelled, Mutex, Signal, Wait, crowd_factor
+from rl_transport._run.upkeep import Upkeep
+from rl_transport._run.waiting import Cancelled, Mutex, Signal, crowd_factor
 from rl_transport._server import bulk, names
 from rl_transport._server.listener import Listener
 from rl_transport._server.server import Server
@@ -54,8 +52,8 @@ _MOST_GONE = 100  # in one heartbeat, since ending a member takes many commands
 class Dependent(Protocol):
     """A handle's connection."""
 
-    def await_writes(self, wait: Wait) -> None: ...
-    def close(self, error: BaseException | None, wait: Wait) -> None: ...
+    def await_writes(self) -> None: ...
+    def close(self, error: BaseException | None) -> None: ...
     def abandon(self) -> None: ...
     def follow_member(self) -> None: ...
 
@@ -67,21 +65,23 @@ def traceback_of(error: BaseException) -> str:
     return text
 
 
-def ending(error: BaseException | None) -> dict[str, str | bytes]:
+def is_failure(error: BaseException | None) -> bool:
+    """Whether a block or a process that ends with this has failed."""
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return not (error is None or isinstance(error, Finished | GeneratorExit | Cancelled))
+
+
+def ending(error: BaseException | None) -> dict[str, Any]:
     """How a member or a seat ends, as the arguments of the script that ends it."""
-    clean_exit = isinstance(error, SystemExit) and not error.code
-    if error is None or clean_exit or isinstance(error, Finished | GeneratorExit | Cancelled):
+    if error is None or not is_failure(error):
         return {"state": "closed", "message": ""}
     return {"state": "failed", "message": traceback_of(error).encode(errors="backslashreplace")}
 
 
-class FailingWait(Wait):
-    """Its limit is the library's choice, and not a timeout that the caller has given."""
-
-
-def closing_wait(error: BaseException | None, timeout: float | None = None) -> Wait:
+def limit_closing(error: BaseException | None, timeout: float | None = None) -> None:
     """Closing because of an error, such as Ctrl-C, waits only briefly for unconfirmed writes."""
-    return Wait(timeout) if ending(error)["state"] == "closed" else FailingWait(_FAILING_SECONDS)
+    limit_time(_FAILING_SECONDS if is_failure(error) else timeout)
 
 
 class Options(NamedTuple):
@@ -130,12 +130,9 @@ class Membership:
         self._stopped = Signal()
         self._heard = Signal()
         self._presence: Presence | None = None
-        self._upkeep_wakeup = Wakeup()
-        self._wake_upkeep = self._upkeep_wakeup.wake
-        self.cleanup = Cleanup(self._wake_upkeep, lambda: self.lost)
+        self.upkeep = Upkeep(lambda: self.lost)
         self._news = False
         self._finalizer: multiprocessing.util.Finalize | None = None
-        self._tasks: deque[Callable[[], object]] = deque()
         self._threads: dict[str, threading.Thread] = {}
 
     @property
@@ -144,14 +141,14 @@ class Membership:
         process = f"process {os.getpid()} on {socket.gethostname()}"
         return f"{self.role}, {process}" if self.role else process
 
-    def member(self, deadline: float = math.inf) -> Member:
-        return self.current or self._join(None, deadline)
+    def member(self) -> Member:
+        return self.current or self._join(None)
 
-    def recover(self, member: Member, fenced: Fenced, deadline: float = math.inf) -> None:
+    def recover(self, member: Member, fenced: Fenced) -> None:
         """Carry on under a new id. Raises if the caller cannot simply repeat its call."""
-        with self.lock.take(deadline):
+        with self.lock.take():
             if self.current is member or self.lost:
-                self._join(member, deadline)
+                self._join(member)
                 log.warning(
                     "run %s: %s; rejoined as a new member, without its leases",
                     shown(self.name),
@@ -169,33 +166,33 @@ class Membership:
 
     def audit(self) -> None:
         """Before closing: learn now, and not from a later heartbeat, of writes that were lost."""
-        member, deadline = self.current, self.server.short_deadline()
-        if member is not None and member.confirmed:
-            with contextlib.suppress(TransportError, Closed):  # if it is away, nobody can know
+        if (member := self.current) is not None and member.confirmed:
+            # If the server is away, nobody can know.
+            with contextlib.suppress(TransportError, Closed), self.server.briefly():
                 try:
-                    member.call(scripts.AUDIT, deadline=deadline, confirmed=member.confirmed)
+                    member.call(scripts.AUDIT, confirmed=member.confirmed)
                 except Fenced as fenced:
-                    self.recover(member, fenced, deadline)
+                    self.recover(member, fenced)
 
-    def _join(self, replaced: Member | None, deadline: float) -> Member:
-        with self.lock.take(deadline):
+    def _join(self, replaced: Member | None) -> Member:
+        with self.lock.take():
             if self.closed:
                 raise Closed("the run is closed")
             if self.current is not None and self.current is not replaced:
                 return self.current
-            member = Member(self.server, self.keys, self.cleanup)
+            member = Member(self.server, self.keys, self.upkeep)
             member.payloads = self._make_payloads(self, member)
             if not self.lost:
                 self._start_threads()
                 self._show_presence(member)
-                self._call_join(member, replaced, deadline)
+                self._call_join(member, replaced)
             self.current = None if self.lost else member
             if replaced is not None:
-                self.later(replaced.payloads.retire)
+                self.upkeep.defer(replaced.payloads.retire)
                 self.listener.remove([self._channel_of(replaced)], self.note_news)
             if self.lost:
                 raise self.rollbacks.run_gone()
-            self.later(self._reseat_handles)
+            self.upkeep.defer(self._reseat_handles)
             return member
 
     def _channel_of(self, member: Member) -> bytes:
@@ -214,14 +211,13 @@ class Membership:
     def _patience(most: float) -> float:
         return max(0.1, min(most, operations.deadline() - time.monotonic()))
 
-    def _call_join(self, member: Member, replaced: Member | None, deadline: float) -> None:
+    def _call_join(self, member: Member, replaced: Member | None) -> None:
         # The server's uptime moves the run's clock, on which silence is measured. Only a first join
         # reports it: a process that rejoins may have been cut off, and others with it.
         uptime = 0 if self._epoch else int(self.server.topology.info.get("uptime_in_seconds", 0))
         join = functools.partial(
             member.call,
             scripts.JOIN,
-            deadline=deadline,
             known_epoch=self._epoch,
             new_epoch=secrets.token_hex(8),
             format=RUN_FORMAT,
@@ -284,7 +280,7 @@ class Membership:
             credit = 0 if found else round((pause * 1.1 + 0.05) * 1e6)
             with contextlib.suppress(TransportError, Closed):  # the next beat tries again
                 try:
-                    reply = member.call(
+                    reply = operation(member.call)(
                         scripts.BEAT,
                         found[:_MOST_GONE],
                         timeout=timeout,
@@ -313,55 +309,27 @@ class Membership:
     def note_news(self) -> None:
         self._news = True
         self._heard.ring()
-        self._wake_upkeep()
-
-    def later(self, task: Callable[[], object]) -> None:
-        """Have the upkeep thread do something, again and again while the server is away."""
-        self._tasks.append(task)
-        self._wake_upkeep()
-
-    def when_collected(self, owner: object, task: Callable[[], object]) -> object:
-        """Do something about an object that was dropped without being closed.
-
-        Returns a key for `forget_watch`. A forked child has a list of tasks of its own, so nothing
-        is done there.
-        """
-        return when_collected(owner, functools.partial(self._tasks.append, task))
+        self.upkeep.wakeup.wake()
 
     def _run_upkeep(self) -> None:
         while not self.closed:
-            self._upkeep_wakeup.sleep(max(_UPKEEP_SECONDS, self.server.crowd_factor))
-            self._do_tasks()
+            self.upkeep.wakeup.sleep(max(_UPKEEP_SECONDS, self.server.crowd_factor))
+            self._do_deferred_work()
             self.server.close_spare_connections()
-            member = self.current
-            if member is None or self.closed:
-                continue
-            news, self._news = self._news, False
-            try:
-                _perform(functools.partial(member.payloads.do_upkeep, news))
-            except (TransportError, Fenced, Closed):
-                self._news |= news
-            except Exception:
-                log.exception("upkeep of run %s failed", shown(self.name))
+            if (member := self.current) is not None and not self.closed:
+                news, self._news = self._news, False
+                try:
+                    operation(member.payloads.do_upkeep)(news)
+                except (TransportError, Fenced, Closed):
+                    self._news |= news
+                except Exception:
+                    log.exception("upkeep of run %s failed", shown(self.name))
 
-    def _do_tasks(self) -> None:
-        with contextlib.suppress(Unavailable):
-            self.cleanup.finish(self.server.short_deadline())
-        for _ in range(len(self._tasks)):
-            try:
-                task = self._tasks.popleft()
-            except IndexError:
-                return
-            try:
-                _perform(task)
-            except Unavailable:
-                if not self.lost:
-                    self._tasks.append(task)
-                    return
-            except (TransportError, Fenced, Closed):
-                continue  # what it was about has ended in the meantime
-            except Exception:
-                log.exception("upkeep of run %s failed", shown(self.name))
+    @operation
+    def _do_deferred_work(self) -> None:
+        with contextlib.suppress(Unavailable), self.server.briefly():
+            self.upkeep.finish_urgent()
+        self.upkeep.do_chores()
 
     def delete(self) -> None:
         with self.lock.take():
@@ -393,15 +361,15 @@ class Membership:
     @operation
     def close(self, error: BaseException | None, timeout: float | None = None) -> None:
         """Close every handle, and leave even if one of them raises."""
-        wait = closing_wait(error, timeout)
+        limit_closing(error, timeout)
         for client in list(self.clients):
-            client.await_writes(wait)
+            client.await_writes()
         with self._closing.take(), contextlib.ExitStack() as stack:
             stack.callback(self._leave, error)
             if error is None and not self.closed:
                 stack.callback(self._report_rollback)
             for client in {*self.clients, *self.unreported}:
-                stack.callback(client.close, error, wait)
+                stack.callback(client.close, error)
 
     def _report_rollback(self) -> None:
         """For the writes of handles that have been closed or dropped."""
@@ -412,16 +380,17 @@ class Membership:
     def _leave(self, error: BaseException | None) -> None:
         """Safe to repeat, so that a second `close` completes an interrupted one."""
         if not self.closed:
-            self._do_tasks()
+            self._do_deferred_work()
             if (member := self.current) is not None:
                 with contextlib.suppress(TransportError, Fenced):
                     member.payloads.move_out(None)
         self.closed = True
         self._stopped.ring()
-        self._wake_upkeep()
+        self.upkeep.wakeup.wake()
         if (member := self.current) is not None:
-            with contextlib.suppress(TransportError, Fenced):  # the others will find us gone
-                member.call(scripts.LEAVE, deadline=self.server.short_deadline(), **ending(error))  # type: ignore[arg-type]
+            # If this fails, the others will find the member gone.
+            with contextlib.suppress(TransportError, Fenced), self.server.briefly():
+                member.call(scripts.LEAVE, **ending(error))
             member.payloads.retire()
         self.current = None
         self.server.close()
@@ -435,8 +404,3 @@ class Membership:
         for thread in self._threads.values():
             if thread is not threading.current_thread() and thread.is_alive():
                 thread.join(max(0.0, limit - time.monotonic()))
-
-
-@operation
-def _perform(task: Callable[[], object]) -> None:
-    task()

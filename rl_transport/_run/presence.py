@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.interrupts import ignoring, is_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._server import names
 from rl_transport._server.locks import SUPPORTED, lock_range
 
@@ -27,10 +27,8 @@ class Presence:
                 self._descriptor = os.open(names.shm_directory(), os.O_RDONLY)
             try:
                 lock_range(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _offset(member))
-            except (OSError, ValueError) as error:
+            except unless_interrupt(OSError, ValueError):
                 self.close()
-                if is_interrupt(error):
-                    raise
 
     @property
     def is_held(self) -> bool:

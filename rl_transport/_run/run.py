@@ -16,9 +16,9 @@ class Run:
     it becomes a new member by itself.
     """
 
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        membership.when_collected(self, functools.partial(membership.close_unasked, None))
+    def __init__(self, link: Membership) -> None:
+        self._membership = link
+        link.upkeep.defer_until_collected(self, functools.partial(link.close_unasked, None))
 
     @property
     def name(self) -> str:

@@ -1,6 +1,5 @@
 """Reading what a run holds and who is in it."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,20 +35,19 @@ def inspect(
     scope: str,
     *,
     with_seats: bool,
-    deadline: float = math.inf,
     born: str = "",
     **context: Any,
 ) -> Inspection:
     """With `born`, raises `Gone` unless the object is the one that was made at that time."""
     script = scripts.KINDS[scope.partition(":")[0]].inspect
-    found = member.call(script, scope=scope, deadline=deadline, with_waits=with_seats, **context)
+    found = member.call(script, scope=scope, with_waits=with_seats, **context)
     if found.status == b"unseated" or (
         born and scripts.fields_of(found.settings).get(":born", born) != born
     ):
         raise Gone("the object has been deleted")
     now = found.now
     listed: dict[bytes, Any] = {}
-    pages = scripts.scan(member.call, scripts.SEATS, scope=scope, deadline=deadline)
+    pages = scripts.scan(member.call, scripts.SEATS, scope=scope)
     for page in pages if with_seats else ():
         now = page.now
         for seat, flat, *heartbeat in page.seats:
@@ -124,9 +122,9 @@ def _noted_wait(
     return wait
 
 
-def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[str, Any]:
+def run_status(member: Member, name: str) -> dict[str, Any]:
     listed: list[Any] = []
-    for page in scripts.scan(member.call, scripts.ROLL_CALL, deadline=deadline):
+    for page in scripts.scan(member.call, scripts.ROLL_CALL):
         listed += page.members
     listed.sort(key=lambda each: _order_of_members(scripts.fields_of(each[1])))
     members = {}
@@ -150,7 +148,7 @@ def run_status(member: Member, name: str, deadline: float = math.inf) -> dict[st
     for scope in sorted(scope.decode() for scope in page.scopes):
         kind, word, _ = scope.split(":")
         if kind in scripts.KINDS:  # a later version may have added kinds
-            found = inspect(member, scope, with_seats=True, deadline=deadline)
+            found = inspect(member, scope, with_seats=True)
             objects.append(entry := {"kind": kind, "name": unescape(word), **vars(found)})
             contents = entry.pop("contents")
             if kind == "weights":

@@ -11,10 +11,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from rl_transport._base import operations
-from rl_transport._base.arguments import seconds
 from rl_transport._base.errors import Overdue, Timeout
 from rl_transport._base.interrupts import Wakeup
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.operations import on_failure
 from rl_transport._base.text import duration, log
 from rl_transport._server.listener import Listener
 
@@ -97,7 +96,6 @@ class Cancellation:
         self.calling_thread = threading.get_ident()
         self.requested = False
         self.signal: Signal | None = None
-        self.undo: Callable[[], object] = lambda: None
         self.holds: list[Callable[[], bool]] = []
         """For an awaited call: whether it still holds each of the locks that it has taken."""
 
@@ -120,15 +118,10 @@ os.register_at_fork(after_in_child=lambda: cancellation.set(None))
 _UNCANCELLED = Cancellation()
 
 
-def if_cancelled(undo: Callable[[], object]) -> None:
-    """Say how to undo the present call, should its caller give it up before getting the result."""
-    if (cancel := cancellation.get()) is not None:
-        cancel.undo = undo
-
-
-def stop_if_cancelled(undo: Callable[[], object]) -> None:
+def stop_if_cancelled() -> None:
+    """If the caller has given the call up, undo it here, before any lock passes to the next."""
     if (cancel := cancellation.get()) is not None and cancel.requested:
-        undo()
+        operations.this_operation().undo()
         raise Cancelled
 
 
@@ -161,7 +154,7 @@ class LockHold:
         self._owner = owner
         self._free = free
         self.thread = threading.get_ident()
-        on_interrupt(id(owner), self.__exit__)
+        on_failure(id(owner), self.__exit__)
 
     def try_to_take(self) -> bool:
         return self._owner.setdefault("turn", self) is self
@@ -186,11 +179,11 @@ class WaitingLock:
         self._owner: dict[str, LockHold] = {}
         self._free = Signal()
 
-    def take(self, wait: "Wait", meanwhile: Callable[[], object] = lambda: None) -> LockHold:
+    def take(self, meanwhile: Callable[[], object] = lambda: None) -> LockHold:
         """Use the result in `with`, whose end passes the turn on."""
         turn = LockHold(self._owner, self._free)
         if not turn.try_to_take():
-            for _ in wait.rounds(self._free, self._describe, line=()):
+            for _ in rounds(self._free, self._describe, line=()):
                 if turn.try_to_take():
                     break
                 meanwhile()
@@ -210,7 +203,7 @@ class Mutex:
         self._owner: dict[str, LockHold] = {}
         self._free = Signal()
 
-    def take(self, deadline: float = math.inf) -> AbstractContextManager[None]:
+    def take(self) -> AbstractContextManager[None]:
         held = self._owner.get("turn")
         if held is not None and held.thread == threading.get_ident():
             return nullcontext()
@@ -221,50 +214,34 @@ class Mutex:
                 _note_lock(turn.is_held)
                 return turn
             now = time.monotonic()
-            limit = limit or max(min(deadline, operations.deadline()), now + GRACE_SECONDS)
+            limit = limit or max(operations.deadline(), now + GRACE_SECONDS)
             if now >= limit:
                 raise Overdue("another thread of this process is still waiting for Redis to answer")
             self._free.wait(seen, min(POLL_SECONDS, limit - now))
 
 
-class Wait:
-    """The time that one call may take. It also limits all else that the operation does."""
+def rounds(signal: Signal, describe: Callable[[str], str], line: Hashable = None) -> Iterator[None]:
+    """Yield once for each attempt, and sleep in between. Raises `Timeout` when the time is up.
 
-    __slots__ = ("_reported", "deadline", "started")
-
-    def __init__(self, timeout: float | None, *, limits_operation: bool = True) -> None:
-        self.started = self._reported = time.monotonic()
-        self.deadline = math.inf
-        if timeout is not None:
-            self.deadline = self.started + seconds("timeout", timeout)
-            if limits_operation and (this := operations.current.operation) is not None:
-                this.deadline = min(this.deadline, self.deadline)
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self.started
-
-    def rounds(
-        self, signal: Signal, describe: Callable[[str], str], line: Hashable = None
-    ) -> Iterator[None]:
-        """Yield once for each attempt. `describe` gets the time so far and says what is awaited.
-
-        Waits with the same `line` ask for the same thing, so if one fails, all would. Of awaited
-        calls, which may be thousands, only the first of a line tries again when the signal rings.
-        """
-        cancel = cancellation.get()
-        while True:
-            seen = signal.rings
-            if cancel is not None:
-                cancel.signal = signal
-                if cancel.requested:
-                    raise Cancelled
-            yield
-            now = time.monotonic()
-            if now >= self.deadline:
-                raise Timeout(describe(duration(now - self.started)))
-            is_first = cancel is None or cancel.is_first_in_line()
-            if now - self._reported >= REPORT_SECONDS and is_first:
-                self._reported = now
-                log.warning("still waiting: %s", describe(duration(now - self.started)))
-            sleep_on(signal, seen, self.deadline, line)
+    `describe` gets the time so far, and says what is awaited. Waits with the same `line` ask for
+    the same thing, so if one fails, all would. Of awaited calls, which may be thousands, only the
+    first of a line tries again when the signal rings.
+    """
+    cancel, this = cancellation.get(), operations.this_operation()
+    reported = time.monotonic()
+    started = this.started if this.wait_deadline < math.inf else reported
+    while True:
+        seen = signal.rings
+        if cancel is not None:
+            cancel.signal = signal
+            if cancel.requested:
+                raise Cancelled
+        yield
+        now = time.monotonic()
+        if now >= this.wait_deadline:
+            raise Timeout(describe(duration(now - started)))
+        is_first = cancel is None or cancel.is_first_in_line()
+        if now - reported >= REPORT_SECONDS and is_first:
+            reported = now
+            log.warning("still waiting: %s", describe(duration(now - started)))
+        sleep_on(signal, seen, this.wait_deadline, line)

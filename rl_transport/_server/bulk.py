@@ -1,6 +1,5 @@
 """Plain keys, written, read and deleted in pipelines across shards."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ def set_command(key: bytes, pieces: list[Any]) -> tuple[Any, ...]:
     return b"*3\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (len(key), key, length), *pieces, b"\r\n"
 
 
-def write(server: Server, values: Sequence[tuple[bytes, list[Any]]], deadline: float) -> None:
+def write(server: Server, values: Sequence[tuple[bytes, list[Any]]]) -> None:
     """SET each key to its pieces joined."""
 
     def request(index: int) -> Iterable[Any]:
@@ -27,20 +26,10 @@ def write(server: Server, values: Sequence[tuple[bytes, list[Any]]], deadline: f
 
     keys = [key for key, _ in values]
     for window in _windows([0] * len(keys)):
-        _pipeline(
-            server,
-            keys,
-            window,
-            request,
-            lambda connection, _: connection.receive(),
-            deadline,
-            True,
-        )
+        _pipeline(server, keys, window, request, lambda connection, _: connection.receive(), True)
 
 
-def read_into(
-    server: Server, targets: Sequence[tuple[bytes, memoryview]], deadline: float
-) -> list[bool]:
+def read_into(server: Server, targets: Sequence[tuple[bytes, memoryview]]) -> list[bool]:
     """Fill each target with its key's value. False where that is missing or of another size."""
     keys = [key for key, _ in targets]
     filled = []
@@ -52,12 +41,11 @@ def read_into(
             # Not GET, whose reply fakeredis sends without a length where it can.
             lambda index: [pack(b"MGET", keys[index])],
             lambda connection, index: connection.receive_into(targets[index][1]),
-            deadline,
         )
     return filled
 
 
-def delete(server: Server, keys: Sequence[bytes], deadline: float = math.inf) -> None:
+def delete(server: Server, keys: Sequence[bytes]) -> None:
     for window in _windows([0] * len(keys)):
         _pipeline(
             server,
@@ -65,7 +53,6 @@ def delete(server: Server, keys: Sequence[bytes], deadline: float = math.inf) ->
             window,
             lambda index: [pack(b"UNLINK", keys[index])],
             lambda connection, _: connection.receive(),
-            deadline,
         )
 
 
@@ -84,7 +71,6 @@ def _pipeline(
     window: range,
     request: Callable[[int], Iterable[Any]],
     receive: Callable[[Connection, int], Any],
-    deadline: float,
     stores: bool = False,
 ) -> list[Any]:
     """Send to every shard first and read afterwards, so that they work side by side."""
@@ -132,4 +118,4 @@ def _pipeline(
             results.append(server.checked(reply, node))
         return results
 
-    return server.retrying(action, deadline)
+    return server.retrying(action)

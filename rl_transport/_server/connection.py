@@ -17,8 +17,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from rl_transport._base.errors import Unavailable
-from rl_transport._base.interrupts import ignoring, undisturbed
+from rl_transport._base.errors import ConnectionLost, Unavailable
+from rl_transport._base.interrupts import ignoring, undisturbed, unless_interrupt
 from rl_transport._server.address import Address, Node
 
 ErrorReply = hiredis.ReplyError
@@ -58,7 +58,7 @@ def pack(*command: Any) -> bytes:
 
 
 class Connection:
-    """Raises OSError for whatever may pass, and Unavailable for a refusal that will not."""
+    """Raises ConnectionLost for whatever may pass, and Unavailable for a refusal that will not."""
 
     def __init__(
         self, address: Address, node: Node, timeout: float, *, to_sentinel: bool = False
@@ -68,7 +68,10 @@ class Connection:
         self._timeout = timeout
         # redis-py would swallow some interrupts, and looking up a name has no timeout of its own.
         opening = functools.partial(_open_socket, address, node, timeout, to_sentinel)
-        self._socket = undisturbed(opening, timeout + _SLACK_SECONDS)
+        try:
+            self._socket = undisturbed(opening, timeout + _SLACK_SECONDS)
+        except unless_interrupt(OSError) as error:
+            raise _lost(error) from None
         self._parser: Any = hiredis.Reader()
         self._scratch = bytearray(2**16)
         self._stream: Any = None
@@ -97,9 +100,12 @@ class Connection:
             self._socket.settimeout(timeout)
 
     def send(self, data: Any) -> None:
-        sent = self._socket.send(data) if len(data) else 0
-        while sent < len(data):  # unlike sendall, this gives each step its own timeout
-            sent += self._socket.send(memoryview(data)[sent:])
+        try:
+            sent = self._socket.send(data) if len(data) else 0
+            while sent < len(data):  # unlike sendall, this gives each step its own timeout
+                sent += self._socket.send(memoryview(data)[sent:])
+        except unless_interrupt(OSError) as error:
+            raise _lost(error) from None
 
     def send_buffers(self, pieces: Iterable[Any]) -> None:
         """Send large pieces from where they lie, and small ones joined."""
@@ -129,9 +135,12 @@ class Connection:
             raise Unavailable(f"what answers at {self.node} is not a Redis server") from None
 
     def fill(self) -> None:
-        count = self._socket.recv_into(self._scratch)
+        try:
+            count = self._socket.recv_into(self._scratch)
+        except unless_interrupt(OSError) as error:
+            raise _lost(error) from None
         if not count:
-            raise ConnectionError("the server closed the connection")
+            raise ConnectionLost("the server closed the connection")
         self._parser.feed(self._scratch, 0, count)
 
     def call(self, *command: Any) -> Any:
@@ -140,6 +149,12 @@ class Connection:
 
     def receive_into(self, target: memoryview) -> Any:
         """Read the reply to an MGET of one key. Returns whether it filled `target` exactly."""
+        try:
+            return self._receive_into(target)
+        except unless_interrupt(OSError) as error:
+            raise _lost(error) from None
+
+    def _receive_into(self, target: memoryview) -> Any:
         if self._stream is None:
             self._stream = self._socket.makefile("rb")
         line = self._line()
@@ -159,8 +174,14 @@ class Connection:
     def _line(self) -> bytes:
         line: bytes = self._stream.readline()
         if not line.endswith(b"\r\n"):
-            raise ConnectionError("the server closed the connection")
+            raise ConnectionLost("the server closed the connection")
         return line[:-2]
+
+
+def _lost(error: OSError) -> ConnectionLost:
+    lost = ConnectionLost(str(error) or type(error).__name__)
+    lost.is_timeout = isinstance(error, TimeoutError)
+    return lost
 
 
 def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool) -> socket.socket:
@@ -191,7 +212,7 @@ def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool
         problem = _explained(error, address, node)
     except redis.RedisError as error:
         if str(error).startswith("BUSY"):
-            problem = ConnectionError(str(error))
+            problem = ConnectionLost(str(error))
         elif str(error).startswith("DENIED"):
             problem = protected_mode(node)
         else:
@@ -217,7 +238,7 @@ def _explained(error: Exception, address: Address, node: Node) -> Exception:
         cause, ConnectionRefusedError
     ):
         hint = " (if the server checks its clients, see to ssl_certfile and ssl_keyfile)"
-    return ConnectionError(f"{error}{hint}")
+    return ConnectionLost(f"{error}{hint}")
 
 
 def _greeting(node: Node) -> bytes:

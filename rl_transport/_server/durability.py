@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rl_transport._base.errors import Unavailable
+from rl_transport._base.errors import ConnectionLost, Unavailable
 from rl_transport._server.connection import Connection, ErrorReply
 
 _SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below any socket timeout
@@ -24,7 +24,7 @@ class Durability(NamedTuple):
             raise Unavailable("confirm_disk needs a server with `appendonly yes`")
 
     def wait(self, connection: Connection) -> None:
-        """For what has been written on this wire. OSError means: write it again, and wait again."""
+        """For what has been written on this connection. After ConnectionLost, write it again."""
         if self.disk:
             reply = connection.call(b"WAITAOF", 1, self.replicas, _SLICE_MILLISECONDS)
         elif self.replicas:
@@ -35,6 +35,6 @@ class Durability(NamedTuple):
             raise Unavailable(f"the write may not be safe: Redis at {connection.node} says {reply}")
         on_disk, replicas = reply if self.disk else (True, reply)
         if not on_disk:
-            raise ConnectionError("the write has not reached its disk")
+            raise ConnectionLost("the write has not reached its disk")
         if replicas < self.replicas:
-            raise ConnectionError(f"the write has reached {replicas} of {self.replicas} replicas")
+            raise ConnectionLost(f"the write has reached {replicas} of {self.replicas} replicas")

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from rl_transport._base.errors import TransportError
+from rl_transport._base.errors import ConnectionLost, TransportError
 from rl_transport._base.interrupts import start_thread
 from rl_transport._server.connection import Connection, pack
 from rl_transport._server.server import SOCKET_TIMEOUT, Server
@@ -30,11 +30,11 @@ class SubscriptionWatchdog:
         self._asked_at: float | None = None
 
     def check(self) -> None:
-        """Call this when there is nothing to read. Raises OSError if the connection is deaf."""
+        """Call this when there is nothing to read. Raises ConnectionLost if it is deaf."""
         now = time.monotonic()
         if self._asked_at is not None:
             if now - self._asked_at > _ANSWER_SECONDS:
-                raise ConnectionError("the subscription does not answer")
+                raise ConnectionLost("the subscription does not answer")
         elif now - self._heard_at > _QUIET_SECONDS or self._server.last_silence > self._heard_at:
             self._connection.send(pack(b"PING"))
             self._asked_at = now
@@ -97,7 +97,7 @@ class Listener:
         with self._lock:
             is_wanted = self._bell is bell  # not if `add` was interrupted
         while is_wanted and not self._closed:
-            with contextlib.suppress(OSError, TransportError):
+            with contextlib.suppress(ConnectionLost, TransportError):
                 connection = self._server.take(
                     self._server.topology.node_for(self._key), SOCKET_TIMEOUT
                 )

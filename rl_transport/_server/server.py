@@ -7,13 +7,21 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_transport._base import operations
-from rl_transport._base.errors import Closed, Full, Overdue, TransportError, Unavailable
+from rl_transport._base.errors import (
+    Closed,
+    ConnectionLost,
+    Full,
+    Overdue,
+    Unavailable,
+)
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.interrupts import ignoring, is_interrupt, pass_on_interrupt
+from rl_transport._base.interrupts import ignoring, pop_last
+from rl_transport._base.operations import server_calls_until
 from rl_transport._base.text import duration, log
 from rl_transport._server.address import Address, Node
 from rl_transport._server.connection import Connection, ErrorReply, login_refused, pack_words
@@ -78,19 +86,14 @@ class Server:
         """Changes when Redis is restarted, or another server takes over."""
         return self.topology.info.get("run_id")
 
-    def retrying(
-        self,
-        action: Callable[[float], T],
-        deadline: float = math.inf,
-        patience: float | None = None,
-    ) -> T:
-        """Repeat `action(socket timeout)` for as long as it raises OSError and time is left."""
+    def retrying(self, action: Callable[[float], T], patience: float | None = None) -> T:
+        """Repeat `action(socket timeout)` while it raises ConnectionLost and time is left."""
         patience = self.reconnect_timeout if patience is None else patience
-        deadline = min(deadline, operations.deadline())
+        ends = operations.deadline()
         failures, failing = 0, 0.0
         while True:
             started = time.monotonic()
-            allowed = min(patience, deadline - started)
+            allowed = min(patience, ends - started)
             timeout = SOCKET_TIMEOUT if allowed >= SOCKET_TIMEOUT else int(max(allowed, 2))
             if self._closed:
                 raise Closed("the run is closed")
@@ -99,14 +102,10 @@ class Server:
                 self._report("it does not answer", started - self._away_since, True, patience)
             try:
                 if self.topology.stale:
-                    self.topology.refresh(timeout, deadline)
+                    self.topology.refresh(timeout)
                 result = action(timeout)
-            except TransportError:
-                raise
-            except OSError as error:
-                if is_interrupt(error):
-                    raise
-                cause = str(error) or type(error).__name__
+            except ConnectionLost as error:
+                cause = str(error)
             else:
                 self._away_since = None
                 return result
@@ -119,7 +118,7 @@ class Server:
             failing += min(now - started, timeout)  # others may get through while this one cannot
             since = min(self._outage_start(started, timeout), now - failing)
             if failures > 1 or now - started >= timeout:  # else an idle connection had gone stale
-                self._report(cause, now - since, now >= deadline, patience)
+                self._report(cause, now - since, now >= ends, patience)
             pause = min(0.25, 0.01 * (2 ** min(failures - 1, 8) - 1))
             failing += pause
             time.sleep(pause)
@@ -142,15 +141,12 @@ class Server:
             self._warned = time.monotonic()
             log.warning("%s; still trying for %s", message, duration(patience - away))
 
-    def short_deadline(self) -> float:
+    def briefly(self) -> AbstractContextManager[None]:
         """For calls on the way out, which share a few seconds if the server is away."""
-        return (self._away_since or time.monotonic()) + 3.0
+        return server_calls_until((self._away_since or time.monotonic()) + 3.0)
 
     def take(self, node: Node, timeout: float) -> Connection:
-        try:
-            connection = self._idle[node].pop()
-        except IndexError as error:
-            pass_on_interrupt(error)
+        if (connection := pop_last(self._idle[node])) is None:
             connection = self._await_connection(node, timeout) or Connection(
                 self.address, node, timeout
             )
@@ -173,8 +169,8 @@ class Server:
             if pause == 0.0001:
                 times.append(now)
             time.sleep(pause := min(2 * pause, most / 10))
-            with ignoring(IndexError):
-                return self._idle[node].pop()
+            if (connection := pop_last(self._idle[node])) is not None:
+                return connection
         return None
 
     def close_spare_connections(self) -> None:
@@ -206,7 +202,7 @@ class Server:
 
     def abandon(self, connection: Connection, error: BaseException) -> None:
         """Discard a wire in mid-call. After an interrupt, no clean-up overtakes what it sent."""
-        if is_interrupt(error):
+        if not isinstance(error, ConnectionLost):
             connection.hang_up()
         self.discard(connection)
 
@@ -221,12 +217,12 @@ class Server:
         return result
 
     def checked(self, reply: Any, node: Node) -> Any:
-        """Turn an error reply into OSError if it may pass, and else into one of our errors."""
+        """Raise for an error reply: ConnectionLost if it may pass, and else a public error."""
         if not isinstance(reply, ErrorReply):
             return reply
         message = str(reply).removeprefix("ERR ")
         if message.startswith(_PASSING):
-            raise ConnectionError(message)
+            raise ConnectionLost(message)
         if "OOM command not allowed" in message:
             raise Full(
                 f"Redis at {node} has reached its maxmemory, so nothing was stored. Raise "
@@ -241,7 +237,6 @@ class Server:
         script: Script,
         keys: tuple[bytes, ...],
         arguments: list[bytes],
-        deadline: float,
         along: PipelinedSets | None = None,
     ) -> Any:
         def talk(connection: Connection) -> Any:
@@ -266,7 +261,7 @@ class Server:
             node = self.topology.node_for(keys[0])
             return self.checked(self.on(node, timeout, talk), node)
 
-        return self.retrying(action, deadline)
+        return self.retrying(action)
 
     def info(self, key: bytes, *sections: str) -> dict[str, str]:
         """INFO of the node that holds `key`."""
@@ -302,12 +297,8 @@ class Server:
 
     def _drop_idle(self) -> None:
         for connections in list(self._idle.values()):
-            try:
-                while True:
-                    self.discard(connections.pop())
-            except IndexError as error:
-                pass_on_interrupt(error)
-                continue
+            while (connection := pop_last(connections)) is not None:
+                self.discard(connection)
 
     def close(self) -> None:
         self._closed = True

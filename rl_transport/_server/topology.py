@@ -1,13 +1,12 @@
 """Which node serves a key: the only one, Sentinel's master, or a shard of a cluster."""
 
 import binascii
-import math
 import re
 import time
 from contextlib import closing
 
-from rl_transport._base.errors import Unavailable
-from rl_transport._base.interrupts import is_interrupt
+from rl_transport._base import operations
+from rl_transport._base.errors import ConnectionLost, Unavailable
 from rl_transport._server.address import Address, Node
 from rl_transport._server.connection import Connection, ErrorReply, login_refused, protected_mode
 
@@ -29,7 +28,7 @@ def server_info(connection: Connection, *sections: str) -> dict[str, str]:
         if str(reply).startswith("DENIED"):
             raise protected_mode(connection.node)
         if str(reply).startswith("BUSY"):
-            raise ConnectionError(str(reply))
+            raise ConnectionLost(str(reply))
         return {}
     lines = reply.decode(errors="replace").splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line)
@@ -55,24 +54,22 @@ class Topology:
     def node_for(self, key: bytes) -> Node:
         return self._slots[slot_of(key)] if self.sharded else self.masters[0]
 
-    def refresh(self, timeout: float, deadline: float = math.inf) -> None:
-        """Ask the first node that knows. Raises OSError if one that does not answer may yet."""
+    def refresh(self, timeout: float) -> None:
+        """Ask the first node that knows. Raises ConnectionLost if a silent one may yet answer."""
         # Each silent node costs a whole timeout, so the last one that knew goes first, and those
         # that were silent go last.
         known = [self._informant, *(self.masters if self.sharded else ()), *self._address.nodes]
         known.sort(key=lambda node: self._silent_at.get(node, 0.0))
-        silence: OSError | None = None
+        silence: ConnectionLost | None = None
         refusal: Unavailable | None = None
         for node in dict.fromkeys(known):
             try:
                 self._learn_from(self._master(node, timeout), timeout)
             except Unavailable as error:
                 refusal = error
-            except OSError as error:
-                if is_interrupt(error):
-                    raise
+            except ConnectionLost as error:
                 silence, self._silent_at[node] = error, time.monotonic()
-                if isinstance(error, TimeoutError) and self._silent_at[node] >= deadline:
+                if error.is_timeout and self._silent_at[node] >= operations.deadline():
                     break
             else:
                 self._silent_at.pop(node, None)
@@ -80,7 +77,7 @@ class Topology:
                 return
         if refusal and not (silence and self.masters):
             raise refusal
-        raise silence or ConnectionError("no node is known")
+        raise silence or ConnectionLost("no node is known")
 
     def _master(self, node: Node, timeout: float) -> Node:
         service = self._address.service
@@ -108,14 +105,14 @@ class Topology:
                 raise Unavailable(f"{node} is a Sentinel; use redis+sentinel://{node}/service")
             # During a failover, Sentinel may still name the node that has just stepped down.
             if info.get("role") == "slave" and info.get("cluster_enabled") != "1":
-                raise ConnectionError(f"{node} is a replica")
+                raise ConnectionLost(f"{node} is a replica")
             ranges = (
                 connection.call("CLUSTER", "SLOTS") if info.get("cluster_enabled") != "0" else None
             )
         self.info = info
         if not isinstance(ranges, list):
             if info.get("cluster_enabled") == "1":
-                raise ConnectionError(f"the cluster does not list its slots: {ranges}")
+                raise ConnectionLost(f"the cluster does not list its slots: {ranges}")
             self.masters = [node]
             return
         slots = [node] * SLOTS

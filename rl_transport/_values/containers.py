@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -122,8 +122,7 @@ def rebuild(like: Any, fields: dict[Any, Any], batch_size: Sequence[int] | None 
         return rebuilt
     try:
         return type(like)(fields)
-    except TypeError as error:  # a mapping whose constructor takes something else
-        pass_on_interrupt(error)
+    except unless_interrupt(TypeError):  # a mapping whose constructor takes something else
         return fields
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import rl_transport as rt
 from rl_transport._base.errors import Closed
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 
 T = TypeVar("T")
 
@@ -63,8 +63,7 @@ class InUse:
         for _ in range(len(self._batches)):
             try:
                 self._batches.popleft().ack()
-            except IndexError as error:  # another thread has been quicker
-                pass_on_interrupt(error)
+            except unless_interrupt(IndexError):  # another thread has been quicker
                 return
             except rt.LeaseLost as error:
                 _log.info("%s", error)

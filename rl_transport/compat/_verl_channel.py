@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import rl_transport as rt
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport.compat._popping import SLICE_SECONDS, InUse
 
 NAME = "verl"
@@ -150,8 +150,7 @@ class Channel:
     def pop(self) -> tuple[Any, int] | None:
         try:
             sample, left, batch = self._fetched.popleft()
-        except IndexError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(IndexError):
             return None
         self._given_in_step += 1
         if batch is not None:

@@ -7,11 +7,11 @@ import time
 import pytest
 
 import rl_transport as rt
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.envs.mail import COLLECT, POOL, POST, message_for, open_mail
 from rl_transport._payload.reader import Reading
 from rl_transport._payload.record import NO_LABELS, pack_record
 from rl_transport._payload.writer import Destination, Writer
-from rl_transport._run.waiting import Wait
 from tests.envs.support import (
     Counter,
     Echo,
@@ -309,23 +309,25 @@ def test_stepping_goes_on_after_redis_restarts(start_redis, started, join, backg
     assert pool.call("steps_ever") == [1] and "dead" not in states(run)
 
 
+@operation
 def test_a_reply_that_a_failover_has_undone_is_awaited_again(join, server):
     run = join()
     connection, inbox, _ = open_mail(run, "envs", {"role": POOL}, "redis")
-    bell, wait = inbox.open_doorbell(POOL), Wait(20)
+    bell = inbox.open_doorbell(POOL)
+    limit_time(20)
     channel = connection.channel(f"mail:{POOL}")
-    inbox.collect(bell, Reading(), wait)
+    inbox.collect(bell, Reading())
     eventually(lambda: server.client.pubsub_shardnumsub(channel)[0][1])
-    eventually(lambda: inbox.collect(bell, Reading(), wait).news)
+    eventually(lambda: inbox.collect(bell, Reading()).news)
     member = connection.seat().member.id
     undone = pack_record(NO_LABELS, f"redis:{member}-7:100000:{member}:7:0")
     announcement = b"5 100000 %b-7 ticket %b" % (member.encode(), undone)
     seen = bell.rings
     server.client.spublish(channel, announcement)
     bell.wait(seen, 20)
-    assert inbox.collect(bell, Reading(), wait).messages == []
+    assert inbox.collect(bell, Reading()).messages == []
 
     writer = Writer(connection, Destination(POST, lambda seat, _: inbox.mark(seat)), "redis")
-    writer.write_now([message_for(POOL, b"ticket", writer.encode("again"))], wait)
-    ((ticket, item),) = eventually(lambda: inbox.collect(bell, Reading(), wait).messages)
+    writer.write_now([message_for(POOL, b"ticket", writer.encode("again"))])
+    ((ticket, item),) = eventually(lambda: inbox.collect(bell, Reading()).messages)
     assert (ticket, item.value) == (b"ticket", "again")

@@ -100,7 +100,7 @@ def test_a_write_that_lands_after_its_run_was_deleted_leaves_nothing(
         run.delete()
         eventually(lambda: other._membership.lost)
         with other._membership.lock.take():
-            other._membership.later(swept.set)
+            other._membership.upkeep.defer(swept.set)
         assert swept.wait(20)
         return write(*arguments)
 

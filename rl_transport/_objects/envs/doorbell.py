@@ -10,8 +10,8 @@ import os
 import select
 import time
 
-from rl_transport._base.errors import TransportError
-from rl_transport._base.interrupts import ignoring, is_interrupt, when_collected
+from rl_transport._base.errors import ConnectionLost, TransportError
+from rl_transport._base.interrupts import ignoring, unless_interrupt, when_collected
 from rl_transport._run.membership import Membership
 from rl_transport._run.waiting import LockHold, Signal, Waiter
 from rl_transport._server.connection import Connection, pack
@@ -31,7 +31,7 @@ class Doorbell(Signal):
         self._connection: Connection | None = None
         self._next_attempt = 0.0
         self._is_closed = False
-        self._hearing: SubscriptionWatchdog | None = None
+        self._watchdog: SubscriptionWatchdog | None = None
         # One waiting thread polls the connection. The others wait for it to stop.
         self._poller: dict[str, LockHold] = {}
         self._poller_has_stopped = Signal()
@@ -68,8 +68,8 @@ class Doorbell(Signal):
                 connection = self._server.take(node, _SOCKET_SECONDS)
                 self._watch(connection)
                 connection.send(pack(b"SSUBSCRIBE", self._mail))
-            except (OSError, TransportError) as error:
-                self._hang_up_after(error)
+            except unless_interrupt(ConnectionLost, TransportError):
+                self._hang_up()
 
     def take(self) -> list[bytes]:
         """The messages that have arrived, without waiting."""
@@ -77,12 +77,12 @@ class Doorbell(Signal):
         if connection is None:
             self.is_stale = True
             return []
-        assert self._hearing is not None
+        assert self._watchdog is not None
         try:
             if not self._connection_alone.poll(0):
-                self._hearing.check()
+                self._watchdog.check()
                 return []
-            self._hearing.heard()
+            self._watchdog.heard()
             is_readable = True
             while is_readable:
                 connection.fill()
@@ -94,8 +94,8 @@ class Doorbell(Signal):
                     else:  # the subscription has begun, or the roster has changed
                         self.is_stale = True
                 is_readable = bool(self._connection_alone.poll(0))
-        except (OSError, TransportError) as error:
-            self._hang_up_after(error)
+        except unless_interrupt(ConnectionLost, TransportError):
+            self._hang_up()
         return messages
 
     def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
@@ -128,14 +128,9 @@ class Doorbell(Signal):
         both.register(self._wake_reader, select.POLLIN)
         for poller in (alone, both) if connection else ():
             poller.register(connection, select.POLLIN)  # type: ignore[arg-type]
-        self._hearing = SubscriptionWatchdog(self._server, connection) if connection else None
+        self._watchdog = SubscriptionWatchdog(self._server, connection) if connection else None
         self._connection_alone, self._both, self._connection = alone, both, connection
         self.ring()
-
-    def _hang_up_after(self, error: Exception) -> None:
-        self._hang_up()
-        if is_interrupt(error):
-            raise error
 
     def _hang_up(self) -> None:
         connection = self._connection

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from rl_transport._base import operations
 from rl_transport._base.fork import reset_in_children
 from rl_transport._objects.envs.process import STOPPING_SECONDS, ServerProcess
 from rl_transport._objects.envs.server import serve, takes_id
 from rl_transport._run.client import Part
-from rl_transport._run.membership import FailingWait
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Cancellation, Cancelled, Wait, cancellation
+from rl_transport._run.waiting import Cancellation, Cancelled, cancellation
 
 
 class _InThread:
@@ -84,9 +84,10 @@ class LocalServers(Part):
     def _after_fork(self) -> None:
         self._shares, self._servers = [], {}
 
-    def wind_down(self, wait: Wait) -> None:
-        left = wait.deadline - time.monotonic()
-        self.stop(None if left == math.inf or isinstance(wait, FailingWait) else left)
+    def wind_down(self, has_failed: bool) -> None:
+        # After an error, the call's limit is the library's choice, and not a caller's timeout.
+        left = operations.deadline() - time.monotonic()
+        self.stop(None if left == math.inf or has_failed else left)
 
     def abandon(self) -> None:
         self.stop()

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rl_transport._base import operations
 from rl_transport._base.arguments import flag
 from rl_transport._base.errors import Closed, Fenced, Gone, TransportError
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.operations import on_failure
 from rl_transport._objects.envs.doorbell import Doorbell
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
@@ -18,7 +19,7 @@ from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, ObjectType, Part, Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import Kind
-from rl_transport._run.waiting import POLL_SECONDS, Wait
+from rl_transport._run.waiting import POLL_SECONDS
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
@@ -77,22 +78,20 @@ class Inbox(Part):
         client.adopt_signal(bell, "reader_wait_us" if self._is_pool else "server_wait_us", "mail")
         return bell
 
-    def _read(self, seat: Seat, deadline: float) -> Reply:
-        return self._client.call_from(seat, COLLECT, deadline=deadline, **self.mark(seat))
+    def _read(self, seat: Seat) -> Reply:
+        return self._client.call_from(seat, COLLECT, **self.mark(seat))
 
-    def collect(self, bell: Doorbell, how: Reading, wait: Wait) -> Mail:
+    def collect(self, bell: Doorbell, how: Reading) -> Mail:
         """New messages. Asks the server only now and then, or if `bell` is stale.
 
         There is news only if it has asked, and no older messages are left to read.
         """
-        on_interrupt(bell, bell.start_afresh)
+        on_failure(bell, bell.start_afresh, unless=TransportError)
         try:
             lines, news, now = bell.take(), None, time.monotonic()
-            if bell.is_stale or now >= self._next_look or now >= wait.deadline:
+            if bell.is_stale or now >= self._next_look or now >= operations.deadline():
                 bell.is_stale, self._next_look = False, now + POLL_SECONDS / 2
-                reply = self._client.with_seat(
-                    lambda seat: self._read(seat, wait.deadline), wait.deadline
-                )
+                reply = self._client.with_seat(self._read)
                 lines = reply.messages
                 if reply.has_more:
                     bell.ring()
@@ -104,7 +103,7 @@ class Inbox(Part):
             if not parts:
                 return Mail([], news, self.serial)
             tickets = [part[3] for part in parts]
-            items = self._reader.try_to_load(tickets, [part[4] for part in parts], how, wait)
+            items = self._reader.try_to_load(tickets, [part[4] for part in parts], how)
             serials = [int(part[0]) for part in parts]
             if (count := self._believed(serials, items)) < len(parts):
                 bell.ring()
@@ -127,11 +126,11 @@ class Inbox(Part):
                 return at
         return len(items)
 
-    def wind_down(self, wait: Wait) -> None:
+    def wind_down(self, has_failed: bool) -> None:
         seat = self._client.last_seat
         if self.serial and seat is not None:  # or the last ones read count as discarded
-            with contextlib.suppress(TransportError, Fenced, Closed):
-                self._read(seat, self._client.membership.server.short_deadline())
+            with contextlib.suppress(TransportError, Fenced, Closed), self._client.briefly():
+                self._read(seat)
 
 
 def open_mail(

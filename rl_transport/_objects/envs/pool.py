@@ -14,7 +14,7 @@ from typing import Any
 from rl_transport._base.arguments import choice, integer, integers, text
 from rl_transport._base.errors import CodecError, TransportError, WorkerFailed
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.operations import on_interrupt, operation
+from rl_transport._base.operations import dismiss, limit_time, on_failure, operation
 from rl_transport._base.text import listing, log, printable
 from rl_transport._objects.envs.doorbell import Doorbell
 from rl_transport._objects.envs.local_servers import LocalServers
@@ -35,7 +35,7 @@ from rl_transport._payload.reader import Reading, reading
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import fields_of, scan
-from rl_transport._run.waiting import Mutex, Wait, if_cancelled
+from rl_transport._run.waiting import Mutex, rounds
 from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
 
@@ -100,11 +100,11 @@ class EnvPool(Handle):
         reset_in_children(self)
         if local is not None:
             self._client.attach(local)
-            self._client.membership.when_collected(self, local.stop)
+            self._client.upkeep.defer_until_collected(self, local.stop)
             try:
                 self._start_servers(range(self._size))
             except BaseException as error:
-                self._client.close(error, Wait(None))
+                self._client.close(error)
                 raise
 
     def _after_fork(self) -> None:
@@ -140,13 +140,14 @@ class EnvPool(Handle):
         Replies to earlier requests are discarded. `seeds` has one for each id, or is a number to
         which each environment adds its id.
         """
-        numbers, wait = self._ids(ids), Wait(timeout)
+        limit_time(timeout)
+        numbers = self._ids(ids)
         more = {} if options is None else {"options": dict(options)}
         requests = [
             Request(number, RESET, {"seed": seed, **more})
             for number, seed in zip(numbers, _each_seed(seeds, numbers), strict=True)
         ]
-        self._request_once_served(requests, wait)
+        self._request_once_served(requests)
 
     @operation
     def send(
@@ -155,13 +156,14 @@ class EnvPool(Handle):
         """Send each environment its action, and reset those in `reset`. Does not wait for them."""
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must map ids to actions, not be a {type(actions).__name__}")
-        numbers, wait = self._ids([*actions, *reset]), Wait(timeout)
+        limit_time(timeout)
+        numbers = self._ids([*actions, *reset])
         requests = [
             Request(n, STEP, action) for n, action in zip(numbers, actions.values(), strict=False)
         ]
         requests += [Request(number, RESET, UNSEEDED) for number in numbers[len(actions) :]]
-        self._client.seat(wait.deadline)
-        self._client.membership.cleanup.finish(wait.deadline)
+        self._client.seat()
+        self._client.upkeep.finish_urgent()
         with self._guard.take():
             tracker = self._tracker
             self._raise_failures(numbers)
@@ -170,7 +172,7 @@ class EnvPool(Handle):
                     raise ValueError(f"environment {number} is new or has failed; reset() it first")
                 if request.kind == STEP and (number in tracker.due or number in tracker.steps):
                     raise ValueError(f"receive() the last reply of environment {number} first")
-            self._request(requests, wait)
+            self._request(requests)
 
     @operation
     def receive(
@@ -190,7 +192,8 @@ class EnvPool(Handle):
         least = None if at_least is None else integer("at_least", at_least, 0, self._size)
         most = None if at_most is None else integer("at_most", at_most, least or 1)
         enough = least if least is not None else most or math.inf
-        how, wait, tracker = reading(copy, device), Wait(timeout), self._tracker
+        limit_time(timeout)
+        how, tracker = reading(copy, device), self._tracker
 
         def describe(elapsed: str) -> str:
             due = listing(sorted(tracker.due))
@@ -199,18 +202,17 @@ class EnvPool(Handle):
                 awaited if due else "no more have been asked for"
             )
 
-        for _ in wait.rounds(self._bell, describe):
+        for _ in rounds(self._bell, describe):
             with self._guard.take():
-                self._read_mail(how, wait)
+                self._read_mail(how)
                 self._raise_failures(tracker.failures)
                 if len(tracker.steps) >= enough or (least is None and not tracker.due):
                     arrived = list(tracker.steps.values())
                     steps = arrived[:most]
                     take_back = functools.partial(self._take_back, steps)
-                    on_interrupt(self, take_back)
+                    on_failure(self, take_back, unless=TransportError)
                     tracker.steps = {step.id: step for step in arrived[len(steps) :]}
                     break
-        if_cancelled(take_back)
         return steps
 
     @operation
@@ -224,7 +226,8 @@ class EnvPool(Handle):
         **keywords: Any,
     ) -> list[Any]:
         """Each environment's public attribute of that name or, for a method, its result."""
-        argument, wait = (text("name", name), arguments, keywords), Wait(timeout)
+        limit_time(timeout)
+        argument = (text("name", name), arguments, keywords)
         requests = [Request(number, CALL, argument) for number in self._ids(ids)]
         calls = self._tracker.calls
         register_spaces()
@@ -239,10 +242,10 @@ class EnvPool(Handle):
 
         try:
             calls.update(dict.fromkeys(requests))
-            self._request_once_served(requests, wait)
-            for _ in wait.rounds(self._bell, describe):
+            self._request_once_served(requests)
+            for _ in rounds(self._bell, describe):
                 with self._guard.take():
-                    self._read_mail(Reading(), wait)
+                    self._read_mail(Reading())
                 if not silent():
                     break
         finally:
@@ -279,7 +282,7 @@ class EnvPool(Handle):
             for share in self._local.shares_of(ids):
                 self._roster.expect(share, self._local.start(share))
 
-    def _request_once_served(self, requests: list[Request], wait: Wait) -> None:
+    def _request_once_served(self, requests: list[Request]) -> None:
         numbers, roster = [request.id for request in requests], self._roster
 
         def describe(elapsed: str) -> str:
@@ -288,22 +291,22 @@ class EnvPool(Handle):
 
         with self._guard.take():
             self._bell.is_stale = True  # read the roster now, as a new server may have come
-            self._read_mail(Reading(), wait)
+            self._read_mail(Reading())
             if self._silent_servers:
                 self._replace_silent_servers(requests)
             self._start_servers(roster.vacant(numbers))
-        for _ in wait.rounds(self._bell, describe):
+        for _ in rounds(self._bell, describe):
             with self._guard.take():
-                self._read_mail(Reading(), wait)
+                self._read_mail(Reading())
                 self._raise_failures(roster.vacant(numbers))
                 if not roster.unserved(numbers):
                     resets = [request.id for request in requests if request.kind == RESET]
                     if unreported := self._tracker.take_failures(resets):
                         log.warning("%s\nIt is being reset.", self._failure(unreported))
-                    self._request(requests, wait)
+                    self._request(requests)
                     return
 
-    def _request(self, requests: list[Request], wait: Wait) -> None:
+    def _request(self, requests: list[Request]) -> None:
         """One message for each server, all in one round trip. The caller holds the guard."""
         by_server = defaultdict(list)
         for request in requests:
@@ -319,15 +322,15 @@ class EnvPool(Handle):
                     self._tracker.withdraw(each.extras[1], is_unsent=is_known)
 
         # By the time that this step runs, the server has said which messages it has taken.
-        self._client.membership.cleanup.on_failure(withdraw, functools.partial(withdraw, True))
+        on_failure(withdraw, functools.partial(withdraw, True), self._client.upkeep)
         try:
             for server, each in messages.items():
                 self._tracker.posted(each.extras[1], server, by_server[server])
-            self._writer.write_now(list(messages.values()), wait)
+            self._writer.write_now(list(messages.values()))
         except TransportError:
             withdraw(False)
             raise
-        self._client.membership.cleanup.withdraw(withdraw)
+        dismiss(withdraw)
 
     def _next_ticket(self) -> bytes:
         return b"%s.%d" % (self._ticket_stem, next(self._ticket_counts))
@@ -339,7 +342,7 @@ class EnvPool(Handle):
             seat = self._roster.seats.get(share[0], "")
             if seat.encode() in self._silent_servers and resets.issuperset(share):
                 self._roster.dismiss(share, "its process had stopped answering")
-                self._act_on_departures(Wait(None))
+                self._act_on_departures()
 
     def _frame(self, requests: list[Request]) -> Frame:
         try:
@@ -349,22 +352,22 @@ class EnvPool(Handle):
                 self._writer.encode(request.argument, f"environment {request.id}")
             raise
 
-    def _read_mail(self, how: Reading, wait: Wait) -> None:
-        self._client.seat(wait.deadline)
+    def _read_mail(self, how: Reading) -> None:
+        self._client.seat()
         bell, roster, ended = self._bell, self._roster, {}
         if self._local and (bell.is_stale or time.monotonic() >= self._next_server_check):
             self._next_server_check = time.monotonic() + _CHECK_SERVERS_SECONDS
             if ended := self._local.ended():  # first, so that their last replies are read below
                 bell.is_stale = True
-        news = self._file_replies(how, wait)
+        news = self._file_replies(how)
         if news is not None and (ended or news.roster_version != roster.version):
-            self._follow_servers(news.roster_version, ended, how, wait)
+            self._follow_servers(news.roster_version, ended, how)
         if roster.departures:
-            self._act_on_departures(wait)
+            self._act_on_departures()
 
-    def _file_replies(self, how: Reading, wait: Wait) -> News | None:
+    def _file_replies(self, how: Reading) -> News | None:
         tracker = self._tracker
-        messages, news, serial = self._inbox.collect(self._bell, how, wait)
+        messages, news, serial = self._inbox.collect(self._bell, how)
         for ticket, message in messages:
             if not isinstance(message, Item):
                 tracker.unreadable(ticket, f"its reply cannot be read: {message}")
@@ -379,9 +382,7 @@ class EnvPool(Handle):
             self._bell.wake()  # it may be what another thread waits for
         return news
 
-    def _follow_servers(
-        self, version: bytes, ended: Mapping[range, str], how: Reading, wait: Wait
-    ) -> None:
+    def _follow_servers(self, version: bytes, ended: Mapping[range, str], how: Reading) -> None:
         entries: dict[str, str] = {}
         for page in scan(self._client.call, ROSTER):
             entries.update(fields_of(page.entries))
@@ -390,7 +391,7 @@ class EnvPool(Handle):
         news = None
         while news is None:  # what a server has sent before it ended must not count as lost
             self._bell.is_stale = True
-            news = self._file_replies(how, wait)
+            news = self._file_replies(how)
         if news.roster_version != version:
             self._bell.is_stale = True
         if self._local is not None and self._local.is_stopped:  # another thread is closing the pool
@@ -402,9 +403,9 @@ class EnvPool(Handle):
             self._local.discard(share)
         self._bell.wake()
 
-    def _act_on_departures(self, wait: Wait) -> None:
+    def _act_on_departures(self) -> None:
         def ask_again(request: Request) -> None:
-            self._request([request], wait)  # one by one, as a message names an id only once
+            self._request([request])  # one by one, as a message names an id only once
 
         self._tracker.departed(self._roster.departures, self._roster.seats, ask_again)
         self._roster.departures = {}

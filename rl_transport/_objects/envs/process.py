@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from rl_transport._base.errors import LeaseLost
-from rl_transport._base.interrupts import pass_on_interrupt, undisturbed
+from rl_transport._base.interrupts import undisturbed, unless_interrupt
 
 STOPPING_SECONDS = 5.0
 """How long a server that is stopping may take over each of its environments."""
@@ -59,8 +59,7 @@ class ServerProcess:
         usual_size = threading.stack_size(_UNLIMITED_STACK_BYTES if is_unlimited else 0)
         try:
             undisturbed(lambda: variables.run(self._start_if_wanted), threading.TIMEOUT_MAX)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"with the start method {self._start_method!r}, make_env must be picklable, as a "
                 f"function or class at the top of a module is: {error}"

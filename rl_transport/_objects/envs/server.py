@@ -18,7 +18,7 @@ from rl_transport._payload.reader import Reading
 from rl_transport._run.handle import Handle
 from rl_transport._run.membership import traceback_of
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import rounds
 from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
 
@@ -106,15 +106,14 @@ class _Server(Handle):
             seat = self._client.seat()
             bell, opened = self._inbox.open_doorbell(seat.id), int(seat.fields["opened"])
             while seat is self._client.last_seat:
-                wait = Wait(None)
-                for _ in wait.rounds(bell, describe):
-                    messages, news, self._inbox.serial = self._inbox.collect(bell, Reading(), wait)
+                for _ in rounds(bell, describe):
+                    messages, news, self._inbox.serial = self._inbox.collect(bell, Reading())
                     if news is not None and news.finished_at >= opened:
                         return
                     for ticket, message in messages:
                         if self._is_in_order(ticket):
                             answer = message_for(POOL, ticket, self._answer(envs, message))
-                            self._writer.write_now([answer], wait)
+                            self._writer.write_now([answer])
                     if messages or seat is not self._client.last_seat:
                         break
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.errors import TransportError
+from rl_transport._base.operations import on_failure
 from rl_transport._objects.envs.messages import CALL, RESET, STEP, Request
 
 _NOTHING: tuple[str, list[Request]] = "", []
@@ -99,7 +100,7 @@ class RequestTracker:
 
     def take_failures(self, ids: Iterable[int]) -> dict[int, Failure]:
         taken = {n: self.failures[n] for n in list(ids) if n in self.failures}
-        on_interrupt(self, functools.partial(self.failures.update, taken))
+        on_failure(self, functools.partial(self.failures.update, taken), unless=TransportError)
         self.running.difference_update(taken)
         for number in taken:
             del self.failures[number]

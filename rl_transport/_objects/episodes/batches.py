@@ -5,11 +5,10 @@ import functools
 from collections.abc import Iterator
 
 from rl_transport._base.errors import Finished, Gone
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import listing, log
 from rl_transport._objects.episodes.fetching import Fetching, Order, Restarted
 from rl_transport._payload.reader import Reading
-from rl_transport._run.waiting import Wait
 from rl_transport._values.items import Batch
 
 
@@ -21,7 +20,7 @@ def batches(
     upcoming: list[int] = []
     released: list[list[int]] = []
     draining = False
-    wait = Wait(timeout)
+    limit_time(timeout)
     while True:
         if len(upcoming) < span and not draining:
             now, upcoming = fetching.unfreed(start, max(span, 4096))
@@ -38,7 +37,7 @@ def batches(
         order = Order(numbers, 0 if draining else len(numbers), None, ahead, round_, give_back)
         order.evenly = True
         try:
-            batch = fetching.fetch(order, how, wait)
+            batch = fetching.fetch(order, how)
         except Restarted:
             start, round_, upcoming, released, draining = 0, b"", [], [], False
         except Gone:  # freed by someone else since the list was made
@@ -58,4 +57,4 @@ def batches(
             if batch:
                 yield batch
             del batch  # its memory can serve the next one
-            wait = Wait(timeout)
+            limit_time(timeout)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rl_transport._base.arguments import MAX_BATCH, STORED, integer, integers, texts
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.batches import batches
@@ -14,7 +14,6 @@ from rl_transport._payload.reader import reading
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Wait
 from rl_transport._server.names import escape
 from rl_transport._values.items import Batch
 
@@ -86,7 +85,8 @@ class TrainerFetcher(Handle):
             order.at_least = integer("at_least", at_least, 0, len(wanted))
         if max_steps is not None:
             order.max_steps = integer("max_steps", max_steps, 1)
-        return self._fetching.fetch(order, reading(copy, device), Wait(timeout))
+        limit_time(timeout)
+        return self._fetching.fetch(order, reading(copy, device))
 
     def batches(
         self,

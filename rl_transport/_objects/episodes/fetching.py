@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,11 +13,12 @@ from rl_transport._base.errors import (
     Damaged,
     Finished,
     Gone,
+    TransportError,
     Unavailable,
     WorkerFailed,
 )
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import dismiss, on_interrupt
+from rl_transport._base.operations import dismiss, elapsed, on_failure, waits_until
 from rl_transport._base.text import duration, log, printable, shown
 from rl_transport._delivery.lease import GuardedBatch
 from rl_transport._delivery.team import Ranks, Team
@@ -27,7 +29,7 @@ from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE, pages, scan
 from rl_transport._run.status import run_status
-from rl_transport._run.waiting import Wait, stop_if_cancelled
+from rl_transport._run.waiting import rounds, stop_if_cancelled
 from rl_transport._server.names import unescape
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
@@ -97,7 +99,7 @@ class Fetching:
 
     def _acknowledge(self, numbers: list[int], round_: bytes) -> None:
         free = functools.partial(self.free, numbers, round_, "consumed")
-        self._client.membership.cleanup.on_failure(free, free)
+        on_failure(free, free, self._client.upkeep)
         free()
 
     def free(self, numbers: list[int], round_: bytes, outcome: str) -> None:
@@ -125,9 +127,7 @@ class Fetching:
         stored = {int(number) for page in found for number in page.numbers}
         return sorted(number for number in stored if number >= start)
 
-    def _describe(
-        self, order: Order, wait: Wait, elapsed: str, with_tracebacks: bool = False
-    ) -> str:
+    def _describe(self, order: Order, elapsed: str, with_tracebacks: bool = False) -> str:
         missing: list[int] = []
         partial = []
         for page in pages(order.numbers):
@@ -135,7 +135,7 @@ class Fetching:
             missing += map(int, reply.missing)
             partial += reply.partial
         membership, name = self._client.membership, self._client.name
-        status = run_status(membership.member(), membership.name, wait.deadline)
+        status = run_status(membership.member(), membership.name)
         text = diagnosis.shortfall(status, name, len(order.numbers), missing, partial[:5], elapsed)
         return text + diagnosis.tracebacks(status, name) if with_tracebacks else text
 
@@ -144,10 +144,10 @@ class Fetching:
         for page in pages(numbers):
             self._client.call(scripts.MISSING, list(map(padded, page)), give_up=True)
 
-    def _ask(self, order: Order, wait: Wait, *, looks: bool = False) -> _Found | Reply:
+    def _ask(self, order: Order, *, looks: bool = False) -> _Found | Reply:
         """The episodes found, if they are enough. Otherwise the reply, which says why not."""
         listed, step = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
-        opened = self._client.seat(wait.deadline).fields["opened"]
+        opened = self._client.seat().fields["opened"]
         grace = min(_CLOSED_GRACE_SECONDS, self._client.membership.heartbeat_timeout)
         start, progress = 0, b""
         found: list[int] = []
@@ -156,7 +156,6 @@ class Fetching:
             reply = self._client.call(
                 scripts.FETCH,
                 list(map(padded, listed[start : start + step])),
-                deadline=wait.deadline,
                 size=len(asked),
                 at_least=order.at_least,
                 max_steps=order.max_steps,
@@ -171,7 +170,7 @@ class Fetching:
             if reply.status == b"restarted":
                 self._follow_restart(reply.round)
                 if not order.round:
-                    return self._ask(order, wait, looks=looks)
+                    return self._ask(order, looks=looks)
             if reply.status not in (b"ok", b"more"):
                 return reply
             found += asked if reply.positions is None else [asked[at] for at in reply.positions]
@@ -183,53 +182,52 @@ class Fetching:
             self.give_up(sorted(set(order.numbers[:start]).difference(found)))
         return _Found(round_, found, records, [] if cut is None else order.numbers[cut:])
 
-    def fetch(self, order: Order, how: Reading, wait: Wait) -> Batch:
-        self._client.membership.cleanup.on_failure(
-            self, functools.partial(self.give_up, order.numbers)
-        )
+    def fetch(self, order: Order, how: Reading) -> Batch:
+        on_failure(self, functools.partial(self.give_up, order.numbers), self._client.upkeep)
         if self._ranks.places == 1:
-            return self._fetch_alone(order, how, wait)
-        return self._fetch_share(order, self._team.here, how, wait)
+            return self._fetch_alone(order, how)
+        return self._fetch_share(order, self._team.here, how)
 
-    def _fetch_alone(self, order: Order, how: Reading, wait: Wait) -> Batch:
-        describe = functools.partial(self._describe, order, wait)
-        for _ in wait.rounds(self._reader.data_signal, describe):
-            while isinstance(reply := self._ask(order, wait), _Found):
-                if (batch := self._read_batch(order, reply, how, wait)) is not None:
+    def _fetch_alone(self, order: Order, how: Reading) -> Batch:
+        describe = functools.partial(self._describe, order)
+        for _ in rounds(self._reader.data_signal, describe):
+            while isinstance(reply := self._ask(order), _Found):
+                if (batch := self._read_batch(order, reply, how)) is not None:
                     return batch
             if reply.status != b"waiting":
                 break
         assert isinstance(reply, Reply)
-        raise self._failure(order, reply, wait)
+        raise self._failure(order, reply)
 
-    def _fetch_share(self, order: Order, team: Team, how: Reading, wait: Wait) -> Batch:
-        with team.turns.take(wait):
+    def _fetch_share(self, order: Order, team: Team, how: Reading) -> Batch:
+        with team.turns.take():
             # The other ranks go on with their shares, so this one must get its own next time.
             go_back = functools.partial(team.go_back_to, team.step)
-            on_interrupt(team, go_back)
+            on_failure(team, go_back, unless=TransportError)
             try:
-                share = self._share_of(order, team, wait)
+                share = self._share_of(order, team)
                 share.on_put_back = go_back
-                batch = self._fetch_alone(share, how, Wait(None))
+                with waits_until(math.inf):
+                    batch = self._fetch_alone(share, how)
             except Unavailable:
                 go_back()
                 raise
-            stop_if_cancelled(batch.put_back)
+            stop_if_cancelled()
             return batch
 
-    def _share_of(self, order: Order, team: Team, wait: Wait) -> Order:
+    def _share_of(self, order: Order, team: Team) -> Order:
         """This rank's part of what the ranks have agreed on, which becomes the order's numbers."""
         ranks = self._ranks
 
         def agree(proposal: bytes | None) -> bytes:
             named: dict[str, Any] = {"ticket": team.ticket, "proposal": proposal}
-            return bytes(self._client.call(scripts.AGREE, deadline=wait.deadline, **named).decision)
+            return bytes(self._client.call(scripts.AGREE, **named).decision)
 
         def look() -> Reply:
-            reply = self._ask(order, wait, looks=True)
+            reply = self._ask(order, looks=True)
             if not isinstance(reply, _Found):
                 if reply.status == b"agents":
-                    raise self._failure(order, reply, wait)
+                    raise self._failure(order, reply)
                 return reply
             found = reply.numbers
             found = found[: len(found) - len(found) % ranks.world_size] if order.evenly else found
@@ -239,10 +237,10 @@ class Fetching:
                 listed=json.dumps([found, reply.beyond_cap]).encode(),
             )
 
-        describe = functools.partial(self._describe, order, wait)
-        reply = agreed_outcome(team, agree, look, wait, self._reader.data_signal, describe)
+        describe = functools.partial(self._describe, order)
+        reply = agreed_outcome(team, agree, look, self._reader.data_signal, describe)
         if reply.status != b"ok":
-            failure = self._failure(order, reply, wait)
+            failure = self._failure(order, reply)
             dismiss(team)  # this is the step's outcome for every rank
             raise failure
         order.numbers, beyond_cap = json.loads(reply.listed)
@@ -250,8 +248,8 @@ class Fetching:
         share = order.numbers[ranks.rank :: ranks.world_size]
         return Order(share, len(share), round=reply.round if order.round else b"")
 
-    def _failure(self, order: Order, reply: Reply, wait: Wait) -> Exception:
-        describe = functools.partial(self._describe, order, wait, duration(wait.elapsed))
+    def _failure(self, order: Order, reply: Reply) -> Exception:
+        describe = functools.partial(self._describe, order, duration(elapsed()))
         status, run = reply.status, shown(self._client.membership.name)
         if status == b"restarted":
             return Restarted()
@@ -280,7 +278,7 @@ class Fetching:
         cause = "the trainer has finished" if status == b"finished" else "every worker has closed"
         return Finished(f"{cause}: {describe()}")
 
-    def _read_batch(self, order: Order, found: _Found, how: Reading, wait: Wait) -> Batch | None:
+    def _read_batch(self, order: Order, found: _Found, how: Reading) -> Batch | None:
         """None if an episode went missing on the way, so that the fetch must ask again."""
         numbers, width = found.numbers, len(self._agents or "1")
         records = found.records or []
@@ -291,7 +289,7 @@ class Fetching:
                 return None
             records += reply.records
         keys = numbers if width == 1 else [number for number in numbers for _ in range(width)]
-        parts = self._reader.load(keys, records, how, wait)
+        parts = self._reader.load(keys, records, how)
         items = [part for part in parts if isinstance(part, Item)]
         if len(items) < len(parts):
             self._reject(keys, records, parts)
@@ -302,9 +300,7 @@ class Fetching:
         ack = functools.partial(self._acknowledge, numbers, found.round)
         if order.on_release is None:
             return Batch(items, ack, None, order.on_put_back)
-        return GuardedBatch(
-            items, ack, order.on_release, order.on_put_back, self._client.membership.cleanup
-        )
+        return GuardedBatch(items, ack, order.on_release, order.on_put_back, self._client.upkeep)
 
     def _reject(self, keys: list[int], records: list[bytes | None], parts: list[Any]) -> None:
         damaged = None

@@ -4,13 +4,14 @@ from typing import Any
 
 from rl_transport._base.errors import ConfigMismatch, Finished, Timeout, TransportError
 from rl_transport._base.fork import reset_in_children
+from rl_transport._base.operations import limit_time
 from rl_transport._base.text import log, shown
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import Signal, Wait, WaitingLock
+from rl_transport._run.waiting import Signal, WaitingLock
 from rl_transport._server.script import Reply
 
 
@@ -50,18 +51,18 @@ class Numbering:
             scripts.STORE, self._arguments, self._note_reply, self._note_failure, lambda: topics
         )
 
-    def store_next(self, writer: Writer, entry: Entry, steps: bytes, wait: Wait) -> None:
+    def store_next(self, writer: Writer, entry: Entry, steps: bytes) -> None:
         """The server chooses the number, which becomes the entry's key."""
-        with self._turns.take(wait):
+        with self._turns.take():
             entry.extras, self.is_outdated = (b"", b"", steps), True
-            writer.write([entry], wait)
+            writer.write([entry])
 
     def store_next_later(
         self, writer: Writer, entry: Entry, steps: bytes, timeout: float | None
     ) -> None:
-        wait = Wait(timeout)
-        with self._turns.take(wait):
-            entry.key = number = self._next_number(writer, wait)
+        limit_time(timeout)
+        with self._turns.take():
+            entry.key = number = self._next_number(writer)
             entry.extras = (padded(number), self._origin, steps)
             self._next = None  # after an interrupt, only the server can say whether it was used
             try:
@@ -71,7 +72,7 @@ class Numbering:
                 raise
             self._next = number + self._stride
 
-    def _next_number(self, writer: Writer, wait: Wait) -> int:
+    def _next_number(self, writer: Writer) -> int:
         if self._renumbered is None:
             signal = self._client.signal("numbering")
             signal.subscribe()
@@ -79,7 +80,7 @@ class Numbering:
         rings = self._renumbered.rings
         if rings != self._rings_seen and self._next is not None:  # a new subscription rings too
             try:
-                self.is_outdated |= self._ask(wait).numbering != self._numbering
+                self.is_outdated |= self._ask().numbering != self._numbering
             except TransportError:  # the backlog will say what that has left unconfirmed
                 self.is_outdated = True
             self._rings_seen = rings
@@ -89,9 +90,9 @@ class Numbering:
             or self._has_finished
             or self._next <= self._last_doubtful
         ):
-            writer.drain(wait)
+            writer.drain()
             self._rings_seen, self.is_outdated, self._next = rings, False, None
-            reply = self._ask(wait)
+            reply = self._ask()
             self._numbering, self._origin = reply.numbering, b"n" + reply.numbering
             self._stride = int(self._numbering.partition(b"/")[2])
             self._last_doubtful, self._has_finished = reply.last_doubtful, bool(reply.has_finished)
@@ -100,15 +101,15 @@ class Numbering:
             self._next = int(reply.following)
         return self._next
 
-    def _ask(self, wait: Wait) -> Reply:
+    def _ask(self) -> Reply:
         """A store of nothing, whose reply has the next number."""
 
         def ask(seat: Seat) -> Reply:
             named: dict[str, Any] = dict.fromkeys(("readers_version", "sent_along", "reclaimed"))
             named.update(self.identity(seat), helps=self.helps, counts_itself=True)
-            return self._client.call_from(seat, scripts.STORE, deadline=wait.deadline, **named)
+            return self._client.call_from(seat, scripts.STORE, **named)
 
-        while (reply := self._client.with_seat(ask, wait.deadline)).status == b"again":
+        while (reply := self._client.with_seat(ask)).status == b"again":
             pass
         return reply
 

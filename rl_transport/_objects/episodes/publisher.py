@@ -8,7 +8,7 @@ from typing import Any
 from rl_transport._base.arguments import flag, integer, version_label
 from rl_transport._base.environment import needed_number
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import shown
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.numbering import Numbering
@@ -21,7 +21,7 @@ from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import PAGE
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import rounds
 from rl_transport._server.names import checked_name, escape
 from rl_transport._server.script import Reply
 
@@ -92,13 +92,15 @@ class RolloutPublisher(Handle):
         """
         entry = self._entry_for(episode, number, steps, version)
         if number is None and confirm:
-            self._numbering.store_next(self._writer, entry, entry.extras[-1], Wait(timeout))
+            limit_time(timeout)
+            self._numbering.store_next(self._writer, entry, entry.extras[-1])
         elif number is None:
             self._numbering.store_next_later(self._writer, entry, entry.extras[-1], timeout)
         elif confirm:
-            self._writer.write([entry], Wait(timeout))
+            limit_time(timeout)
+            self._writer.write([entry])
         else:
-            Wait(timeout)  # it limits the whole call
+            limit_time(timeout)  # it limits the whole call
             self._writer.write_later(entry, timeout)
         return self._result_of_joined(entry)
 
@@ -137,7 +139,8 @@ class RolloutPublisher(Handle):
     @operation
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the server has every episode stored so far."""
-        self._writer.flush(Wait(timeout))
+        limit_time(timeout)
+        self._writer.flush()
 
     @operation
     def requests(self, timeout: float | None = None) -> Iterator[int]:
@@ -147,7 +150,8 @@ class RolloutPublisher(Handle):
         Moving on without storing one gives it back. `timeout` limits each wait for a number.
         """
         self._numbering.helps = True
-        while (number := self._claim(Wait(timeout))) is not None:
+        limit_time(timeout)
+        while (number := self._claim()) is not None:
             claim = self._claims.here[number]
             try:
                 yield number
@@ -155,7 +159,7 @@ class RolloutPublisher(Handle):
                 if claim.stored:
                     self._claims.here.pop(number, None)
                 elif not self._client.is_inherited:
-                    self._client.eventually(functools.partial(self._give_back, number))
+                    self._client.upkeep.do_or_defer(functools.partial(self._give_back, number))
                 raise
             finally:
                 claim.playing = False
@@ -178,16 +182,16 @@ class RolloutPublisher(Handle):
                 pool[-1] if pool else last for pool, last in zip(pools, cursors, strict=True)
             ]
 
-    def _claim(self, wait: Wait) -> int | None:
+    def _claim(self) -> int | None:
         signal = self._client.signal("requests", f"requests:{self._worker}")
-        for _ in wait.rounds(signal, self._describe_idle):
+        for _ in rounds(signal, self._describe_idle):
             done = [
                 number for number, claim in list(self._claims.here.items()) if not claim.playing
             ]
-            self._writer.drain(wait)  # or those that are still on their way would be given back
+            self._writer.drain()  # or those that are still on their way would be given back
             busy = [number for number in list(self._claims.here) if number not in done]
-            ask = functools.partial(self._ask, done, busy, True, wait.deadline)
-            reply = self._client.with_seat(ask, wait.deadline)
+            ask = functools.partial(self._ask, done, busy, True)
+            reply = self._client.with_seat(ask)
             for number in done:
                 self._claims.here.pop(number, None)
             if reply.status == b"finished":
@@ -197,9 +201,7 @@ class RolloutPublisher(Handle):
                 return int(reply.number)
         return None
 
-    def _ask(
-        self, done: list[int], busy: list[int], takes: bool, deadline: float, seat: Seat
-    ) -> Reply:
+    def _ask(self, done: list[int], busy: list[int], takes: bool, seat: Seat) -> Reply:
         def undo(reply: Reply | None) -> None:
             if reply and reply.status == b"number":
                 self._claims.here.pop(reply.number, None)
@@ -209,7 +211,6 @@ class RolloutPublisher(Handle):
             seat,
             scripts.CLAIM,
             [padded(number) for number in done + busy],
-            deadline=deadline,
             undo=undo if takes else None,
             done=len(done),
             takes=takes,
@@ -218,10 +219,8 @@ class RolloutPublisher(Handle):
 
     @operation
     def _give_back(self, number: int) -> None:
-        deadline = self._client.membership.server.short_deadline()
-        self._client.with_seat(
-            functools.partial(self._ask, [number], [], False, deadline), deadline
-        )
+        with self._client.briefly():
+            self._client.with_seat(functools.partial(self._ask, [number], [], False))
 
     def _describe_idle(self, elapsed: str) -> str:
         run = shown(self._client.membership.name)

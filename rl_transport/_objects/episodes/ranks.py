@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from rl_transport._base.errors import Timeout
+from rl_transport._base.operations import elapsed
 from rl_transport._base.text import duration
 from rl_transport._delivery.team import Team, outcome_of
 from rl_transport._objects.episodes.scripts import DECISION
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal
 from rl_transport._server.connection import as_words
 from rl_transport._server.script import Reply
 
@@ -15,7 +16,6 @@ def agreed_outcome(
     team: Team,
     agree: Callable[[bytes | None], bytes],
     look: Callable[[], Reply],
-    wait: Wait,
     signal: Signal,
     describe: Callable[[str], str],
 ) -> Reply:
@@ -31,8 +31,8 @@ def agreed_outcome(
             decision = agree(b"timeout" if is_late else b" ".join(as_words(vars(seen).values())))
         return DECISION.read(decision.split(b" ", 2))
 
-    reply, timeout = outcome_of(ask, team, wait, signal, describe)
+    reply, timeout = outcome_of(ask, team, signal, describe)
     team.step += 1
     if reply.status == b"timeout":
-        raise timeout or Timeout(f"another rank has timed out: {describe(duration(wait.elapsed))}")
+        raise timeout or Timeout(f"another rank has timed out: {describe(duration(elapsed()))}")
     return reply

@@ -12,7 +12,7 @@ from rl_transport._base.arguments import (
     texts,
     version_label,
 )
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.consumer import (
     Consumer,
     Order,
@@ -35,7 +35,6 @@ from rl_transport._payload.writer import Writer
 from rl_transport._run.block import Block
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Wait
 from rl_transport._server.names import word
 from rl_transport._values.codec import decode
 from rl_transport._values.items import Batch, Item
@@ -142,12 +141,14 @@ class Queue(LeasingHandle):
             entry_of(self._writer.encode(value), labels, position)
             for position, value in enumerate(several("values", values))
         ]
-        return self._producer.put_now(entries, Wait(timeout))
+        limit_time(timeout)
+        return self._producer.put_now(entries)
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the server has every item put so far."""
-        self._writer.flush(Wait(timeout))
+        limit_time(timeout)
+        self._writer.flush()
 
     @operation
     def reserve(
@@ -159,7 +160,8 @@ class Queue(LeasingHandle):
         it is called before each try. With a number, `Timeout` is raised as soon as the trainer has
         moved past it without room. Without pacing, every rollout is admitted at once.
         """
-        return self._producer.reserve(version, Wait(timeout))
+        limit_time(timeout)
+        return self._producer.reserve(version)
 
     @operation
     def producer(self) -> Block:
@@ -190,9 +192,10 @@ class Queue(LeasingHandle):
         """
         versions = version_label(version), version_label(min_version, "min_version")
         options = [b"" if label is None else label for label in versions]
-        how, wait = reading(copy, device), Wait(timeout)
+        limit_time(timeout)
+        how = reading(copy, device)
         return self._consumer.take(
-            Order(_group_word(group), *amounts(count, at_least), options, how, wait)
+            Order(_group_word(group), *amounts(count, at_least), options, how)
         )
 
     def batches(self, size: int, **options: Any) -> Iterator[Batch]:
@@ -202,7 +205,7 @@ class Queue(LeasingHandle):
     @operation
     def clear(self) -> None:
         """Drop every item, lease and dead letter, and undo `finish`. Groups and counters stay."""
-        self._writer.flush(Wait(None))
+        self._writer.flush()
         self._client.call(scripts.CLEAR)
 
     @operation
@@ -232,14 +235,15 @@ class Queue(LeasingHandle):
         Where an item cannot be read, its value is the error that says why.
         """
         name, limit = _group_word(group), integer("limit", limit, 1)
-        how, wait = reading(copy, device), Wait(timeout)
+        limit_time(timeout)
+        how = reading(copy, device)
         keys: list[int] = []
         records: list[bytes | None] = []
         after = b"0"
         while after and (most := limit - len(keys)):
             page = self._client.call(scripts.LIST_LETTERS, group=name, after=after, most=most)
             after, keys, records = page.after, [*keys, *map(int, page.ids)], records + page.records
-        found = self._reader.try_to_load(keys, records, how, wait)
+        found = self._reader.try_to_load(keys, records, how)
         return [
             item if isinstance(item, Item) else Item(item, key)
             for key, item in zip(keys, found, strict=True)

@@ -10,7 +10,6 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import scripts
 from rl_transport._payload.reader import Reader, is_readers_fault, unreadable
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
@@ -26,13 +25,13 @@ class QueueSource:
         self._has_decoded = False
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
+        self, order: Order, lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         keys: list[int] = []
         found: list[Item | TransportError] = []
         for ids, attempts, records in pages:
             page = list(map(int, ids.split()))
-            loaded = self._reader.try_to_load(page, records, order.how, wait)
+            loaded = self._reader.try_to_load(page, records, order.how)
             for item, attempt in zip(loaded, attempts.split(), strict=False):
                 if isinstance(item, Item):
                     item.attempt = int(attempt)
@@ -46,18 +45,16 @@ class QueueSource:
         }
         own_faults = {key: fault for key, fault in unread.items() if is_readers_fault(fault)}
         unplaced = {key: fault for key, fault in own_faults.items() if isinstance(fault, Unplaced)}
-        if unplaced or (
-            own_faults and not items and not self._can_decode_others(max(keys), order, wait)
-        ):
+        if unplaced or (own_faults and not items and not self._can_decode_others(max(keys), order)):
             key, fault = next(iter((unplaced or own_faults).items()))
             raise unreadable(self._reader.name_of(key), fault)
         return items, [(key, self._fate_of(key, fault)) for key, fault in unread.items()]
 
-    def _can_decode_others(self, key: int, order: Order, wait: Wait) -> bool:
+    def _can_decode_others(self, key: int, order: Order) -> bool:
         """If it cannot, this reader is at fault, and must not make dead letters of every item."""
         following = self._client.call(scripts.FOLLOWING, id=key, most=_LOOK_AHEAD).records
         for record in following:
-            if isinstance(self._reader.try_to_load([None], [record], order.how, wait)[0], Item):
+            if isinstance(self._reader.try_to_load([None], [record], order.how)[0], Item):
                 return True
         return self._has_decoded and len(following) < _LOOK_AHEAD
 
@@ -84,7 +81,7 @@ class QueueSource:
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
         stats, (version, min_version) = (
-            self._client.inspect(order.wait.deadline).stats,
+            self._client.inspect().stats,
             order.options,
         )
         waiting = stats.get(f"waiting:{unescape(order.group)}", 0)
@@ -103,7 +100,7 @@ class QueueSource:
             )
         if stats["finished"]:
             parts.append("It has finished, but what other readers hold may come back")
-        parts.append(f"{stats['writers']} writers are connected. {self._limits.usage(order.wait)}")
+        parts.append(f"{stats['writers']} writers are connected. {self._limits.usage()}")
         return ". ".join(parts)
 
     def recent_drops(self) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from rl_transport._base.operations import operation
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._run.block import Block, End
-from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.upkeep import Upkeep
 
 
 class Slot(Block):
@@ -20,9 +20,9 @@ class Slot(Block):
         entry_for: Callable[[Any], Entry],
         writer: Writer,
         cancel: End,
-        cleanup: Cleanup,
+        upkeep: Upkeep,
     ) -> None:
-        super().__init__(cancel, cleanup)
+        super().__init__(cancel, upkeep)
         self.version = version
         self._has_joined = False
         self._put, self._entry_for, self._writer = put, entry_for, writer

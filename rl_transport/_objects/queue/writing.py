@@ -10,6 +10,7 @@ from typing import Any
 from rl_transport._base.arguments import version_label
 from rl_transport._base.errors import Closed, Finished, Outdated, TransportError
 from rl_transport._base.fork import PerProcess
+from rl_transport._base.operations import limit_time, on_failure
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.slots import Slot
@@ -18,8 +19,8 @@ from rl_transport._payload.record import NO_LABELS, Labels
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.block import CUT_SHORT, Block
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.membership import closing_wait, ending
-from rl_transport._run.waiting import Mutex, Wait
+from rl_transport._run.membership import ending, limit_closing
+from rl_transport._run.waiting import Mutex, rounds
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame
 
@@ -74,7 +75,8 @@ class Producer:
     ) -> int:
         entry = self.entry_for(labels, reservation, value)
         if confirm:
-            return self.put_now([entry], Wait(timeout))
+            limit_time(timeout)
+            return self.put_now([entry])
         entry.key = next(self._counts.here.serials)
         self._writer.write_later(entry, timeout)
         return 0
@@ -82,12 +84,12 @@ class Producer:
     def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> Entry:
         return entry_of(self._writer.encode(value), labels, 0, reservation)
 
-    def put_now(self, entries: list[Entry], wait: Wait) -> int:
-        self._writer.write(entries, wait, lists_unconfirmed=True)
+    def put_now(self, entries: list[Entry]) -> int:
+        self._writer.write(entries, lists_unconfirmed=True)
         return sum([entry.result for entry in entries])
 
-    def reserve(self, version: int | Callable[[], int | None] | None, wait: Wait) -> Slot:
-        self._client.as_writer(wait.deadline)
+    def reserve(self, version: int | Callable[[], int | None] | None) -> Slot:
+        self._client.as_writer()
         serial, label, current = next(self._counts.here.slots), None, 0
 
         def ask(seat: Seat) -> tuple[str, Reply]:
@@ -98,9 +100,7 @@ class Producer:
                 if reply is not None and reply.status == b"ok":
                     self._cancel(reservation, None)
 
-            reply = self._client.call_from(
-                seat, scripts.RESERVE, deadline=wait.deadline, undo=undo, **named
-            )
+            reply = self._client.call_from(seat, scripts.RESERVE, undo=undo, **named)
             return reservation, reply
 
         def describe(elapsed: str) -> str:
@@ -113,9 +113,9 @@ class Producer:
 
         signal = self._client.signal("pace", "room", counter="pace_wait_us")
         line = (getattr(version, "__code__", None) or getattr(version, "__name__", id(version)),)
-        for _ in wait.rounds(signal, describe, line if callable(version) else (version,)):
+        for _ in rounds(signal, describe, line if callable(version) else (version,)):
             label = version_label(version() if callable(version) else version)
-            reservation, reply = self._client.with_seat(ask, wait.deadline)
+            reservation, reply = self._client.with_seat(ask)
             if reply.status == b"ok":
                 break
             if reply.status == b"finished":
@@ -127,7 +127,7 @@ class Producer:
         put = functools.partial(self.put, Labels(None, label), reservation.encode())
         entry_for = functools.partial(self.entry_for, Labels(None, label), reservation.encode())
         cancel = functools.partial(self._cancel, reservation)
-        return Slot(label, put, entry_for, self._writer, cancel, self._client.membership.cleanup)
+        return Slot(label, put, entry_for, self._writer, cancel, self._client.upkeep)
 
     def enter(self) -> Block:
         self._client.as_writer()
@@ -140,9 +140,7 @@ class Producer:
             status = self._count_producers(None)
         if status == b"finished":
             raise Finished(f"{self._title} has finished; clear() opens it again")
-        return Block(
-            functools.partial(self._stop_producing, token), self._client.membership.cleanup
-        )
+        return Block(functools.partial(self._stop_producing, token), self._client.upkeep)
 
     def _count_producers(self, error: BaseException | None) -> bytes:
         """Tell the server how many blocks are open. With `error`, the one just left has failed."""
@@ -165,14 +163,15 @@ class Producer:
 
     def _leave_on_failure(self, token: object, error: BaseException | None) -> None:
         leave = functools.partial(self._leave_producers, token, error)
-        self._client.membership.cleanup.on_failure(token, leave)
+        on_failure(token, leave, self._client.upkeep)
 
     def _stop_producing(self, token: object, error: BaseException | None) -> None:
         if self._client.is_closed or token not in self._counts.here.producers:
             return
         self._leave_on_failure(token, error or CUT_SHORT)
         try:
-            self._writer.flush(closing_wait(error))
+            limit_closing(error)
+            self._writer.flush()
         except TransportError as failure:
             self._leave_on_failure(token, error or failure)
             raise
@@ -183,6 +182,6 @@ class Producer:
         def cancel() -> None:
             self._client.call(scripts.RESERVE, reservation=reservation, version=None, cancels=True)
 
-        self._client.membership.cleanup.on_failure(reservation, cancel)
+        on_failure(reservation, cancel, self._client.upkeep)
         with contextlib.suppress(Closed):  # closing the handle has cancelled it
             cancel()

@@ -18,7 +18,7 @@ from rl_transport._base.arguments import (
     version_label,
 )
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
@@ -33,7 +33,6 @@ from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import pages
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame, decode
 from rl_transport._values.items import Batch
@@ -68,7 +67,7 @@ def replay_destination(
         for offset, entry in enumerate(taken):
             entry.result = reply.first_key + offset
 
-    def describe(entry: Entry, wait: Wait, elapsed: str) -> str:
+    def describe(entry: Entry, elapsed: str) -> str:
         title = client.title
         return f"{title} has held up an add for {elapsed}: samples lag behind samples_per_insert"
 
@@ -140,7 +139,8 @@ class ReplayBuffer(Handle):
         """
         entry = self._entry_to_join(value, priority=priority, version=version)
         if confirm:
-            return self._add_now([entry], Wait(timeout))[0]
+            limit_time(timeout)
+            return self._add_now([entry])[0]
         entry.key = next(self._serials.here)
         self._writer.write_later(entry, timeout)
         return None
@@ -178,12 +178,14 @@ class ReplayBuffer(Handle):
         entries = list(
             map(entry_of, map(self._writer.encode, listed), weights, versions, range(count))
         )
-        return self._add_now(entries, Wait(timeout))
+        limit_time(timeout)
+        return self._add_now(entries)
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the server has every item added so far."""
-        self._writer.flush(Wait(timeout))
+        limit_time(timeout)
+        self._writer.flush()
 
     @operation
     def sample(
@@ -202,7 +204,8 @@ class ReplayBuffer(Handle):
         """
         count = integer("count", count, 1, MAX_BATCH)
         least = version_label(min_version, "min_version")
-        return self._sampler.sample(count, least, reading(copy, device), Wait(timeout))
+        limit_time(timeout)
+        return self._sampler.sample(count, least, reading(copy, device))
 
     def batches(self, size: int, **options: Any) -> Iterator[Batch]:
         """`sample(size, **options)` for as long as it does not raise `Finished`."""
@@ -223,7 +226,7 @@ class ReplayBuffer(Handle):
         """All that is stored now, unused: oldest first, with `priorities` and `uses`."""
         size, after, last = integer("size", size, 1, MAX_BATCH), 0, None
         while True:
-            wait = Wait(timeout)
+            limit_time(timeout)
             listed: list[bytes] = []
             records: list[bytes | None] = []
             while left := size - len(listed):
@@ -234,7 +237,7 @@ class ReplayBuffer(Handle):
                 after = int(listed[-1].partition(b":")[0])
             if not listed:
                 return
-            found, _ = self._sampler.items_of(listed, records, reading(True, None), wait)
+            found, _ = self._sampler.items_of(listed, records, reading(True, None))
             page = Page([item for item, _, _ in found])
             page.priorities = np.array([priority for _, priority, _ in found])
             page.uses = np.array([uses for _, _, uses in found], np.int64)
@@ -243,16 +246,16 @@ class ReplayBuffer(Handle):
     @operation
     def clear(self) -> None:
         """Drop every item, and undo `finish`."""
-        self._writer.flush(Wait(None))
+        self._writer.flush()
         self._client.call(scripts.CLEAR)
         self._sampler.undelivered.clear()
 
     @operation
     def finish(self) -> None:
         """Take no new items any more. Readers get what is left, and then `Finished`."""
-        self._writer.flush(Wait(None))
+        self._writer.flush()
         self._client.call(scripts.FINISH)
 
-    def _add_now(self, entries: list[Entry], wait: Wait) -> list[int]:
-        self._writer.write(entries, wait, lists_unconfirmed=True)
+    def _add_now(self, entries: list[Entry]) -> list[int]:
+        self._writer.write(entries, lists_unconfirmed=True)
         return [entry.result for entry in entries]

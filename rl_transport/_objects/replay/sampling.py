@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_transport._base import fork
-from rl_transport._base.errors import Finished, TransportError
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base import fork, operations
+from rl_transport._base.errors import Finished
+from rl_transport._base.operations import on_failure
 from rl_transport._base.text import log
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.replay import scripts
 from rl_transport._payload.reader import Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import Mutex, Wait, sleep_on
+from rl_transport._run.waiting import Mutex, rounds, sleep_on
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
 
@@ -53,8 +53,8 @@ class Sampler:
             self._seed, self._forks = f"{self._seed}/{fork.forks - self._forks}", fork.forks
         self._random, self._taking, self.undelivered = random.Random(self._seed), Mutex(), deque()
 
-    def sample(self, count: int, least: int | None, how: Reading, wait: Wait) -> Sample:
-        self._client.as_reader(wait.deadline)
+    def sample(self, count: int, least: int | None, how: Reading) -> Sample:
+        self._client.as_reader()
         reads: dict[int | None, _Drawn] = {None: []}
 
         def keep() -> None:
@@ -62,15 +62,11 @@ class Sampler:
                 self.undelivered += found
                 found.clear()
 
-        on_interrupt(keep, keep)
-        try:
-            if self.undelivered:
-                self._take_undelivered(reads[None], count, least)
-            while len(drawn := [each for found in reads.values() for each in found]) < count:
-                self._draw(reads, count - len(drawn), [d[0].key for d in drawn], least, how, wait)
-        except TransportError:
-            keep()
-            raise
+        on_failure(keep, keep)
+        if self.undelivered:
+            self._take_undelivered(reads[None], count, least)
+        while len(drawn := [each for found in reads.values() for each in found]) < count:
+            self._draw(reads, count - len(drawn), [d[0].key for d in drawn], least, how)
         items, probabilities, uses = zip(*drawn, strict=True)
         # Their uses have been counted, so the next sample gets what is put back.
         sample = Sample(list(items), put_back=functools.partial(self.undelivered.extend, drawn))
@@ -92,7 +88,6 @@ class Sampler:
         held: list[int],
         least: int | None,
         how: Reading,
-        wait: Wait,
     ) -> None:
         """Add one read to `reads`. It may have fewer items, if some could not be read."""
         read, seed = next(self._read_ids), self._random.getrandbits(31)
@@ -100,8 +95,8 @@ class Sampler:
         rejects: list[Any] = []
 
         def unpin() -> None:
-            deadline, failed = self._client.membership.server.short_deadline(), read not in reads
-            self._client.call(scripts.UNPIN, rejects, deadline=deadline, read=read, failed=failed)
+            with self._client.briefly():
+                self._client.call(scripts.UNPIN, rejects, read=read, failed=read not in reads)
 
         def undo(reply: Reply | None) -> None:
             if reply is not None and reply.status in (b"ok", b"paged"):
@@ -112,7 +107,6 @@ class Sampler:
                 seat,
                 scripts.SAMPLE,
                 held,
-                deadline=wait.deadline,
                 undo=undo,
                 size=size,
                 min_version=least,
@@ -121,18 +115,18 @@ class Sampler:
                 opened=seat.fields["opened"],
             )
 
-        describe = functools.partial(self._describe_wait, size, wait)
-        for _ in wait.rounds(signal, describe, line=(size, least)):
+        describe = functools.partial(self._describe_wait, size)
+        for _ in rounds(signal, describe, line=(size, least)):
             seen = signal.rings
-            if (reply := self._client.with_seat(ask, wait.deadline)).status != b"waiting":
+            if (reply := self._client.with_seat(ask)).status != b"waiting":
                 break
             if 0 < (cooling := reply.cooling / 1e6) < signal.poll_seconds:
-                sleep_on(signal, seen, min(time.monotonic() + cooling, wait.deadline))
+                sleep_on(signal, seen, min(time.monotonic() + cooling, operations.deadline()))
                 signal.ring()
         if reply.status == b"finished":
             raise Finished(f"{self._client.title} has finished, and has no {size} items to offer")
         if reply.status == b"full":
-            raise self._limits.never_enough(reply.needed, wait)
+            raise self._limits.never_enough(reply.needed)
         if reply.status == b"workers_failed":
             raise self._limits.writers_failed(reply.details)
         is_paged = reply.status == b"paged"
@@ -141,20 +135,20 @@ class Sampler:
             drawn = self._client.call(scripts.DRAWN, read=read, page=page)
             listed += drawn.listed.split()
             records += drawn.records
-        found, rejects = self.items_of(listed, records, how, wait) if listed else ([], [])
+        found, rejects = self.items_of(listed, records, how) if listed else ([], [])
         reads[read] = found
         if rejects or is_paged or reply.has_pinned:
-            self._client.eventually(unpin)
+            self._client.upkeep.do_or_defer(unpin)
 
     def items_of(
-        self, listed: list[bytes], records: list[Any], how: Reading, wait: Wait
+        self, listed: list[bytes], records: list[Any], how: Reading
     ) -> tuple[_Drawn, list[Any]]:
         """Each item with its probability or priority and its uses, and the keys to reject."""
         words = b":".join(listed).split(b":")
         keys = list(map(int, words[::3]))
         found = []
         rejects: list[Any] = []
-        loaded = self._reader.load(keys, records, how, wait)
+        loaded = self._reader.load(keys, records, how)
         for key, item, number, uses in zip(keys, loaded, words[1::3], words[2::3], strict=True):
             if isinstance(item, Item):
                 found.append((item, float(number), int(uses)))
@@ -163,13 +157,13 @@ class Sampler:
                 log.warning("%s cannot be read: %s", self._reader.name_of(key), item)
         return found, rejects
 
-    def _describe_wait(self, size: int, wait: Wait, elapsed: str) -> str:
-        found = self._client.inspect(wait.deadline)
+    def _describe_wait(self, size: int, elapsed: str) -> str:
+        found = self._client.inspect()
         stats, rate = found.stats, found.settings["samples_per_insert"]
         return (
             f"{self._client.title} has had no sample of {size} for {elapsed}: it needs "
             f"{found.settings['min_items']} items"
             + (f", and new ones at {rate:g} samples per insert" if rate else "")
-            + f". {self._limits.usage(wait)}; {stats['cooling']} are cooling down, and "
+            + f". {self._limits.usage()}; {stats['cooling']} are cooling down, and "
             f"{stats['dropped_stale']} were stale. {stats['writers']} writers are connected"
         )

@@ -17,7 +17,6 @@ from rl_transport._delivery.lease import Lease, has_ended
 from rl_transport._objects.table import scripts
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import pages
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
 
@@ -141,7 +140,7 @@ class Holds:
                     under[hold].append(row)
         return Named(numbers, under, is_ambiguous)
 
-    def sweep(self, wait: Wait) -> None:
+    def sweep(self) -> None:
         """Now and then, forget the rows that have been acknowledged or freed."""
         if len(self._by_row) < self._sweep_at:
             return
@@ -153,7 +152,7 @@ class Holds:
             }
             rows = list(self._by_row)
         for page in pages(rows) if len(rows) > _LEAST_TO_SWEEP // 2 else ():
-            freed = self._client.call(scripts.FREED, page, deadline=wait.deadline).rows
+            freed = self._client.call(scripts.FREED, page).rows
             with self._lock:
                 for row in freed:
                     self._by_row.pop(int(row), None)

@@ -20,7 +20,7 @@ from rl_transport._objects.table.writing import gone
 from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import rounds
 from rl_transport._server.names import unescape
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
@@ -65,10 +65,8 @@ class TableSource:
         self._reader = Reader(client)
         self._limits = limits
 
-    def read(
-        self, numbers: list[int], words: str, partial: bool, how: Reading, wait: Wait
-    ) -> list[Item]:
-        self._client.as_reader(wait.deadline)
+    def read(self, numbers: list[int], words: str, partial: bool, how: Reading) -> list[Item]:
+        self._client.as_reader()
         reply = Reply()
 
         def describe(elapsed: str) -> str:
@@ -76,12 +74,12 @@ class TableSource:
 
         items: list[Item] = []
         signal = self._client.signal("data", "cells", counter="reader_wait_us")
-        for _ in wait.rounds(signal, describe):
+        for _ in rounds(signal, describe):
             while True:
                 page = numbers[len(items) : len(items) + PAGE]
-                if (reply := self._read_cells(page, words, "", partial, wait)).status != b"ok":
+                if (reply := self._read_cells(page, words, "", partial)).status != b"ok":
                     break
-                if (found := self._rows(_Cells(*reply.cells), how, wait)) is None:
+                if (found := self._rows(_Cells(*reply.cells), how)) is None:
                     continue
                 rows, rejects = found
                 for row, outcome in rejects:
@@ -115,13 +113,13 @@ class TableSource:
         return ValueError(f"{self._title} has no stage {unescape(stage)!r}; it has {stages}")
 
     def _read_cells(
-        self, rows: list[Any], columns: str | bytes, stage: str, partial: bool, wait: Wait
+        self, rows: list[Any], columns: str | bytes, stage: str, partial: bool
     ) -> Reply:
-        opened = self._client.seat(wait.deadline).fields["opened"]
+        opened = self._client.seat().fields["opened"]
         named = {"columns": columns, "stage": stage, "partial": partial, "opened": opened}
-        return self._client.call(scripts.READ, rows, deadline=wait.deadline, **named)
+        return self._client.call(scripts.READ, rows, **named)
 
-    def _rows(self, listed: _Cells, how: Reading, wait: Wait) -> tuple[list[Item], Rejects] | None:
+    def _rows(self, listed: _Cells, how: Reading) -> tuple[list[Item], Rejects] | None:
         """The rows in a script's list. None if a cell was replaced or freed while being read."""
         records, unread = listed.records, listed.unread_sources.split()
         while unread:
@@ -129,7 +127,7 @@ class TableSource:
             if reply.status == b"freed":
                 return None
             records, unread = records + reply.records, unread[len(reply.records) :]
-        sources = self._reader.try_to_load(range(len(records)), records, how, wait)
+        sources = self._reader.try_to_load(range(len(records)), records, how)
         if any(isinstance(source, Gone) for source in sources):
             return None
         words = listed.cells.split()
@@ -169,7 +167,7 @@ class TableSource:
         return items, rejects
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]], wait: Wait
+        self, order: Order, lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         items: list[Item] = []
         rejects: Rejects = []
@@ -178,10 +176,10 @@ class TableSource:
             rows, columns = listed.rows.split()[::5], listed.columns
             covered = len(rows)
             while rows:
-                if (found := self._rows(listed, order.how, wait)) is not None:
+                if (found := self._rows(listed, order.how)) is not None:
                     items, rejects, rows = items + found[0], rejects + found[1], rows[covered:]
                 if rows:
-                    reply = self._read_cells(rows, columns, order.group, True, wait)
+                    reply = self._read_cells(rows, columns, order.group, True)
                     listed, covered = _Cells(*reply.cells), reply.covered
         if items and json.loads(order.options[0])["pad"]:
             filler = dataclasses.replace(items[-1], key=None)
@@ -242,7 +240,7 @@ class TableSource:
         return None
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
-        stats = self._client.inspect(order.wait.deadline).stats
+        stats = self._client.inspect().stats
         stage = unescape(order.group)
         if f"waiting:{stage}" not in stats:
             return f"nobody has declared the stages of {self._title} after {elapsed}"
@@ -271,6 +269,6 @@ class TableSource:
                 and rows
                 and not stats[f"leased:{other}"]
             ),
-            self._limits.usage(order.wait),
+            self._limits.usage(),
         ]
         return ". ".join(filter(None, parts))

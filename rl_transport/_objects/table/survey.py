@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rl_transport._base.operations import operation
 from rl_transport._objects.table.scripts import SURVEY
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import Mutex, Wait
+from rl_transport._run.waiting import Mutex
 from rl_transport._server.names import unescape
 
 
@@ -46,14 +46,12 @@ class Survey:
         self._surveyed: dict[int, Row] = {}
 
     @operation
-    def update(self, wait: Wait, *, watching: bool) -> dict[int, Row]:
-        with self._surveying.take(wait.deadline):
+    def update(self, *, watching: bool) -> dict[int, Row]:
+        with self._surveying.take():
             since, self._revision = self._revision, 0  # after a failure, start afresh
             cursor, has_more = b"", True
             while has_more:
-                page = self._client.call(
-                    SURVEY, deadline=wait.deadline, since=since, cursor=cursor, watching=watching
-                )
+                page = self._client.call(SURVEY, since=since, cursor=cursor, watching=watching)
                 since, cursor, has_more = page.revision, page.cursor, page.has_more
                 if page.is_first:
                     self._surveyed = {}

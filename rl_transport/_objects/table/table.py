@@ -1,13 +1,15 @@
 """The handle on one table."""
 
 import functools
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rl_transport._base.arguments import STORED, flag, integer, integers
+from rl_transport._base.arguments import STORED, flag, integer, integers, seconds
 from rl_transport._base.errors import Finished
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation, server_calls_until, waits_until
 from rl_transport._delivery.consumer import (
     Consumer,
     Order,
@@ -35,7 +37,7 @@ from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import Call
-from rl_transport._run.waiting import Wait, if_cancelled
+from rl_transport._run.waiting import rounds
 from rl_transport._server.names import word
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
@@ -192,10 +194,11 @@ class Table(LeasingHandle):
             max_tokens=max_tokens,
             token_columns=token_columns,
         )
-        how, wait = reading(copy, device), Wait(timeout)
-        self._holds.here.sweep(wait)
+        limit_time(timeout)
+        how = reading(copy, device)
+        self._holds.here.sweep()
         return self._consumer.take(
-            Order(word("stage", stage), *amounts(count, at_least), [options], how, wait)
+            Order(word("stage", stage), *amounts(count, at_least), [options], how)
         )
 
     def batches(self, stage: str, size: int, **options: Any) -> Iterator[Batch]:
@@ -218,9 +221,8 @@ class Table(LeasingHandle):
         With `partial`, a partial cell will do.
         """
         numbers, words = integers("rows", rows), " ".join(column_words("columns", columns))
-        return Batch(
-            self._source.read(numbers, words, bool(partial), reading(copy, device), Wait(timeout))
-        )
+        limit_time(timeout)
+        return Batch(self._source.read(numbers, words, bool(partial), reading(copy, device)))
 
     @operation
     def drop(self, rows: Iterable[int | Item]) -> None:
@@ -276,17 +278,24 @@ class Table(LeasingHandle):
 
         The first call goes through the whole table, and so does the first after `clear`.
         """
-        return self._survey.here.update(Wait(None), watching=False)
+        return self._survey.here.update(watching=False)
 
     def watch(self, *, timeout: float | None = None) -> Iterator[dict[int, Row]]:
         """`rows()` now, after each change and at least once a second, and in the end `Timeout`."""
-        wait = Wait(timeout)
+        return self._watch(
+            math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
+        )
 
+    @operation
+    def _watch(self, ends: float) -> Iterator[dict[int, Row]]:
         def describe(elapsed: str) -> str:
             return f"the rows of {self._client.title} have been watched for {elapsed}"
 
-        rounds = wait.rounds(self._client.signal("revised", counter="reader_wait_us"), describe)
-        return (self._survey.here.update(wait, watching=True) for _ in rounds)
+        with waits_until(ends):
+            for _ in rounds(self._client.signal("revised", counter="reader_wait_us"), describe):
+                with server_calls_until(ends):
+                    rows = self._survey.here.update(watching=True)
+                yield rows
 
     @operation
     def claim(self, stage: str, rows: Iterable[int], *, below: int | None = None) -> bool:
@@ -300,7 +309,7 @@ class Table(LeasingHandle):
         below = None if below is None else integer("below", below)
         if not numbers:
             raise ValueError("rows is empty; claim at least one")
-        self._holds.here.sweep(Wait(None))
+        self._holds.here.sweep()
 
         def claim_from(seat: Seat) -> Reply:
             def undo(reply: Reply | None) -> None:
@@ -311,7 +320,6 @@ class Table(LeasingHandle):
             reply = self._client.call_from(seat, scripts.CLAIM, numbers, **named)
             if reply.status == b"ok":
                 lease = Lease(reply.number, seat.id, name)
-                if_cancelled(functools.partial(self._consumer.end, lease, "undo"))
                 self._holds.here.add(lease, numbers, None)
             return reply
 

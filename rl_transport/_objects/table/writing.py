@@ -15,6 +15,7 @@ from rl_transport._base.arguments import (
     version_label,
 )
 from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._base.operations import limit_time, on_failure
 from rl_transport._delivery.consumer import Consumer, lease_lost
 from rl_transport._delivery.lease import Lease, end_with, is_from
 from rl_transport._delivery.limits import Limits
@@ -27,7 +28,6 @@ from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.scripts import PAGE
-from rl_transport._run.waiting import Wait
 from rl_transport._server.names import unescape, word
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import encode_joined
@@ -105,10 +105,10 @@ class CellWriter:
         if flags is not None and len(flags) != len(numbers):
             raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
-        wait = Wait(timeout)
-        size = self._group_size(wait) if shared else 1
+        limit_time(timeout)
+        size = self._group_size() if shared else 1
         entries = self._entries(numbers, kinds, columns, shared, size)
-        store = functools.partial(self._store, rows, entries, version_label(version), wait)
+        store = functools.partial(self._store, rows, entries, version_label(version))
         if completes is None:
             store(None)
         elif not is_from(completes, self._client.title):
@@ -124,10 +124,11 @@ class CellWriter:
         version: int | None,
         timeout: float | None,
     ) -> list[int]:
-        groups, wait = integers("indices", indices), Wait(timeout)
+        limit_time(timeout)
+        groups = integers("indices", indices)
         if repeated := [index for index, times in Counter(groups).items() if times > 1]:
             raise ValueError(f"indices has {repeated[0]} more than once")
-        size = self._group_size(wait)
+        size = self._group_size()
         integer("indices", max(groups, default=0), 0, MAX_INTEGER // size - 1)
         if len(groups) * size > MAX_BATCH:
             raise ValueError(
@@ -139,15 +140,15 @@ class CellWriter:
         if not entries:
             return []
         _set_context(entries[0], version_label(version), "new -")
-        self._writer.write(entries, wait)
+        self._writer.write(entries)
         added = set(entries[0].result.split(b"g"))
         return [index for index in groups if b"%d" % index in added]
 
-    def _group_size(self, wait: Wait) -> int:
+    def _group_size(self) -> int:
         """It freezes at the first write, and need not be asked for again after that."""
         if self._frozen_size is not None:
             return self._frozen_size
-        found = self._client.inspect(wait.deadline)
+        found = self._client.inspect()
         size = int(found.settings["group_size"])
         self._frozen_size = size if found.stats["produced"] else None
         return size
@@ -206,12 +207,7 @@ class CellWriter:
         return Entry(frame, NO_LABELS, (column.encode(), listed.encode(), b""))
 
     def _store(
-        self,
-        rows: Named,
-        entries: list[Entry],
-        version: int | None,
-        wait: Wait,
-        lease: Lease | None,
+        self, rows: Named, entries: list[Entry], version: int | None, lease: Lease | None
     ) -> None:
         if entries:
             held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
@@ -221,9 +217,9 @@ class CellWriter:
                 if lease is not None and first.confirmed:
                     lease.note_end(b"ok")
 
-            self._client.membership.cleanup.on_failure(first, note_end)
+            on_failure(first, note_end, self._client.upkeep)
             try:
-                self._writer.write(entries, wait)
+                self._writer.write(entries)
             except LeaseLost as error:
                 raise rows.explained(error) from None
             note_end()

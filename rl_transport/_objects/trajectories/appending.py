@@ -12,6 +12,7 @@ from typing import Any
 
 from rl_transport._base.errors import Closed, Finished, Gone, Timeout, Unavailable
 from rl_transport._base.interrupts import start_thread
+from rl_transport._base.operations import limit_time
 from rl_transport._base.text import amount, log
 from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.chunks import Ending
@@ -21,7 +22,7 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.losses import Losses
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Part
-from rl_transport._run.waiting import Cancellation, Cancelled, Signal, Wait, caller, cancellation
+from rl_transport._run.waiting import Cancellation, Cancelled, Signal, caller, cancellation, rounds
 from rl_transport._server.script import Reply
 
 _CHUNK_STEPS, _CHUNK_BYTES = 1024, 2 * 2**20
@@ -95,8 +96,9 @@ class Appender(Part):
 
     def declare(self, wanted: Layout, timeout: float | None) -> Layout:
         """The buffer's layout, which is `wanted` if this is its first step."""
-        rollbacks, deadline = self._client.membership.rollbacks.count, Wait(timeout).deadline
-        reply = self._client.call(scripts.DECLARE, deadline=deadline, layout=wanted.encoded)
+        limit_time(timeout)
+        rollbacks = self._client.membership.rollbacks.count
+        reply = self._client.call(scripts.DECLARE, layout=wanted.encoded)
         with self._lock:
             if self.layout is None:
                 self._source, self._rollbacks = reply.source, rollbacks
@@ -106,7 +108,8 @@ class Appender(Part):
     def widen(self, known: Layout, wider: Layout, timeout: float | None) -> Layout:
         """The buffer's layout, which is `wider` unless another writer has changed it first."""
         named: dict[str, Any] = {"known": known.encoded, "wider": wider.encoded}
-        reply = self._client.call(scripts.WIDEN, deadline=Wait(timeout).deadline, **named)
+        limit_time(timeout)
+        reply = self._client.call(scripts.WIDEN, **named)
         return self._adopt(Layout(reply.details))
 
     def widen_for(self, known: Layout, other: Layout, whose: str, timeout: float | None) -> Layout:
@@ -148,7 +151,8 @@ class Appender(Part):
         limit = self._limit()
         if addition.steps and self._added - self._finished >= limit:
             self.hurry()
-            for _ in Wait(timeout).rounds(self._progress, self._describe):
+            limit_time(timeout)
+            for _ in rounds(self._progress, self._describe):
                 self.check()
                 if self._added - self._finished < self._limit():
                     break
@@ -182,22 +186,22 @@ class Appender(Part):
         if self._stop.requested:
             raise Closed("this TrajectoryBuffer is closed")
 
-    def flush(self, wait: Wait) -> None:
-        self._await_sender(wait)
-        self._writer.flush(wait)
+    def flush(self) -> None:
+        self._await_sender()
+        self._writer.flush()
         self.check()
 
-    def confirm(self, track: Track, wait: Wait) -> None:
+    def confirm(self, track: Track) -> None:
         """Like `flush`, but it does not wait for others once this track's additions are sent."""
         if self._rounds < track.round:
-            self._await_sender(wait)
-        self._writer.flush(wait)
+            self._await_sender()
+        self._writer.flush()
 
-    def _await_sender(self, wait: Wait) -> None:
+    def _await_sender(self) -> None:
         with self._lock:
             target = self._begun + bool(self._queue)
         if self._rounds < target:
-            for _ in wait.rounds(self._progress, self._describe):
+            for _ in rounds(self._progress, self._describe):
                 if self._rounds >= target or self._stop.requested:
                     break
                 if self._begun < target:
@@ -249,7 +253,7 @@ class Appender(Part):
                 self._declare_again(self.layout)
             entries += entries_of(additions, self._source, self._finished, most)
             for group in _groups(entries, budget // _COMMITS_IN_A_BUDGET if budget else math.inf):
-                self._writer.write_now(group, Wait(None))
+                self._writer.write_now(group)
         except (Exception, Cancelled) as error:
             sent = {n for entry in entries if entry.confirmed for run in entry.key for n in run}
             lost = [n for n in range(self._finished, self._taken) if n not in sent]
@@ -259,14 +263,14 @@ class Appender(Part):
                 self.losses.note_keys(error, lost, set(self._sending_authors))
         self._finished, self._rounds = self._taken, self._begun
 
-    def await_writes(self, wait: Wait) -> None:
+    def await_writes(self) -> None:
         with contextlib.suppress(Timeout):  # `wind_down` says what is still unconfirmed
-            self._await_sender(wait)
+            self._await_sender()
 
-    def wind_down(self, wait: Wait) -> None:
+    def wind_down(self, has_failed: bool) -> None:
         """What is not confirmed in time, or before an interrupt, counts as lost."""
         try:
-            self._await_sender(wait)
+            self._await_sender()
         except BaseException as error:
             self._halt(error)
             if not isinstance(error, Timeout):

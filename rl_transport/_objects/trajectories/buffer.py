@@ -16,7 +16,7 @@ from rl_transport._base.arguments import (
     version_label,
 )
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.replay import priorities_of
@@ -33,7 +33,6 @@ from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import Wait
 
 _MAX_LENGTH = 100_000
 
@@ -94,15 +93,16 @@ class TrajectoryBuffer(Handle):
     @operation
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the server has every step and priority that this handle was given."""
-        wait = Wait(timeout)
-        self._appender.here.flush(wait)
-        self._replica.here.write_back(wait)
+        limit_time(timeout)
+        self._appender.here.flush()
+        self._replica.here.write_back()
         self._replica.here.report_losses()
 
     @operation
     def sync(self, timeout: float | None = None) -> None:
         """Wait until this learner's copy has all the steps and priorities that are confirmed."""
-        self._replica.here.refresh(Wait(timeout), writes_back=True)
+        limit_time(timeout)
+        self._replica.here.refresh(writes_back=True)
 
     @operation
     def sample(
@@ -157,7 +157,8 @@ class TrajectoryBuffer(Handle):
         self, count: int, query: Query, gather: Gather, device: Any, timeout: float | None
     ) -> Sample:
         count, hurry = integer("count", count, 1, MAX_BATCH), self._appender.here.hurry
-        return self._sampler.sample(count, query, gather, device, Wait(timeout), hurry)
+        limit_time(timeout)
+        return self._sampler.sample(count, query, gather, device, hurry)
 
     def batches(self, size: int, **options: Any) -> Iterator[Sample]:
         """Windows if `length` is given, and else transitions, until a draw raises `Finished`."""
@@ -187,8 +188,8 @@ class TrajectoryBuffer(Handle):
         self._end_with(scripts.FINISH)
 
     def _end_with(self, script: Any) -> None:
-        wait, replica = Wait(None), self._replica.here
-        self._appender.here.flush(wait)
+        replica = self._replica.here
+        self._appender.here.flush()
         self._client.call(script)
         if replica.state is not None:
-            replica.refresh(wait)
+            replica.refresh()

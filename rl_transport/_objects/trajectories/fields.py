@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.errors import CodecError, TooLarge
-from rl_transport._base.interrupts import is_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount
 from rl_transport._values.codec import gpu
 from rl_transport._values.codec.builder import torch_dtype
@@ -156,9 +156,7 @@ def elements_of(value: Any, root: str, path: Path) -> Any:
             _check_list(value, root, path)
         try:
             array = np.asarray(value)
-        except ValueError as error:
-            if is_interrupt(error):
-                raise
+        except unless_interrupt(ValueError):
             where = shown(root, path)
             raise ValueError(f"{where} is a list whose elements differ in shape") from None
         if array.dtype.name in _NATIVE or array.dtype.type.__module__ == "ml_dtypes":

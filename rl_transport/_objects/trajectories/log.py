@@ -14,7 +14,6 @@ from rl_transport._payload.reader import Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import fields_of
 from rl_transport._run.settings import stored_settings
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._values.items import Item
 
@@ -42,11 +41,11 @@ class Log:
         self._layout_version = b""
         self._most_steps = _FIRST_PAGE_STEPS
 
-    def next_page(self, wait: Wait, updates: bytes = b"", **counts: int) -> Reply:
+    def next_page(self, updates: bytes = b"", **counts: int) -> Reply:
         """Its status is "rebuild" if the server has lost entries that this reader has seen."""
         named: dict[str, Any] = {"updates": updates, "sampled": 0, "reported": 0, **counts}
         named.update(cursor=self.cursor, layout=self._layout_version, most_steps=self._most_steps)
-        page = self._client.call(scripts.FOLLOW, deadline=wait.deadline, **named)
+        page = self._client.call(scripts.FOLLOW, **named)
         if page.status == b"ok":
             self.settings = stored_settings(fields_of(page.settings))
             if page.layout:
@@ -56,16 +55,14 @@ class Log:
                 self._most_steps = min(_PAGE_STEPS, _PAGE_BYTES // max(1, size))
         return page
 
-    def events(
-        self, page: Reply, wait: Wait, least_top: float = -1.0, new_from: int = 0
-    ) -> Iterator[Event]:
+    def events(self, page: Reply, least_top: float = -1.0, new_from: int = 0) -> Iterator[Event]:
         """Moves the cursor past each. From the key `new_from` on, a default priority is at least
         `least_top`, which this learner has set since the earlier steps were written."""
         next_key = int(page.entries[0][1].split()[0]) if page.entries else page.end
         if next_key > place_of(self.cursor)[0]:
             self.missed = next_key
         records = [record for _, _, record in page.entries if record]
-        loaded = iter(self._reader.try_to_load(records, records, Reading(), wait))
+        loaded = iter(self._reader.try_to_load(records, records, Reading()))
         for name, facts, record in page.entries:
             first, _, _, _, source, top = facts.split()
             chunk = self._decoded(name, next(loaded)) if record else None

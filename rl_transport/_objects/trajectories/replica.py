@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_transport._base import operations
 from rl_transport._base.errors import Closed, Overdue, Timeout, TransportError
 from rl_transport._base.interrupts import start_thread
-from rl_transport._base.operations import dismiss, on_interrupt, operation
+from rl_transport._base.operations import dismiss, on_failure, operation, waits_until
 from rl_transport._base.text import log
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories.chunks import Event
@@ -20,7 +21,7 @@ from rl_transport._objects.trajectories.priorities import UPDATE, Priorities, me
 from rl_transport._objects.trajectories.starts import Query, Starts
 from rl_transport._objects.trajectories.store import Store
 from rl_transport._run.client import ObjectClient, Part
-from rl_transport._run.waiting import GRACE_SECONDS, Signal, Wait
+from rl_transport._run.waiting import GRACE_SECONDS, Signal, rounds
 from rl_transport._server.script import Reply
 
 _POLL_SECONDS = 0.2
@@ -107,7 +108,7 @@ class Replica(Part):
             is_stored = (stored.start <= keys) & (keys < stored.stop)
             update = np.empty(np.count_nonzero(is_stored), UPDATE)
             update["key"], update["priority"] = keys[is_stored], priorities[is_stored]
-            on_interrupt(self, self._forget_starts)
+            on_failure(self, self._forget_starts)
             self._top = max(self._top, update["priority"].max(initial=-1))
             self._unwritten.append(update)
             self._apply(update)
@@ -141,16 +142,16 @@ class Replica(Part):
             self._thread = token
 
     def refresh(
-        self, wait: Wait, *, writes_back: bool = False, unless: Callable[[], bool] = lambda: False
+        self, *, writes_back: bool = False, unless: Callable[[], bool] = lambda: False
     ) -> None:
         """Wait until the copy has all that the server had when this was called."""
         target = self._ask_for_round(writes_back)
-        self._await(wait, lambda: min(self._synced, self._ended) >= target or unless())
+        self._await(lambda: min(self._synced, self._ended) >= target or unless())
 
-    def write_back(self, wait: Wait) -> None:
+    def write_back(self) -> None:
         if self._thread is not None and (self._unwritten or self.sampled != self._reported):
             target = self._ask_for_round(True)
-            self._await(wait, lambda: self._ended >= target)
+            self._await(lambda: self._ended >= target)
 
     def _ask_for_round(self, writes_back: bool) -> int:
         with self.lock:
@@ -160,16 +161,14 @@ class Replica(Part):
         self._work.ring()
         return target
 
-    def _await(self, wait: Wait, is_done: Callable[[], bool]) -> None:
+    def _await(self, is_done: Callable[[], bool]) -> None:
         # A call whose timeout is short still gets to see what is there.
-        limit = max(wait.deadline - time.monotonic(), GRACE_SECONDS)
-        # With the caller's own `Wait`, its reports would name this brief wait, and not their cause.
-        patience = Wait(None if limit == math.inf else limit, limits_operation=False)
         try:
-            for _ in patience.rounds(self._progress, self._describe):
-                self.check()
-                if is_done():
-                    break
+            with waits_until(max(operations.deadline(), time.monotonic() + GRACE_SECONDS)):
+                for _ in rounds(self._progress, self._describe):
+                    self.check()
+                    if is_done():
+                        break
         except Timeout as timeout:
             raise Overdue(str(timeout)) from None
 
@@ -234,10 +233,8 @@ class Replica(Part):
                 self._top = self._top if self._unwritten else -1.0
 
     def _read_page(self, number: int) -> bool:
-        wait, sampled, priorities = Wait(None), self.sampled, self._priorities
-        page = self.log.next_page(
-            wait, priorities.version, sampled=sampled, reported=self._reported
-        )
+        started, sampled, priorities = time.monotonic(), self.sampled, self._priorities
+        page = self.log.next_page(priorities.version, sampled=sampled, reported=self._reported)
         self._reported = sampled
         layout, store = self.log.layout, self.store
         is_narrower = (
@@ -251,7 +248,7 @@ class Replica(Part):
                 self._start_afresh()
                 self._unwritten = self._unwritten[:0]
             return True
-        self._head_start_ends = min(self._head_start_ends, wait.started + _HEAD_START_SECONDS)
+        self._head_start_ends = min(self._head_start_ends, started + _HEAD_START_SECONDS)
         priorities.note(page.updates, page.pages)
         keys = range(page.floor, page.end)
         goal = self._goal = self._goal or _Goal(
@@ -260,7 +257,7 @@ class Replica(Part):
         cursor = self.log.cursor
         try:
             new_from = self.state.end if self.state else page.end
-            events = list(self.log.events(page, wait, self._top, new_from))
+            events = list(self.log.events(page, self._top, new_from))
             reached = place_of(self.log.cursor)[0] if page.has_more else page.end
             self._read_priorities(range(page.floor, reached))
         except BaseException:
@@ -319,10 +316,10 @@ class Replica(Part):
             for starts in self._starts.values():
                 starts.remove(evicted, heads)
 
-    def wind_down(self, wait: Wait) -> None:
+    def wind_down(self, has_failed: bool) -> None:
         self._is_closing = True
         try:
-            self.write_back(wait)
+            self.write_back()
         except TransportError as error:
             log.warning("%s lacks the latest priorities: %s", self._client.title, error)
 

@@ -17,7 +17,7 @@ from rl_transport._objects.trajectories.starts import Query
 from rl_transport._objects.trajectories.store import Store
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.status import Inspection
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import rounds
 from rl_transport._server.script import Reply
 
 Gather = Callable[[Store, Any, Sample], Finish]
@@ -47,13 +47,7 @@ class Sampler:
         self._random, self._credit = np.random.default_rng(self._seed), 0
 
     def sample(
-        self,
-        count: int,
-        query: Query,
-        gather: Gather,
-        device: Any,
-        wait: Wait,
-        hurry: Callable[[], None],
+        self, count: int, query: Query, gather: Gather, device: Any, hurry: Callable[[], None]
     ) -> Sample:
         """`hurry` sends this handle's own steps, which may be what the sample waits for."""
         replica = self._replica.here
@@ -62,8 +56,8 @@ class Sampler:
         drawn = attempt()
         if drawn is None:
             signal = self._client.signal("data", counter="reader_wait_us")
-            for _ in wait.rounds(signal, functools.partial(self._describe, query, wait)):
-                if self._ask(replica, count, query, wait) and (drawn := attempt()):
+            for _ in rounds(signal, functools.partial(self._describe, query)):
+                if self._ask(replica, count, query) and (drawn := attempt()):
                     break
                 hurry()
         assert drawn
@@ -97,7 +91,7 @@ class Sampler:
             replica.sampled += count
             return sample, gather(store, at, sample)
 
-    def _ask(self, replica: Replica, count: int, query: Query, wait: Wait) -> bool:
+    def _ask(self, replica: Replica, count: int, query: Query) -> bool:
         """Returns whether a draw is worth trying. Raises if waiting cannot help."""
 
         def can_draw() -> bool:
@@ -105,7 +99,7 @@ class Sampler:
                 return self._has_starts(replica, query)
 
         if not (has_starts := can_draw()):
-            replica.refresh(wait, unless=can_draw)
+            replica.refresh(unless=can_draw)
             has_starts = can_draw()
         if has_starts and (self._credit >= count or not replica.log.settings["samples_per_insert"]):
             return True
@@ -116,11 +110,9 @@ class Sampler:
         def ask(seat: Seat) -> Reply:
             named: dict[str, Any] = {"size": size, "most": size + (ahead - 1) * count}
             named["cursor"] = replica.log.cursor
-            return self._client.call_from(
-                seat, scripts.DRAW, deadline=wait.deadline, opened=seat.fields["opened"], **named
-            )
+            return self._client.call_from(seat, scripts.DRAW, opened=seat.fields["opened"], **named)
 
-        reply = self._client.with_seat(ask, wait.deadline)
+        reply = self._client.with_seat(ask)
         if reply.status == b"ok":
             with replica.lock:
                 self._credit += reply.granted
@@ -130,10 +122,10 @@ class Sampler:
         elif reply.status == b"finished":
             raise Finished(
                 f"{self._client.title} has finished, and has no {query} to offer: "
-                f"{self._lack(query, self._client.inspect(wait.deadline))}"
+                f"{self._lack(query, self._client.inspect())}"
             )
         elif reply.status == b"full":
-            raise self._limits.never_enough(replica.log.settings["min_steps"], wait)
+            raise self._limits.never_enough(replica.log.settings["min_steps"])
         elif reply.status == b"workers_failed":
             raise self._limits.writers_failed(reply.details)
         return reply.status == b"ok"
@@ -148,10 +140,10 @@ class Sampler:
             return f"it needs new steps, at {settings['samples_per_insert']} samples per insert"
         return "no episode that this learner has is long enough for one"
 
-    def _describe(self, query: Query, wait: Wait, elapsed: str) -> str:
-        found = self._client.inspect(wait.deadline)
+    def _describe(self, query: Query, elapsed: str) -> str:
+        found = self._client.inspect()
         stats, cause = found.stats, self._lack(query, found)
         return (
             f"{self._client.title} has had no {query} to draw for {elapsed}: {cause}. "
-            f"{self._limits.usage(wait)}, and {stats['writers']} writers are connected"
+            f"{self._limits.usage()}, and {stats['writers']} writers are connected"
         )

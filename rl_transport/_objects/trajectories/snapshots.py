@@ -17,7 +17,6 @@ from rl_transport._objects.trajectories.log import Log, place_of
 from rl_transport._objects.trajectories.priorities import Priorities, merged
 from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.handle import client_of
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 
 _MOST_OVERTAKINGS = 8
@@ -54,7 +53,7 @@ class Scan:
         buffer.flush()
         self._client = client = client_of(buffer)
         self._log, self._priorities = Log(client), Priorities(client)
-        self._first_page = self._log.next_page(Wait(None))
+        self._first_page = self._log.next_page()
         self._updates = merged([])
         self.layout: Layout | None = self._log.layout
         """None if nothing was ever appended. `Layout(layout.encoded)` makes it again."""
@@ -82,7 +81,7 @@ class Scan:
         page = moment = self._first_page
         overtakings = 0
         while True:
-            events = self._log.events(page, Wait(None))
+            events = self._log.events(page)
             # The page's payloads are read first, since they are the next to be evicted.
             first = list(itertools.islice(events, 1))
             if page is moment:
@@ -105,7 +104,7 @@ class Scan:
                 )
 
     def _next_page(self) -> Reply:
-        page, title = self._log.next_page(Wait(None)), self._client.title
+        page, title = self._log.next_page(), self._client.title
         if page.status != b"ok":
             raise Unavailable(f"the server has lost steps of {title} while they were being read")
         if page.cleared != self._first_page.cleared:
@@ -160,9 +159,8 @@ def keeping_all(buffer: TrajectoryBuffer, saved_limit: int | None) -> Iterator[N
         client.call(scripts.LOADING, has_begun=int(not (found.stats["items"] or is_smaller)))
         yield
     except BaseException:
-        with contextlib.suppress(TransportError):  # the first error says more
-            deadline = client.membership.server.short_deadline()
-            client.call(scripts.LOADING, deadline=deadline, has_begun=0)
+        with contextlib.suppress(TransportError), client.briefly():  # the first error says more
+            client.call(scripts.LOADING, has_begun=0)
         raise
     client.call(scripts.LOADING, has_begun=0)
 

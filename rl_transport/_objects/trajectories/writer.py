@@ -11,7 +11,7 @@ import numpy as np
 from rl_transport._base.arguments import real, version_label
 from rl_transport._base.errors import Closed, Finished, TransportError
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log
 from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
 from rl_transport._objects.trajectories.appending import Appender
@@ -20,8 +20,7 @@ from rl_transport._objects.trajectories.layout import Layout, TooNarrow
 from rl_transport._objects.trajectories.replica import Replica
 from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.membership import closing_wait
-from rl_transport._run.waiting import Wait
+from rl_transport._run.membership import limit_closing
 
 T = TypeVar("T")
 
@@ -53,7 +52,7 @@ class TrajectoryWriter:
         if self._appender is not (appender := self._appenders.here):
             self._track = track = appender.new_track(self._worker)
             self._retire: Callable[[], None] = functools.partial(appender.retire, track)
-            self._client.membership.when_collected(self, self._retire)
+            self._client.upkeep.defer_until_collected(self, self._retire)
             self._appender = appender
         return appender, self._track
 
@@ -117,15 +116,16 @@ class TrajectoryWriter:
     @operation
     def close(self, timeout: float | None = None) -> None:
         """Stop writing, and wait until the server has every step. An open episode is truncated."""
-        self._close(Wait(timeout))
+        limit_time(timeout)
+        self._close()
 
-    def _close(self, wait: Wait) -> None:
+    def _close(self) -> None:
         """Safe to repeat, so that a second call completes one that has timed out."""
         self._is_closed = True
         if self._appender is (appender := self._appenders.here):
             self._retire()
             if not self._client.is_closed:  # closing the buffer has confirmed them, or raised
-                appender.confirm(self._track, wait)
+                appender.confirm(self._track)
                 self._replicas.here.report_losses()  # its thread may have met the rollback first
 
     def __enter__(self) -> "TrajectoryWriter":
@@ -139,7 +139,8 @@ class TrajectoryWriter:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            self._close(closing_wait(error))
+            limit_closing(error)
+            self._close()
         except TransportError as failure:
             if error is None:
                 raise

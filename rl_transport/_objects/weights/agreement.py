@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights.cutting import Offer
 from rl_transport._objects.weights.leaves import where_is
@@ -50,8 +50,7 @@ def decide(proposals: list[Proposal]) -> Verdict:
                 raise ValueError(f"rank 0 gives version={labels[0]}, and rank {rank} gives {label}")
         _check_fields(proposals)
         return Verdict(call=call, chosen=_choose(proposals))
-    except ValueError as problem:
-        pass_on_interrupt(problem)
+    except unless_interrupt(ValueError) as problem:
         return Verdict(str(problem), call=call)
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.errors import Damaged, Gone
-from rl_transport._base.interrupts import ignoring, pass_on_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
+from rl_transport._base.operations import this_operation
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.host import HostStore, NewFile
 from rl_transport._objects.weights.manifest import Manifest, Piece, checksum_of
@@ -21,7 +22,7 @@ from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.reader import Reader, Reading
 from rl_transport._payload.record import parse_location
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import Signal, Wait, Waiter
+from rl_transport._run.waiting import Signal, Waiter, rounds
 from rl_transport._server import names
 from rl_transport._values.codec import Bytes
 from rl_transport._values.items import Item
@@ -67,15 +68,15 @@ class Downlink:
         """Pieces that shared memory had no room for, and that patches may follow."""
         self._reader = Reader(client, decode=_undecoded, unpacks=False)
 
-    def load(self, record: bytes, wait: Wait, how: Reading) -> Any:
+    def load(self, record: bytes, how: Reading) -> Any:
         """The bytes behind a record. Raises `Gone`, `Lost` or `Damaged`."""
-        (item,) = self._reader.try_to_load([None], [record], how, wait)
+        (item,) = self._reader.try_to_load([None], [record], how)
         if not isinstance(item, Item):
             raise item
         return item.value
 
-    def await_move(self, record: bytes, wait: Wait) -> None:
-        self._reader.await_move(record, wait)
+    def await_move(self, record: bytes) -> None:
+        self._reader.await_move(record)
 
 
 class Download:
@@ -91,7 +92,6 @@ class Download:
         """Once it is closed, the serials of the versions that lie whole in shared memory."""
         self.trusts_slots = False
         """Whether pieces in the writer's own shared memory go unchecked, as a record's bytes do."""
-        self.wait = Wait(None)
         """Limits the time for fetching a piece anew, if its writer ends while it is being read."""
         self.is_by_label = self._has_made_room = False
         self._downlink, self._listed = downlink, manifest.pieces
@@ -108,9 +108,8 @@ class Download:
         """The slowest way that any piece has taken."""
         return next((each for each in ("redis", "cuda", "shm") if each in self._carriers), "inline")
 
-    def bring_all(self, wait: Wait, *, may_be_private: bool) -> None:
+    def bring_all(self, *, may_be_private: bool) -> None:
         """Without `may_be_private`, it leaves out the pieces that shared memory has no room for."""
-        self.wait = wait
         self._marker.open()
         self._marker.set_patching(any(piece.is_patched for piece in self._listed))
         for number, piece in enumerate(self._listed):
@@ -122,16 +121,16 @@ class Download:
             if (self.trusts_slots or not piece.checksum) and (found := self._in_slot(piece)):
                 self._note(number, found, piece.slot.partition(":")[0])
         missing = [number for number in range(len(self._listed)) if number not in self.pieces]
-        self._bring(missing, wait, may_be_private)
+        self._bring(missing, may_be_private)
         self._marker.set_patching(False)
         if may_be_private:
             wanted = {piece.checksum for piece in self._listed}
             bases = self._downlink.bases
             self._downlink.bases = {key: bases[key] for key in wanted & bases.keys()}
 
-    def bring_alone(self, number: int, wait: Wait) -> None:
+    def bring_alone(self, number: int) -> None:
         """Into private memory, for a reader that will soon drop the piece again."""
-        self._bring([number], wait, may_be_private=True, keeps_bases=False)
+        self._bring([number], may_be_private=True, keeps_bases=False)
 
     def peer_device(self, number: int) -> Any:
         """For a piece that lies on a peer GPU, the GPU to which its bytes are copied. Else None."""
@@ -141,14 +140,14 @@ class Download:
     def bytes_of(self, number: int, offset: int, size: int) -> Any:
         """A view of a piece's bytes or, if they lie on a peer GPU, a copy."""
         while (found := self.pieces[number].data[offset : offset + size]) is None:
-            self.bring_alone(number, self.wait)  # A writer that closes leaves its pieces in Redis.
+            self.bring_alone(number)  # A writer that closes leaves its pieces in Redis.
         return found
 
     def _bring(
-        self, numbers: Iterable[int], wait: Wait, may_be_private: bool, keeps_bases: bool = True
+        self, numbers: Iterable[int], may_be_private: bool, keeps_bases: bool = True
     ) -> None:
         busy: list[int] = []
-        get = functools.partial(self._get, wait=wait, may_be_private=may_be_private)
+        get = functools.partial(self._get, may_be_private=may_be_private)
 
         def attempt(number: int) -> bool:
             if not self._marker.claim(number):
@@ -165,7 +164,7 @@ class Download:
 
         def await_neighbour(number: int) -> None:
             sign, seen_at = None, 0.0
-            for _ in wait.rounds(_Polling(), describe):
+            for _ in rounds(_Polling(), describe):
                 if attempt(number):
                     return
                 if sign != (sign := self._marker.sign_of_life(number)):
@@ -180,21 +179,21 @@ class Download:
         in_parallel(try_once, numbers, self._marker.show_life)
         in_parallel(await_neighbour, busy, self._marker.show_life)
 
-    def _get(self, number: int, wait: Wait, may_be_private: bool, keeps_base: bool) -> None:
+    def _get(self, number: int, may_be_private: bool, keeps_base: bool) -> None:
         piece = self._listed[number]
         found, carrier = self._in_slot(piece), piece.slot.partition(":")[0]
-        if found is not None and piece.checksum and not self._is_intact(number, found, wait):
+        if found is not None and piece.checksum and not self._is_intact(number, found):
             raise Damaged("a piece in the writer's shared memory does not match its checksum")
         if found is None:
             if not piece.checksum:
-                piece = self._moved_off_gpu(number, wait)
+                piece = self._moved_off_gpu(number)
             found = self._host.find(piece.checksum, piece.size)
-            if found is not None and not self._is_intact(number, found, wait, piece.checksum):
+            if found is not None and not self._is_intact(number, found, piece.checksum):
                 self._host.remove(piece.checksum)
                 found = None
             is_from_here = self._host.tag in (piece.host, piece.slot.partition(":")[2][:8])
             carrier = "shm" if found is not None and is_from_here else "redis"
-            found = found or self._download(number, piece, wait, may_be_private)
+            found = found or self._download(number, piece, may_be_private)
         if found is None:
             return
         if not found.path and carrier != "cuda":
@@ -224,19 +223,19 @@ class Download:
         path = names.file_path(self._payloads.member.epoch, place.file)
         return Mapped(data, path, segment.start_of(place.slot))
 
-    def _is_intact(self, number: int, found: Mapped, wait: Wait, checksum: bytes = b"") -> bool:
+    def _is_intact(self, number: int, found: Mapped, checksum: bytes = b"") -> bool:
         """Readers that are at it together share this work. One that comes later checks again."""
-        if self._marker.was_verified(number, since=wait.started):
+        if self._marker.was_verified(number, since=this_operation().started):
             return True
         started = time.monotonic()
         if is_intact := checksum_of([found.data]) == (checksum or self._listed[number].checksum):
             self._marker.note_verified(number, started)
         return is_intact
 
-    def _chain(self, piece: Piece, most: int, wait: Wait) -> tuple[list[_Step], list[_Step], bytes]:
+    def _chain(self, piece: Piece, most: int) -> tuple[list[_Step], list[_Step], bytes]:
         """The uploads from the newest back to the whole piece; the shortcut; a late checksum."""
         named: dict[str, Any] = {"upload": piece.upload, "shortcut": piece.shortcut, "most": most}
-        reply = self._downlink.client.call(scripts.CHAIN, deadline=wait.deadline, **named)
+        reply = self._downlink.client.call(scripts.CHAIN, **named)
         if reply.status != b"ok":
             raise Gone("it was freed while it was being read")
         chain, shortcut = (
@@ -245,34 +244,32 @@ class Download:
         )
         return chain, shortcut, bytes.fromhex(reply.checksum.decode())
 
-    def _routes(self, piece: Piece, wait: Wait) -> Iterator[list[_Step]]:
+    def _routes(self, piece: Piece) -> Iterator[list[_Step]]:
         """The ways to make a piece, shortest first, each from its last step to its first."""
-        chain, shortcut, _ = self._chain(piece, 1, wait)
+        chain, shortcut, _ = self._chain(piece, 1)
         yield from [shortcut] if shortcut else []
         for length in itertools.count(1):
             if length > len(chain):  # Small patches lie in their records, so ask for few at first.
-                chain, _, _ = self._chain(piece, 4 * length, wait)
+                chain, _, _ = self._chain(piece, 4 * length)
             yield chain[:length]
             if length > len(chain) or not chain[length - 1].base:
                 return
 
-    def _moved_off_gpu(self, number: int, wait: Wait) -> Piece:
+    def _moved_off_gpu(self, number: int) -> Piece:
         """Such a piece gets its checksum when its writer moves it into Redis."""
         piece = self._listed[number]
-        chain, _, checksum = self._chain(piece, 1, wait)
+        chain, _, checksum = self._chain(piece, 1)
         if not checksum:
-            self._downlink.await_move(chain[0].record, wait)
-            _, _, checksum = self._chain(piece, 1, wait)
+            self._downlink.await_move(chain[0].record)
+            _, _, checksum = self._chain(piece, 1)
         self._marker.name_piece(number, checksum)
         return piece._replace(checksum=checksum)
 
-    def _download(
-        self, number: int, piece: Piece, wait: Wait, may_be_private: bool
-    ) -> Mapped | None:
+    def _download(self, number: int, piece: Piece, may_be_private: bool) -> Mapped | None:
         own = self._downlink.bases.get(piece.checksum) if may_be_private else None
         if own is not None and checksum_of([own]) == piece.checksum:
             return Mapped(own)
-        for steps in self._routes(piece, wait):
+        for steps in self._routes(piece):
             base = steps[-1].base
             if base and base not in self._downlink.bases and not self._host.has(base):
                 continue
@@ -282,10 +279,10 @@ class Download:
                 return None
             try:
                 data = np.empty(piece.size, np.uint8) if new is None else new.data
-                if is_copied and not self._start_from(steps[-1], data, wait):
+                if is_copied and not self._start_from(steps[-1], data):
                     continue
                 for step in reversed(steps if base else steps[:-1]):
-                    apply_patch(self._downlink.load(step.record, wait, _UNPOOLED), data)
+                    apply_patch(self._downlink.load(step.record, _UNPOOLED), data)
                 started = time.monotonic()
                 if checksum_of([data]) != piece.checksum:
                     continue  # The copy that it started from may have been at fault.
@@ -311,17 +308,16 @@ class Download:
             self._needed = self._host.evict(self._serial, (), is_urgent=True).files
         try:
             return self._host.create(size)
-        except OSError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError) as error:
             self._downlink.warn(f"{self._host.lacks_room(error)}. Each reader downloads the rest")
             return None
 
-    def _start_from(self, step: _Step, data: Bytes, wait: Wait) -> bool:
+    def _start_from(self, step: _Step, data: Bytes) -> bool:
         """Fill `data` with the whole piece that is `step`, or with the one that it patches."""
         if not step.base:
             size = len(data)
             how = Reading(False, None, lambda wanted: data if wanted == size else _empty(wanted))
-            source = self._downlink.load(step.record, wait, how)
+            source = self._downlink.load(step.record, how)
         elif (source := self._downlink.bases.pop(step.base, None)) is None:
             source = (self._host.find(step.base, len(data)) or Mapped(())).data
         if len(source) != len(data):

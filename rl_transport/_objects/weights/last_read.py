@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from rl_transport._base.operations import on_interrupt
+from rl_transport._base.operations import on_failure
 from rl_transport._objects.weights.reading import Read
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import if_cancelled
 
 
 class _State(NamedTuple):
@@ -47,9 +46,8 @@ class LastRead:
 
     def note_returned(self, read: Read) -> None:
         """`poll` need not offer the version again, unless the caller never gets this result."""
-        on_interrupt(self, self._offer_again)
+        on_failure(self, self._offer_again)
         self._state = self._state._replace(serial=read.serial)
-        if_cancelled(self._offer_again)
 
     def note_torn(self) -> None:
         self._state = self._state._replace(label=None, serial=0)

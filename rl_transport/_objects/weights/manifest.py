@@ -12,7 +12,7 @@ import xxhash
 import zstandard
 
 from rl_transport._base.errors import Damaged
-from rl_transport._base.interrupts import is_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec.frame import MAX_HEADER
 
 ARRAY, TENSOR, PARAMETER, FROZEN_PARAMETER = range(4)
@@ -97,9 +97,7 @@ def unpack(data: Any) -> Any:
         if not 0 <= zstandard.frame_content_size(data) <= MAX_HEADER:
             raise ValueError("it has no possible size")
         return msgpack.unpackb(zstandard.ZstdDecompressor().decompress(data), use_list=False)
-    except (zstandard.ZstdError, ValueError) as error:
-        if is_interrupt(error):
-            raise
+    except unless_interrupt(zstandard.ZstdError, ValueError) as error:
         raise Damaged(f"its manifest is damaged: {error}") from None
 
 

@@ -19,7 +19,7 @@ from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.agreement import Verdict
 from rl_transport._objects.weights.manifest import pack, unpack
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import Wait
+from rl_transport._run.waiting import rounds
 from rl_transport._server.script import Reply
 
 ARRIVING, PROPOSING, SENDING = range(3)
@@ -54,8 +54,8 @@ class Rank:
 class Meeting:
     """Its waits raise if the meeting has ended without a version."""
 
-    def __init__(self, client: ObjectClient, rank: Rank, wait: Wait) -> None:
-        self._client, self._rank, self._ranks, self._wait = client, rank, rank.ranks, wait
+    def __init__(self, client: ObjectClient, rank: Rank) -> None:
+        self._client, self._rank, self._ranks = client, rank, rank.ranks
         self._signal = client.signal("ranks", "data", counter="writer_wait_us")
         self._failure = f"error {rank.ranks.rank} it was interrupted"
         self.leads = rank.ranks.rank == 0
@@ -66,10 +66,9 @@ class Meeting:
         self._attempt = next(self._rank.attempts)
         self.ticket = f"{self._client.token} {self._attempt}"
 
-    def _meet(self, stage: int, message: bytes = b"", deadline: float | None = None) -> Reply:
+    def _meet(self, stage: int, message: bytes = b"") -> Reply:
         reply = self._client.call(
             scripts.MEET,
-            deadline=deadline or self._wait.deadline,
             rank=self._ranks.rank,
             world_size=self._ranks.world_size,
             token=self._client.token,
@@ -92,7 +91,7 @@ class Meeting:
             )
 
         has_posted = False
-        for _ in self._wait.rounds(self._signal, describe):
+        for _ in rounds(self._signal, describe):
             reply = self._meet(stage, b"" if has_posted else message)
             if reply.status == b"over":
                 if _published(reply) is None:
@@ -109,12 +108,12 @@ class Meeting:
 
     def gather(self, stage: int, message: bytes) -> list[bytes]:
         """For the first rank: the messages of all."""
-        size, deadline = self._ranks.world_size, self._wait.deadline
+        size = self._ranks.world_size
         posts: list[bytes] = []
         self._await(stage, message, lambda reply: reply.posted == size)
         while len(posts) < size:
             named: dict[str, Any] = {"ticket": self.ticket, "stage": stage, "first": len(posts)}
-            if not (page := self._client.call(scripts.POSTS, deadline=deadline, **named).posts):
+            if not (page := self._client.call(scripts.POSTS, **named).posts):
                 self._await(stage, message, lambda reply: reply.posted == size)
             posts += page
         return posts
@@ -125,7 +124,6 @@ class Meeting:
         self._client.call(
             scripts.RULE,
             verdict.late_ranks,
-            deadline=self._wait.deadline,
             ticket=self.ticket,
             verdict=pack(verdict),
             outcome=outcome.encode(errors="replace"),
@@ -149,8 +147,8 @@ class Meeting:
 
     def give_up(self) -> Published | None:
         """End the meeting for all ranks, unless it is over. Safe to repeat."""
-        deadline = self._client.membership.server.short_deadline()
-        return _published(self._meet(_GIVING_UP, self._failure.encode(errors="replace"), deadline))
+        with self._client.briefly():
+            return _published(self._meet(_GIVING_UP, self._failure.encode(errors="replace")))
 
     def _error_for(self, outcome: bytes) -> Exception:
         """An outcome is a word, a number and perhaps a text."""

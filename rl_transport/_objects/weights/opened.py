@@ -8,14 +8,14 @@ from rl_transport._base.operations import operation
 from rl_transport._objects.weights.reading import UNREADABLE, Read
 from rl_transport._payload.reader import reading
 from rl_transport._run.block import Block, End
-from rl_transport._run.cleanup import Cleanup
+from rl_transport._run.upkeep import Upkeep
 
 
 class OpenVersion(Block):
     """One version of the weights, which stays stored until this is closed."""
 
-    def __init__(self, read: Read, end: End, on_read: Callable[[], None], cleanup: Cleanup) -> None:
-        super().__init__(end, cleanup, ends_unentered=True)
+    def __init__(self, read: Read, end: End, on_read: Callable[[], None], upkeep: Upkeep) -> None:
+        super().__init__(end, upkeep, ends_unentered=True)
         self.version = read.label
         self._read, self._on_read = read, on_read
 

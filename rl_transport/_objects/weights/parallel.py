@@ -8,7 +8,13 @@ from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from rl_transport._base.interrupts import Wakeup, is_interrupt, start_thread, when_collected
+from rl_transport._base.interrupts import (
+    Wakeup,
+    start_thread,
+    unless_interrupt,
+    when_collected,
+)
+from rl_transport._base.operations import in_time_of_this_call
 from rl_transport._values.codec import gpu
 
 T = TypeVar("T")
@@ -35,9 +41,7 @@ def in_parallel(
                 if errors := crew.wait_until(_THREADS, meanwhile):
                     break
                 crew.hand_out(task)
-        except Exception as error:
-            if is_interrupt(error):
-                raise
+        except unless_interrupt(Exception) as error:
             errors = [error]
         errors += crew.wait_until(0, meanwhile)
     finally:
@@ -54,7 +58,9 @@ class _Crew:
         self._tasks: SimpleQueue[Any] = SimpleQueue()
         self._ended: SimpleQueue[BaseException | None] = SimpleQueue()
         self._wakeup = Wakeup()
-        self._serve = functools.partial(_serve, work, self._tasks, self._ended, self._wakeup)
+        self._serve = functools.partial(
+            _serve, in_time_of_this_call(work), self._tasks, self._ended, self._wakeup
+        )
         self._threads = self._unfinished = 0
         # An interrupt may come just before `dismiss`.
         when_collected(self, functools.partial(self._tasks.put, _STOP))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rl_transport._base.errors import Full, NoSlot, TooLarge, TransportError, Unavailable
 from rl_transport._base.fork import PerProcess
+from rl_transport._base.operations import on_failure
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights import scripts
@@ -30,7 +31,7 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.waiting import Wait, WaitingLock
+from rl_transport._run.waiting import WaitingLock
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame
 
@@ -88,67 +89,67 @@ class Publisher:
         self._turns = PerProcess(lambda: WaitingLock("publishing"))
         self._most_in_a_record = _LARGE_BYTES
 
-    def publish(self, value: Any, label: int | None, wait: Wait) -> int:
+    def publish(self, value: Any, label: int | None) -> int:
         value = dict(value) if isinstance(value, ItemsView) else value
         try:
             if self._rank is None and not isinstance(value, Iterator):
                 with contextlib.suppress(TooLarge, _WantsDeltas):
-                    if (published := self._as_one_record(value, label, wait)) is not None:
+                    if (published := self._as_one_record(value, label)) is not None:
                         return published
-            with self._turns.here.take(wait):
-                self._client.as_writer(wait.deadline)
+            with self._turns.here.take():
+                self._client.as_writer()
                 if self._rank is None:
-                    return self._alone(value, label, wait)
-                return self._with_ranks(self._rank.here, value, label, wait)
+                    return self._alone(value, label)
+                return self._with_ranks(self._rank.here, value, label)
         except (Full, DraftLost) as error:
-            raise self._explained(error, wait) from None
+            raise self._explained(error) from None
 
-    def _as_one_record(self, value: Any, label: int | None, wait: Wait) -> int | None:
+    def _as_one_record(self, value: Any, label: int | None) -> int | None:
         """None if it is too large."""
         most, size = self._most_in_a_record, estimated_size(value)
         if most == _LARGE_BYTES and most < size <= most * _LOCAL_FACTOR:
-            self._client.as_writer(wait.deadline)
-            _, all_are_here = self._uplink.find_readers(wait)
+            self._client.as_writer()
+            _, all_are_here = self._uplink.find_readers()
             most *= _LOCAL_FACTOR if all_are_here else 1
         if self._writer.via != "inline" and size > most:
             return None
         if (frame := self._writer.encode(value)).size > most:
             return None
-        self._writer.write([entry := Entry(frame, NO_LABELS, (_word(label),))], wait)
+        self._writer.write([entry := Entry(frame, NO_LABELS, (_word(label),))])
         return int(entry.key.label)
 
-    def _begin(self, wait: Wait) -> Draft:
+    def _begin(self) -> Draft:
         """Whatever ends the operation, the server then drops all that is not published."""
         client, name = self._client, secrets.token_hex(8)
 
         def abandon() -> None:
-            deadline = client.membership.server.short_deadline()
-            client.call(scripts.ABANDON, deadline=deadline, draft=name)
+            with client.briefly():
+                client.call(scripts.ABANDON, draft=name)
 
-        client.membership.cleanup.on_failure(name, abandon)
-        draft = Draft(self._uplink, name, wait, self._warn)
-        client.membership.cleanup.on_failure(draft, draft.close)
+        on_failure(name, abandon, client.upkeep)
+        draft = Draft(self._uplink, name, self._warn)
+        on_failure(draft, draft.close, client.upkeep)
         self._most_in_a_record = _DELTA_BYTES if draft.has_deltas else _LARGE_BYTES
         return draft
 
-    def _alone(self, value: Any, label: int | None, wait: Wait) -> int:
+    def _alone(self, value: Any, label: int | None) -> int:
         for attempt in itertools.count():
-            draft, cutter = self._begin(wait), Cutter(self._client.membership.allow_pickle, None)
+            draft, cutter = self._begin(), Cutter(self._client.membership.allow_pickle, None)
             try:
                 in_parallel(draft.send, cutter.cuts(value))
                 if isinstance(value, Iterator) and len(cutter.fields) == 1:
                     raise ValueError("the iterator of weights is empty; has it been used before?")
-                reply = self._commit([_share(draft, cutter)], label, "", wait)
+                reply = self._commit([_share(draft, cutter)], label, "")
                 break
             except DraftLost:
                 if attempt or isinstance(value, Iterator):
                     raise
                 draft.close()
-                self._client.call(scripts.ABANDON, deadline=wait.deadline, draft=draft.name)
+                self._client.call(scripts.ABANDON, draft=draft.name)
         draft.close(reply.serial)
         return int(reply.label)
 
-    def _commit(self, shares: list[_Share], label: int | None, ticket: str, wait: Wait) -> Any:
+    def _commit(self, shares: list[_Share], label: int | None, ticket: str) -> Any:
         manifest = m.united([share.manifest for share in shares])
         # A piece in a slot has a location, in which its writer's host follows the carrier.
         hosts = {piece.host or piece.slot.partition(":")[2][:8] for piece in manifest.pieces}
@@ -160,27 +161,27 @@ class Publisher:
             hosts.pop().encode() if len(hosts) == 1 else b"",
         )
         entry = Entry(Frame.of(m.pack(manifest)), NO_LABELS, extras)
-        self._manifests.write_now([entry], wait)
+        self._manifests.write_now([entry])
         return entry.key
 
-    def _with_ranks(self, rank: Rank, value: Any, label: int | None, wait: Wait) -> int:
-        cleanup, meeting = self._client.membership.cleanup, Meeting(self._client, rank, wait)
-        cleanup.on_failure(meeting, meeting.give_up)
-        draft = self._begin(wait)
+    def _with_ranks(self, rank: Rank, value: Any, label: int | None) -> int:
+        upkeep, meeting = self._client.upkeep, Meeting(self._client, rank)
+        on_failure(meeting, meeting.give_up, upkeep)
+        draft = self._begin()
         # Given again, it runs first: the others learn why before they could miss the draft.
-        cleanup.on_failure(meeting, meeting.give_up)
+        on_failure(meeting, meeting.give_up, upkeep)
         cutter = Cutter(self._client.membership.allow_pickle, rank.ranks.world_size)
         try:
             in_parallel(draft.send, cutter.cuts(value))
             proposal = _proposal(rank, draft, cutter, label)
             while True:
                 try:
-                    published = self._meet(meeting, rank, proposal, draft, cutter, wait)
+                    published = self._meet(meeting, rank, proposal, draft, cutter)
                     break
                 except Again:
                     meeting.begin_again()
         except Exception as error:
-            meeting.note_failure(self._explained(error, wait))
+            meeting.note_failure(self._explained(error))
             # A timeout promises that nothing was published, so the server must have the last word.
             if not is_plain_timeout(error) or (last_word := meeting.give_up()) is None:
                 raise
@@ -190,13 +191,7 @@ class Publisher:
         return published.label
 
     def _meet(
-        self,
-        meeting: Meeting,
-        rank: Rank,
-        proposal: Proposal,
-        draft: Draft,
-        cutter: Cutter,
-        wait: Wait,
+        self, meeting: Meeting, rank: Rank, proposal: Proposal, draft: Draft, cutter: Cutter
     ) -> Published:
         meeting.arrive()
         if meeting.leads:
@@ -211,12 +206,12 @@ class Publisher:
             posts = [m.unpack(post) for post in meeting.gather(SENDING, share)]
             shares = [_Share(m.manifest_from(post[0]), *post[1:]) for post in posts]
             with contextlib.suppress(_MeetingOver):
-                self._commit(shares, proposal.label, meeting.ticket, wait)
+                self._commit(shares, proposal.label, meeting.ticket)
         published = meeting.await_outcome(share)
         rank.calls = verdict.call
         return published
 
-    def _explained(self, error: Exception, wait: Wait) -> Exception:
+    def _explained(self, error: Exception) -> Exception:
         """An error of a publication, in words that fit weights."""
         title = self._client.title
         if isinstance(error, DraftLost):
@@ -226,7 +221,7 @@ class Publisher:
             )
         if not isinstance(error, Full) or isinstance(error, NoSlot):
             return error
-        found = self._client.inspect(wait.deadline)
+        found = self._client.inspect()
         return Full(
             f"{str(error).partition(', so ')[0]}, so no new version of {title} was published. "
             f"Raise maxmemory. {advice_on_room(found.stats, found.settings)}"

@@ -6,12 +6,12 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import CodecError, Damaged, Gone, TransportError
+from rl_transport._base.operations import limit_time
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Assembler, Use, named_parts, own_copy
 from rl_transport._objects.weights.downloading import Downlink, Download
 from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, unreadable
-from rl_transport._run.waiting import Wait
 from rl_transport._values.items import Item
 
 UNREADABLE = (Gone, Lost, Damaged)
@@ -38,11 +38,10 @@ class Read:
         self._fields: list[m.Field] = []
         self._downloads: list[Download] = []
 
-    def pin(self, wanted: Wanted, after: int, wait: Wait) -> bool:
+    def pin(self, wanted: Wanted, after: int) -> bool:
         """Returns whether there is such a version."""
         self._pinned = reply = self._client.call(
             scripts.PIN,
-            deadline=wait.deadline,
             read=self.number,
             after=after,
             min_version=wanted.min_version,
@@ -57,40 +56,42 @@ class Read:
     def title(self) -> str:
         return self._reader.name_of(self.label)
 
-    def item(self, how: Reading, use: Use, wait: Wait) -> Item:
+    def item(self, how: Reading, use: Use) -> Item:
         if not self._pinned.in_pieces:
-            (item,) = self._reader.load([self.label], [self._pinned.record], how, wait)
+            (item,) = self._reader.load([self.label], [self._pinned.record], how)
             if not isinstance(item, Item):
                 raise item
             return item
-        download = self.download(wait, may_be_private=True, trusts_slots=use is Use.VIEW)
+        download = self.download(may_be_private=True, trusts_slots=use is Use.VIEW)
         assembler = Assembler(download, use, how.device, self._client.membership.allow_pickle)
         value = self._decoded(functools.partial(assembler.value, self._fields))
         item = Item(value, self.label, None, None, None, 1)
         item.via = download.via
         return item
 
-    def prefetch(self, wait: Wait) -> int:
+    def prefetch(self) -> int:
         if self._pinned.in_pieces:
-            self.download(wait, may_be_private=False)
+            self.download(may_be_private=False)
         return self.label
 
-    def download(self, wait: Wait, *, may_be_private: bool, trusts_slots: bool = False) -> Download:
-        data = self._downlink.load(self._pinned.record, wait, Reading())
+    def download(self, *, may_be_private: bool, trusts_slots: bool = False) -> Download:
+        data = self._downlink.load(self._pinned.record, Reading())
         manifest = m.manifest_from(m.unpack(data))
         self._fields, retained = manifest.fields, set(map(int, self._pinned.retained))
         self._downloads.append(
             download := Download(self._downlink, self.serial, manifest, retained)
         )
         download.trusts_slots, download.is_by_label = trusts_slots, self.is_by_label
-        download.bring_all(wait, may_be_private=may_be_private)
+        download.bring_all(may_be_private=may_be_private)
         return download
 
     def tensors(self, how: Reading, timeout: float | None) -> Iterator[tuple[str, Any]]:
         if not self._pinned.in_pieces:
-            yield from named_parts((), self.item(how, Use.KEEP, Wait(timeout)).value)
+            limit_time(timeout)
+            yield from named_parts((), self.item(how, Use.KEEP).value)
             return
-        download = self.download(Wait(timeout), may_be_private=False)
+        limit_time(timeout)
+        download = self.download(may_be_private=False)
         needs = [
             {box.piece for leaf in field.leaves for box in leaf.boxes} for field in self._fields
         ]
@@ -100,9 +101,9 @@ class Read:
             for use in (Use.STREAM, Use.VIEW)
         )
         for at, (field, pieces) in enumerate(zip(self._fields, needs, strict=True)):
+            limit_time(timeout)
             for piece in pieces - download.pieces.keys():
-                download.bring_alone(piece, Wait(timeout))
-            download.wait = Wait(timeout, limits_operation=False)
+                download.bring_alone(piece)
             if field.form != m.DICT:
                 # A field with many tensors, such as a TensorDict, is copied one tensor at a time.
                 assembler = copying if how.copy and field.form == m.LEAF else viewing
@@ -135,10 +136,9 @@ class Read:
         for download in self._downloads:
             download.close()
             on_host = " ".join(map(str, [0, *sorted(download.on_host)[-100:]]))
-        deadline = self._client.membership.server.short_deadline()
-        call = functools.partial(self._client.call, deadline=deadline)
-        if self._drop_reason:
-            call(scripts.DROP, serial=self.serial, outcome=self._drop_reason)
-        fields = self._client.fields
-        has, ordinal = fields.get("version"), fields.get("ordinal")
-        call(scripts.UNPIN, read=self.number, has=has, ordinal=ordinal, on_host=on_host)
+        call, fields = self._client.call, self._client.fields
+        with self._client.briefly():
+            if self._drop_reason:
+                call(scripts.DROP, serial=self.serial, outcome=self._drop_reason)
+            has, ordinal = fields.get("version"), fields.get("ordinal")
+            call(scripts.UNPIN, read=self.number, has=has, ordinal=ordinal, on_host=on_host)

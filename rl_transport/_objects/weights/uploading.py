@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.cutting import Cut
@@ -23,7 +23,7 @@ from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.shm import finds_token
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import Wait, stop_if_cancelled
+from rl_transport._run.waiting import stop_if_cancelled
 from rl_transport._server.script import Reply
 from rl_transport._values.codec import Bytes, Frame, buffers
 
@@ -105,43 +105,43 @@ class Uplink:
         self.losses = 0
         """How many versions the server had found unreadable when the bases were last checked."""
 
-    def find_readers(self, wait: Wait) -> tuple[bool, bool]:
+    def find_readers(self) -> tuple[bool, bool]:
         """Whether some readers get versions through this host's memory, and whether all do."""
         if self.via not in ("auto", "cuda"):
             return self.via == "shm", self.via == "shm"
 
         def look(seat: Seat) -> list[bool]:
-            _, readers = Payloads.of(seat.member).readers(self.client.scope, wait.deadline)
+            _, readers = Payloads.of(seat.member).readers(self.client.scope)
             return [finds_token(seat.member, each) for each in readers]
 
-        are_here = self.client.with_seat(look, wait.deadline)
+        are_here = self.client.with_seat(look)
         return any(are_here), any(are_here) and all(are_here)
 
 
 class Draft:
     """One process's pieces of one version. The server holds them until that is published."""
 
-    def __init__(self, uplink: Uplink, name: str, wait: Wait, warn: Callable[[str], None]) -> None:
+    def __init__(self, uplink: Uplink, name: str, warn: Callable[[str], None]) -> None:
         self.name = name
         self.pieces: dict[int, Piece] = {}
         self.uploads: list[bytes] = []
-        self._uplink, self._wait, self._warn = uplink, wait, warn
+        self._uplink, self._warn = uplink, warn
         self._sent: dict[bytes, int] = {}
         self._twins: dict[int, int] = {}
         client = uplink.client
-        state = client.call(scripts.BEGIN, deadline=wait.deadline, draft=name)
+        state = client.call(scripts.BEGIN, draft=name)
         self.has_deltas = bool(state.has_deltas)
         if state.losses != uplink.losses or not self.has_deltas:
             uplink.bases, uplink.losses = {}, state.losses
 
         def reclaim_slots(seat: Seat) -> None:
             if (payloads := Payloads.of(seat.member)).holds_slots:
-                payloads.reclaim(wait.deadline)
+                payloads.reclaim()
 
-        client.with_seat(reclaim_slots, wait.deadline)
-        some_are_here, self._stays_here = uplink.find_readers(wait)
+        client.with_seat(reclaim_slots)
+        some_are_here, self._stays_here = uplink.find_readers()
         self._leaves_copies = some_are_here and not self._stays_here
-        self._host = HostStore(client.seat(wait.deadline).member, client.scope)
+        self._host = HostStore(client.seat().member, client.scope)
         self._marker = self._host.draft_marker(state.newest)
         if self._leaves_copies:
             self._marker.open()
@@ -149,7 +149,7 @@ class Draft:
 
     def send(self, cut: Cut) -> None:
         """Several threads may call this at once."""
-        stop_if_cancelled(lambda: None)
+        stop_if_cancelled()
         via, carriers = self._uplink.via, []
         if cut.frame.gpu_parts and (via == "cuda" or (via == "auto" and self._stays_here)):
             carriers.append("cuda")
@@ -197,8 +197,8 @@ class Draft:
     ) -> tuple[Base | None, bytes]:
         """The new base if no whole piece is needed, and otherwise perhaps a shortcut."""
         if checksum == old.checksum:
-            client, deadline = self._uplink.client, self._wait.deadline
-            reply = client.call(scripts.REUSE, deadline=deadline, draft=self.name, id=old.upload)
+            client = self._uplink.client
+            reply = client.call(scripts.REUSE, draft=self.name, id=old.upload)
             _note_reply(reply, [])
             self.uploads.append(old.upload)
             return old, b""
@@ -219,7 +219,7 @@ class Draft:
         self, writer: Writer, frame: Frame, base: bytes = b"", parent: bytes = b""
     ) -> Reply:
         entry = Entry(frame, NO_LABELS, (base.hex().encode(), parent), key=self.name)
-        writer.write_now([entry], self._wait)
+        writer.write_now([entry])
         reply: Reply = entry.key
         self.uploads.append(reply.id)
         return reply
@@ -231,8 +231,7 @@ class Draft:
         self._marker.name_piece(number, piece.checksum)
         try:
             self._host.put(piece.checksum, Frame.of(data))
-        except OSError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError) as error:
             self._warn(f"{self._host.lacks_room(error)}. Readers here download what does not fit")
             return piece
         return piece._replace(host=self._host.tag)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rl_transport._base.arguments import STORED, flag, integer, version_label
 from rl_transport._base.errors import Gone
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import dismiss, limit_time, on_failure, operation
 from rl_transport._base.text import listing, log
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
@@ -30,7 +30,7 @@ from rl_transport._run.client import ObjectClient, ObjectType
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.settings import Setting, positive
-from rl_transport._run.waiting import Wait, WaitingLock
+from rl_transport._run.waiting import WaitingLock, rounds
 from rl_transport._values.items import Item
 
 T = TypeVar("T")
@@ -94,7 +94,8 @@ class Weights(Handle):
         `value` may be an iterator of names and tensors. With ranks, the nth calls of all form one
         version, and return once it can be read.
         """
-        return self._publisher.publish(value, version_label(version), Wait(timeout))
+        limit_time(timeout)
+        return self._publisher.publish(value, version_label(version))
 
     @operation
     def latest(
@@ -113,8 +114,9 @@ class Weights(Handle):
         filled in place and becomes the item's value. If any part does not fit, nothing is changed.
         With `strict=False`, either side may have only some of the other's names.
         """
-        wanted, wait = Wanted(version_label(min_version, "min_version")), Wait(timeout)
-        return self._await(wanted, wait, self._loader(into, strict, copy, device, wait))
+        limit_time(timeout)
+        wanted = Wanted(version_label(min_version, "min_version"))
+        return self._await(wanted, self._loader(into, strict, copy, device))
 
     @operation
     def poll(
@@ -127,7 +129,8 @@ class Weights(Handle):
         device: Any = None,
     ) -> Item | None:
         """Like `latest`, but None at once if nothing is newer than this handle's last read."""
-        return self._loader(into, strict, copy, device, Wait(timeout))(Wanted(only_later=True))
+        limit_time(timeout)
+        return self._loader(into, strict, copy, device)(Wanted(only_later=True))
 
     @operation
     def get(
@@ -141,8 +144,9 @@ class Weights(Handle):
         device: Any = None,
     ) -> Item:
         """Like `latest`, for the last stored publication with this label. Raises `Gone` if none."""
-        wanted, wait = Wanted(label=_label(version)), Wait(timeout)
-        return self._await(wanted, wait, self._loader(into, strict, copy, device, wait))
+        limit_time(timeout)
+        wanted = Wanted(label=_label(version))
+        return self._await(wanted, self._loader(into, strict, copy, device))
 
     @operation
     def open(
@@ -159,7 +163,8 @@ class Weights(Handle):
         if version is not None and min_version is not None:
             raise ValueError("give version or min_version, not both")
         wanted = Wanted(version_label(min_version, "min_version"), version_label(version))
-        wait, client, last = Wait(timeout), self._client, self._last
+        limit_time(timeout)
+        client, last = self._client, self._last
 
         def hold(read: Read) -> OpenVersion:
             def on_read() -> None:
@@ -169,11 +174,11 @@ class Weights(Handle):
             def end(error: BaseException | None) -> None:
                 if error is not None and error is not CUT_SHORT:  # merely dropping it is no failure
                     last.take_back(read)
-                client.eventually(read.end)
+                client.upkeep.do_or_defer(read.end)
 
-            return OpenVersion(read, end, on_read, client.membership.cleanup)
+            return OpenVersion(read, end, on_read, client.upkeep)
 
-        return self._await(wanted, wait, lambda _: self._read(wanted, wait, hold, stays_open=True))
+        return self._await(wanted, lambda _: self._read(wanted, hold, stays_open=True))
 
     @operation
     def prefetch(self, *, min_version: int | None = None, timeout: float | None = None) -> int:
@@ -181,15 +186,15 @@ class Weights(Handle):
 
         It waits as `latest` does, and is no read: `version` and `poll` are as before.
         """
-        wanted, wait = Wanted(version_label(min_version, "min_version")), Wait(timeout)
-        return self._await(
-            wanted, wait, lambda _: self._read(wanted, wait, lambda read: read.prefetch(wait))
-        )
+        limit_time(timeout)
+        wanted = Wanted(version_label(min_version, "min_version"))
+        return self._await(wanted, lambda _: self._read(wanted, lambda read: read.prefetch()))
 
     @operation
     def versions(self, *, timeout: float | None = None) -> list[int]:
         """The labels that `get` can read, in the order of publication."""
-        call = functools.partial(self._client.call, scripts.LABELS, deadline=Wait(timeout).deadline)
+        limit_time(timeout)
+        call = functools.partial(self._client.call, scripts.LABELS)
         serials: dict[int, int] = {}
         entries = [b""]
         while entries := call(after=entries[-1]).entries:
@@ -199,11 +204,12 @@ class Weights(Handle):
     @operation
     def retain(self, version: int, *, timeout: float | None = None) -> None:
         """Keep the publication that has this label now, outside `keep`, until it is released."""
-        label, wait = _label(version), Wait(timeout)
-        if self._client.call(scripts.RETAIN, deadline=wait.deadline, label=label).status != b"ok":
+        limit_time(timeout)
+        label = _label(version)
+        if self._client.call(scripts.RETAIN, label=label).status != b"ok":
             raise self._gone(label)
         try:
-            move_retained(self._client, self._reader, label, wait)
+            move_retained(self._client, self._reader, label)
         except Lost as error:
             self.release(label)
             raise Gone(f"v{label} of {self._title} is lost: {error}") from None
@@ -211,22 +217,23 @@ class Weights(Handle):
     @operation
     def release(self, version: int, *, timeout: float | None = None) -> None:
         """Undo `retain`, from any handle. It does nothing if the label is not retained."""
-        self._client.call(scripts.RELEASE, deadline=Wait(timeout).deadline, label=_label(version))
+        limit_time(timeout)
+        self._client.call(scripts.RELEASE, label=_label(version))
 
     def _gone(self, label: int) -> Gone:
         stored = listing(sorted(labels)) if (labels := self.versions()) else "none"
         return Gone(f"v{label} of {self._title} is not stored; the stored versions are: {stored}")
 
-    def _await(self, wanted: Wanted, wait: Wait, attempt: Callable[[Wanted], T | None]) -> T:
+    def _await(self, wanted: Wanted, attempt: Callable[[Wanted], T | None]) -> T:
         def describe(elapsed: str) -> str:
-            stats, least = self._client.inspect(wait.deadline).stats, wanted.min_version
+            stats, least = self._client.inspect().stats, wanted.min_version
             if not stats["produced"]:
                 return f"nobody has published {self._title} after {elapsed}"
             if not stats["items"]:
                 return f"the last version of {self._title} was lost, and none has come in {elapsed}"
             return f"{self._title} are at v{stats['version']} after {elapsed}, not yet at v{least}"
 
-        for _ in wait.rounds(self._reader.data_signal, describe):
+        for _ in rounds(self._reader.data_signal, describe):
             if (result := attempt(wanted)) is not None:
                 break
             if wanted.label is not None:
@@ -235,13 +242,13 @@ class Weights(Handle):
         return result
 
     def _loader(
-        self, into: Any, strict: bool, copy: bool, device: Any, wait: Wait
+        self, into: Any, strict: bool, copy: bool, device: Any
     ) -> Callable[[Wanted], Item | None]:
         how = reading(copy and into is None, device)
         use = Use.FILL if into is not None else Use.KEEP if copy else Use.VIEW
 
         def load(read: Read) -> Item:
-            item = read.item(how._replace(device=device_for(into, how.device)), use, wait)
+            item = read.item(how._replace(device=device_for(into, how.device)), use)
             if into is None:
                 self._last.note_taken(read)
             else:
@@ -253,8 +260,8 @@ class Weights(Handle):
 
         def attempt(wanted: Wanted) -> Item | None:
             # Two threads must not fill one target with two versions.
-            with self._reading.here.take(wait, self._handover.here.stand_in_for_loop):
-                return self._read(wanted, wait, load)
+            with self._reading.here.take(self._handover.here.stand_in_for_loop):
+                return self._read(wanted, load)
 
         return attempt
 
@@ -267,16 +274,16 @@ class Weights(Handle):
             raise
 
     def _read(
-        self, wanted: Wanted, wait: Wait, use: Callable[[Read], T], *, stays_open: bool = False
+        self, wanted: Wanted, use: Callable[[Read], T], *, stays_open: bool = False
     ) -> T | None:
         """What `use` makes of the wanted version, or None if there is none that can be read."""
-        self._client.as_reader(wait.deadline)
-        cleanup = self._client.membership.cleanup
+        self._client.as_reader()
+        upkeep = self._client.upkeep
         while True:
             read, result = Read(self._downlink, self._reader, next(self._read_ids)), None
-            cleanup.on_failure(read, read.end)
-            if not read.pin(wanted, self._last.serial if wanted.only_later else 0, wait):
-                cleanup.withdraw(read)
+            on_failure(read, read.end, upkeep)
+            if not read.pin(wanted, self._last.serial if wanted.only_later else 0):
+                dismiss(read)
                 return None
             try:
                 result = use(read)
@@ -287,8 +294,8 @@ class Weights(Handle):
             if stays_open:
                 return result
             # The target is filled by now, so a failure to unpin must not fail the read.
-            self._client.eventually(read.end)
-            cleanup.withdraw(read)
+            self._client.upkeep.do_or_defer(read.end)
+            dismiss(read)
             if result is not None:
                 return result
 

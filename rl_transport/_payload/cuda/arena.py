@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import Fenced
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount, log
 from rl_transport._payload.arena import SEGMENT_BYTES, Area, Arena, Held
 from rl_transport._payload.cuda import driver
@@ -36,8 +36,8 @@ def quietly(pid: int, action: Callable[..., None], *arguments: Any) -> None:
     if os.getpid() == pid:
         try:
             action(*arguments)
-        except OSError as error:  # the driver may be shutting down
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError):  # the driver may be shutting down
+            pass
 
 
 class _Memory:
@@ -77,8 +77,7 @@ class GpuArena(Arena):
     def take(self, size: int, scope: str, reclaim: Callable[[], None]) -> Held:
         try:
             return super().take(size, scope, reclaim)
-        except OSError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError):
             if not self._freeing or self._slot_size(size) > self._max_bytes:
                 raise
         self._await_freeing()
@@ -166,8 +165,7 @@ class GpuArena(Arena):
         super()._remove(area)  # which tells readers to let go
         try:
             self._free(area.number, wait=False)
-        except OSError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError):
             thread = threading.Thread(
                 target=self._free, args=(area.number, True), name="rl_transport-gpu", daemon=True
             )

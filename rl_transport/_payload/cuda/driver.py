@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log
 from rl_transport._values.codec import gpu
 
@@ -23,8 +23,7 @@ _LEGACY_STREAM = 1  # torch's default stream; to the bindings, 0 can mean one fo
 def _api() -> Any:
     try:
         from cuda.bindings import driver  # type: ignore[import-untyped]
-    except Exception as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(Exception) as error:
         if not isinstance(error, ModuleNotFoundError):
             raise OSError(f"importing cuda-bindings raised {error!r}") from error
         raise OSError("cuda-bindings is not installed; it comes with the extra [cuda]") from None
@@ -41,8 +40,7 @@ def _call(name: str, *arguments: Any) -> Any:
     function = getattr(_api(), name)
     try:
         status, *results = function(*arguments)
-    except RuntimeError as error:  # there is no driver to load
-        pass_on_interrupt(error)
+    except unless_interrupt(RuntimeError) as error:  # there is no driver to load
         cause = str(error).partition("\n")[0]
         raise OSError(f"{name} failed: no NVIDIA driver could be used: {cause}") from None
     if status != _api().CUresult.CUDA_SUCCESS:

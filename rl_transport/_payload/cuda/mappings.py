@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._base.errors import Unplaced
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.cuda.arena import own_addresses, quietly
 from rl_transport._payload.cuda.control import (
@@ -35,8 +35,9 @@ class _Mapping:
         handle, uuid = NOTE.unpack(segment.note)
         try:
             devices = gpu.visible()
-        except Exception as error:  # the writer is told why, and sends the bytes another way
-            pass_on_interrupt(error)
+        except unless_interrupt(
+            Exception
+        ) as error:  # the writer is told why, and sends the bytes another way
             if isinstance(error, ModuleNotFoundError) and error.name == "torch":
                 raise OSError("it has no torch") from None
             raise OSError(f"it cannot use CUDA: {error}") from error
@@ -47,8 +48,9 @@ class _Mapping:
             undo.callback(self.locks.close)
             try:
                 self.locks.map()
-            except BlockingIOError as error:  # it is being freed, which says nothing about reach
-                pass_on_interrupt(error)
+            except unless_interrupt(
+                BlockingIOError
+            ):  # it is being freed, which says nothing about reach
                 raise FileNotFoundError(path) from None
             if not self.locks.owner_lives:
                 raise OSError("the writer has died")
@@ -64,8 +66,7 @@ class _Mapping:
         for self.device in candidates:
             try:
                 self.address = driver.open_handle(self.device, handle)
-            except Exception as error:
-                pass_on_interrupt(error)
+            except unless_interrupt(Exception) as error:
                 refusal = OSError(str(error) or repr(error))
             else:
                 return
@@ -143,8 +144,7 @@ class GpuMappings:
             if self._declines(location):
                 return None
             segment, mapping = self.open(location.file)
-        except OSError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError):
             return None
         slot, identity = location.slot, (location.slot, location.stamp, location.size)
 
@@ -178,8 +178,7 @@ class GpuMappings:
                 segment.pin(slot, pin)
                 weakref.finalize(viewer, _finish_viewing, os.getpid(), mapping, pin).atexit = False
                 section.fill([driver.view(mapping.device, *span, viewer) for span in spans])
-        except Exception as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception) as error:
             if is_intact():
                 blame_reader(error, "cannot read GPU memory: CUDA", Unplaced)
             return None
@@ -205,8 +204,7 @@ class GpuMappings:
             return False
         try:
             locks = AllocationLocks(names.file_path(self._member.epoch, location.file))
-        except FileNotFoundError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(FileNotFoundError):
             return False
         with contextlib.closing(locks):
             return locks.owner_lives

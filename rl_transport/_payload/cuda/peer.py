@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_transport._base.errors import Unplaced
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._payload.cuda import driver
 from rl_transport._values.codec.blame import blame_reader
 
@@ -29,8 +29,7 @@ class PeerSection:
             return None
         try:
             (copy,) = driver.copy_out(self.device, [(self._address + start, stop - start)])
-        except Exception as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception) as error:
             if self._writer_lives():
                 blame_reader(error, "cannot read GPU memory: CUDA", Unplaced)
             return None

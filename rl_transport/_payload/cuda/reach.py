@@ -7,10 +7,12 @@ another carrier first asks them, with no GPU and no file, whether they have star
 import time
 from collections.abc import Collection
 
+from rl_transport._base import operations
 from rl_transport._base.errors import Timeout
+from rl_transport._base.operations import waits_until
 from rl_transport._payload import scripts
 from rl_transport._run.member import Member
-from rl_transport._run.waiting import Signal, Wait
+from rl_transport._run.waiting import Signal, rounds
 from rl_transport._server.listener import Listener
 
 _ANSWER_SECONDS = 20.0  # a reader may have to import torch and start CUDA first
@@ -35,18 +37,17 @@ class Reach:
         found = (self._refusals.get(reader) for reader in readers)
         return next((refusal for refusal in found if refusal and refusal != _SILENT), "")
 
-    def refusal(self, readers: Collection[str], file: str, deadline: float) -> str:
+    def refusal(self, readers: Collection[str], file: str) -> str:
         """Why one of the readers cannot open `file`, or "". Waits for each reader only once."""
         known = self._refusals
         if unsure := list(filter(self._may_have_news, readers)):
             patience = _ANSWER_SECONDS if set(unsure) - known.keys() else 0
-            wait = Wait(
-                max(0.0, min(patience, (deadline - time.monotonic()) / 2)), limits_operation=False
-            )
+            now = time.monotonic()
             try:
-                for _ in wait.rounds(self._answered, lambda elapsed: _SILENT):
-                    if not (unsure := self._ask(unsure, file, deadline)):
-                        break
+                with waits_until(now + min(patience, (operations.deadline() - now) / 2)):
+                    for _ in rounds(self._answered, lambda elapsed: _SILENT):
+                        if not (unsure := self._ask(unsure, file)):
+                            break
             except Timeout:
                 known.update(dict.fromkeys(unsure, _SILENT))
         return next(filter(None, map(known.get, readers)), "")
@@ -58,12 +59,10 @@ class Reach:
             return self._asked_at[reader] != self._answered.rings
         return answer == _SILENT
 
-    def _ask(self, readers: list[str], file: str, deadline: float) -> list[str]:
+    def _ask(self, readers: list[str], file: str) -> list[str]:
         """Returns those who have not answered."""
         rings = self._answered.rings
-        answers = self._member.call(
-            scripts.ASK_REACH, readers, deadline=deadline, gpu=self._uuid, file=file
-        ).answers
+        answers = self._member.call(scripts.ASK_REACH, readers, gpu=self._uuid, file=file).answers
         for reader, answer in zip(readers, answers, strict=True):
             if answer is not None:
                 self._asked_at[reader] = rings

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._tools.archive.lines import LineSource, loadable_of
 from rl_transport._tools.archive.rows import Entry
 
@@ -76,8 +76,7 @@ class JsonSource(LineSource):
                 may_be_cut = error.pos >= safe or error.msg.startswith("Unterminated string")
                 if not (may_be_cut and self._read_on()):
                     raise self._not_json(error.msg.removesuffix(" at"), error.pos) from None
-            except (RecursionError, ValueError) as error:
-                pass_on_interrupt(error)
+            except unless_interrupt(RecursionError, ValueError) as error:
                 raise CodecError(f"{self.title} cannot be read as JSON: {error}") from None
             else:
                 if end < safe or not self._read_on():  # a number may go on in the next chunk

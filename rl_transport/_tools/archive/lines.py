@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, shown
 from rl_transport._tools.archive.files import lock, replacing, sync_directory
 from rl_transport._tools.archive.rows import FORMAT, Entry, Loadable, Origin, Row, checked_labels
@@ -89,8 +89,7 @@ class LineSink:
                 is_ended = line.endswith(b"\n")
                 try:
                     record = json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    pass_on_interrupt(error)
+                except unless_interrupt(ValueError, RecursionError):
                     record = None
                 if isinstance(record, dict) and record.get(MARK) == FORMAT:
                     if not is_ended:
@@ -139,8 +138,7 @@ def loadable_of(record: Any) -> Loadable:
     if record.get("frame") is not None:
         try:
             frame = base64.b64decode(record["frame"], validate=True)
-        except (TypeError, ValueError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(TypeError, ValueError):
             raise ValueError("its frame is not base64") from None
         return Loadable.of(frame, labels)
     if "value" in record:

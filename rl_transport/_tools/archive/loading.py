@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_transport._base.arguments import integer, seconds
 from rl_transport._base.errors import CodecError, TransportError, Unavailable
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, printable
 from rl_transport._objects.queue import Queue
 from rl_transport._objects.replay import ReplayBuffer
@@ -91,8 +91,9 @@ class _Reading:
                         "it holds a pickle, which can run code in readers; allow pickles if you "
                         "trust this archive"
                     )
-            except (CodecError, OverflowError, RecursionError, TypeError, ValueError) as error:
-                pass_on_interrupt(error)
+            except unless_interrupt(
+                CodecError, OverflowError, RecursionError, TypeError, ValueError
+            ) as error:
                 reason = "it is nested too deeply" if type(error) is RecursionError else str(error)
                 problem = f"{self.source.unit} {number} of {self.source.title}: {printable(reason)}"
                 if not self.skip_bad:

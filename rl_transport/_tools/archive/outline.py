@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec.blame import blame_reader
 from rl_transport._values.codec.decoder import read
 from rl_transport._values.codec.frame import MAX_DEPTH
@@ -29,7 +30,7 @@ def outline(frame: bytes) -> Outline:
         if _is_json(value):
             return Outline(value, True, False)
         return Outline(_top_level(value), False, sketch.has_pickle)
-    except Exception as error:
+    except unless_interrupt(Exception) as error:
         blame_reader(error, "reading the frame in this process")
 
 

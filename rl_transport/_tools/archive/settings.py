@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_transport._base.errors import CodecError, ConfigMismatch
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, printable
 from rl_transport._run.handle import Handle, client_of
 from rl_transport._run.settings import GivenSettings
@@ -23,8 +23,7 @@ class SavedSettings:
         self._client = client = client_of(buffer)
         try:
             saved = GivenSettings(client.type.settings, saved).named
-        except (TypeError, ValueError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(TypeError, ValueError) as error:
             reason = printable(str(error))
             raise CodecError(f"the snapshot's settings cannot be used: {reason}") from None
         found = client.inspect()

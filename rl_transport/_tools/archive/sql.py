@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError, SQLAlchemyError
 
 from rl_transport._base.errors import CodecError, Unavailable
-from rl_transport._base.interrupts import ignoring, pass_on_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.text import printable, shown
 from rl_transport._tools.archive.rows import (
     BATCH_BYTES,
@@ -93,8 +93,7 @@ class _Database:
             )
         except ImportError as error:
             raise ValueError(f"{url.drivername} needs a driver: {error}") from None
-        except (ArgumentError, TypeError, ValueError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(ArgumentError, TypeError, ValueError) as error:
             raise ValueError(f"cannot use {self.title}: {self._told(error)}") from None
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import printable, shown
 
 MAX_UNPACKED = 64 * 2**20
@@ -37,9 +37,8 @@ class TextSource:
         data = gzip.GzipFile(fileobj=self._stored) if is_gzipped else self._stored
         try:
             self._file = io.TextIOWrapper(data, encoding or "utf-8-sig", newline=newline)
-        except LookupError as error:
+        except unless_interrupt(LookupError):
             self._stored.close()
-            pass_on_interrupt(error)
             raise ValueError(f"there is no text encoding {encoding!r}") from None
 
     def close(self) -> None:

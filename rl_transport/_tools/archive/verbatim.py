@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from rl_transport._base.errors import TransportError
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import Queue
 from rl_transport._objects.queue import writing as queues
@@ -14,7 +14,6 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle, client_of
-from rl_transport._run.waiting import Wait
 from rl_transport._server.script import Reply
 from rl_transport._tools.archive.outline import outline
 from rl_transport._tools.archive.rows import Loadable, Origin, Value
@@ -61,7 +60,7 @@ class FrameWriter(Handle):
         *,
         restores: bool,
     ) -> None:
-        Wait(timeout)  # limits this operation
+        limit_time(timeout)  # limits this operation
         like = client_of(into)
         fields = {"role": like.type.kind.name}
         self._client = ObjectClient(like.run, like.name, like.type, {}, fields, reads=False)
@@ -85,7 +84,8 @@ class FrameWriter(Handle):
     def write(self, items: list[Loadable], timeout: float | None) -> None:
         entries = [self._entry(item, position) for position, item in enumerate(items)]
         try:
-            self._writer.write(entries, Wait(timeout))
+            limit_time(timeout)
+            self._writer.write(entries)
         finally:
             self.confirmed += sum(entry.confirmed for entry in entries)
 

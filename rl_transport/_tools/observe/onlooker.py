@@ -1,14 +1,13 @@
 """The identity under which an observer calls scripts. The run never hears of it."""
 
-import math
 from typing import Any
 
 from rl_transport._base.errors import Gone
 from rl_transport._base.text import shown
-from rl_transport._run.cleanup import Cleanup
 from rl_transport._run.member import Member
 from rl_transport._run.scripts import Call, Scripts
 from rl_transport._run.upgrade import check_format
+from rl_transport._run.upkeep import Upkeep
 from rl_transport._server import names
 from rl_transport._server.script import Reply
 from rl_transport._server.server import Server
@@ -30,7 +29,7 @@ class _NoUpkeep:
 class Onlooker(Member):
     def __init__(self, server: Server, run: str) -> None:
         keys = names.RunKeys(names.checked_name("run", run))
-        super().__init__(server, keys, Cleanup(lambda: None, lambda: False))
+        super().__init__(server, keys, Upkeep(lambda: False))
         self.payloads = _NoUpkeep()
         self.run = run
         found = self.read(_FIND)
@@ -44,4 +43,4 @@ class Onlooker(Member):
         return self
 
     def read(self, script: Call, scope: str = "", **named: Any) -> Reply:
-        return self.call(script, scope=scope, deadline=math.inf, **named)
+        return self.call(script, scope=scope, **named)

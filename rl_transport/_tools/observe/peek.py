@@ -1,7 +1,6 @@
 """Finding one stored item of any kind of object, and the headers of its parts."""
 
 import functools
-import math
 from typing import Any
 
 from rl_transport._base.errors import Gone
@@ -101,7 +100,7 @@ def _manifest_at(onlooker: Onlooker, place: bytes | Location) -> Manifest | None
     """None for a version that is one record. A manifest is never left in a slot."""
     data: Any = place
     if isinstance(place, Location):
-        (data,) = chunks.read(onlooker, [place], math.inf) if place.carrier == "redis" else (None,)
+        (data,) = chunks.read(onlooker, [place]) if place.carrier == "redis" else (None,)
     return manifest_from(unpack(data)) if data is not None and is_packed(data) else None
 
 
@@ -119,7 +118,7 @@ def _follow(onlooker: Onlooker, place: Location) -> tuple[Location, bytes | None
 
 def _header_at(onlooker: Onlooker, place: Location) -> bytes | None:
     if place.carrier == "redis":
-        (data,) = chunks.read(onlooker, [place], math.inf)
+        (data,) = chunks.read(onlooker, [place])
         return None if data is None else header_of(data)
     # A GPU payload keeps its header in shared memory too, so the GPU is left alone.
     start, extra = (SLOT_HEAD.size, SLOT_OVERHEAD) if place.carrier == "cuda" else (0, 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_transport._base.errors import CodecError
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.weights import manifest as m
 from rl_transport._values.codec import Bytes
@@ -41,7 +42,7 @@ def structure(header: bytes) -> dict[str, Any]:
     value = read(header, Sketch(None))
     try:
         return _node(value, 0)
-    except Exception as error:
+    except unless_interrupt(Exception) as error:
         blame_reader(error, "describing the value in this process")
 
 

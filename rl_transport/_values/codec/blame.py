@@ -7,7 +7,6 @@ that has found bytes which no writer produces. Any error that nobody foresaw is 
 from typing import NoReturn
 
 from rl_transport._base.errors import CodecError, Damaged
-from rl_transport._base.interrupts import pass_on_interrupt
 
 
 def malformed(reason: str) -> Damaged:
@@ -16,7 +15,6 @@ def malformed(reason: str) -> Damaged:
 
 def blame_reader(error: Exception, what: str, kind: type[CodecError] = CodecError) -> NoReturn:
     """Raise an error which says that `what` failed in this process, and leaves the value stored."""
-    pass_on_interrupt(error)
     if isinstance(error, MemoryError):
         raise error
     raise kind(f"{what} raised {repr(error)[:2000]}") from error

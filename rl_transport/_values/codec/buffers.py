@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_transport._base.interrupts import pass_on_interrupt, when_collected
+from rl_transport._base.interrupts import unless_interrupt, when_collected
 
 SMALLEST_POOLED = 32 * 2**10
 MAX_IDLE_BYTES = 256 * 2**20
@@ -35,8 +35,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     capacity = size_class(size)
     try:
         _, block = _idle[capacity].pop()
-    except IndexError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(IndexError):
         block = np.empty(capacity, np.uint8)
     # The memoryview in between makes every later view depend on `lent`, not on `block`.
     lent = np.frombuffer(block.data, np.uint8, size)
@@ -62,8 +61,7 @@ def _sort_returned() -> None:
             block = _returned.popleft()
             if (idle := idle + len(block)) <= MAX_IDLE_BYTES:
                 _idle[len(block)].append((now, block))
-    except IndexError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(IndexError):
         return
 
 
@@ -75,6 +73,5 @@ def trim() -> None:
         try:
             while blocks[0][0] < cutoff:
                 blocks.popleft()
-        except IndexError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(IndexError):
             continue

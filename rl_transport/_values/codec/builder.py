@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec import classes, composites, gpu, pickling, registry
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import blame_reader, malformed
@@ -93,7 +93,8 @@ class Builder:
         start = self.claim(size)
         try:
             array: Any = np.ndarray(shape, dtype, self.data, start)
-        except Exception as error:  # the writer's NumPy may allow more axes
+        except unless_interrupt(Exception) as error:
+            # The writer's NumPy may allow more axes.
             blame_reader(error, f"making an array with NumPy {np.__version__}")
         return self.handed_out(array, start, size)
 
@@ -130,7 +131,7 @@ class Builder:
                 offset = start if uuid is None else self.gpu_start + start
                 flat = torch.from_numpy(np.ndarray(size, np.uint8, self.data, offset)).view(dtype)
             tensor = flat.reshape(shape)
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame_reader(error, f"making a tensor with torch {torch.__version__}")
         return placed(tensor, uuid, self.device)
 
@@ -151,7 +152,7 @@ class Builder:
         self.has_run_code = True
         try:
             return known.decode(state)
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame_reader(error, f"decoding a {shown}")
 
     def instance(self, name: Any, form: Any, fields: Any, others: Any, may_import: Any) -> Any:
@@ -163,7 +164,7 @@ class Builder:
             return found.join(fields, others)
         except CodecError:
             raise
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame_reader(error, f"decoding a {name[:200]!r}")
 
     def pickled(self, size: Any) -> Any:
@@ -176,7 +177,7 @@ class Builder:
         self.has_run_code = True
         try:
             return pickling.loads(memoryview(self.data)[start : start + size])
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame_reader(error, "unpickling")
 
 
@@ -202,7 +203,8 @@ def dtype_of(description: Any) -> Any:
         raise malformed("an array has no valid dtype")
     try:
         return descr_to_dtype(description)
-    except Exception as error:  # the writer's NumPy or platform may have more dtypes
+    except unless_interrupt(Exception) as error:
+        # The writer's NumPy or platform may have more dtypes.
         blame_reader(error, f"making a dtype with NumPy {np.__version__}")
 
 
@@ -253,16 +255,14 @@ def check_instance(name: Any, form: Any, others: Any, may_import: Any) -> None:
 def _text(raw: Any, encoding: str) -> str:
     try:
         return str(raw, encoding, "surrogatepass")
-    except UnicodeDecodeError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(UnicodeDecodeError):
         raise malformed(f"it holds text that is not {encoding}") from None
 
 
 def _import_torch() -> Any:
     try:
         import torch
-    except Exception as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(Exception) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             raise CodecError("the value holds torch tensors, and torch is not installed") from None
         blame_reader(error, "the value holds torch tensors, and importing torch")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec import buffers
 from rl_transport._values.codec.blame import malformed
 from rl_transport._values.codec.frame import MAX_FRAME, Bytes, Frame
@@ -46,8 +46,7 @@ def decompress(packed: Any, size: int) -> Any:
     try:
         if zstandard.frame_content_size(packed) == size:
             return _contexts.decompress(packed, allow_extra_data=False)
-    except zstandard.ZstdError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(zstandard.ZstdError) as error:
         raise malformed(f"its compressed bytes are damaged ({error})") from None
     raise malformed(f"its compressed bytes do not unpack to the {size} that it states")
 

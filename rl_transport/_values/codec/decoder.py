@@ -3,7 +3,7 @@
 from typing import Any
 
 from rl_transport._base.errors import CodecError, Damaged
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec import format_1
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import blame_reader, malformed
@@ -54,8 +54,8 @@ def _plain_value(data: Any) -> Any:
     if _PREFIX_SIZE < size <= SPLIT_ABOVE and _unpack_prefix(data) == plain_prefix:
         try:
             return unpack_plain(data[_PREFIX_SIZE:])
-        except Exception as error:  # the general way says what is wrong, if anything is
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception):  # the general way says what is wrong, if anything is
+            pass
     return None
 
 
@@ -75,7 +75,7 @@ def read(data: Any, reader: HeaderReader) -> Any:
         return _read_format_1(data, reader)
     except CodecError:
         raise
-    except Exception as error:
+    except unless_interrupt(Exception) as error:
         blame_reader(error, "decoding the value in this process")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.format import dtype_to_descr
 
 from rl_transport._base.errors import CodecError, TooLarge
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount
 from rl_transport._values.codec import classes, composites, gpu, pickling, registry
 from rl_transport._values.codec import frame as f
@@ -62,8 +62,7 @@ _idle: list["Encoder"] = []
 def encode(value: Any, allow_pickle: bool = False) -> f.Frame:
     try:
         encoder = _idle.pop()
-    except IndexError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(IndexError):
         encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle)
     frame = f.Frame(parts, size, [], size)
@@ -77,8 +76,7 @@ def dumps(value: Any, *, allow_pickle: bool = False) -> bytes:
     """Any value that can travel, in the versioned format in which it does."""
     try:  # as in `encode`, since a frame costs as much as all the rest for a small value
         encoder = _idle.pop()
-    except IndexError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(IndexError):
         encoder = Encoder()
     parts, size = encoder.host_parts(value, allow_pickle is True)
     if encoder.gpu_tensors or size > LONG:
@@ -130,8 +128,7 @@ class Encoder:
             self.weight = weigh([value], 0)
             # The list uses up a level, since msgpack packs one more than it can unpack.
             header = self.pack([value])[1:]
-        except _REASONS_TO_WALK as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(*_REASONS_TO_WALK):
             header = b""
         if not 0 < len(header) <= f.MAX_HEADER:
             header = self._walked(value)
@@ -279,8 +276,7 @@ class Encoder:
     def _known(self, known: registry.Registered | composites.Composite, value: Any) -> Any:
         try:
             node = self._tag(f.REGISTERED, known.name, known.encode(value))
-        except Exception as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception) as error:
             raise _Refused(f"encoding it as {known.name!r} raised {error!r}") from error
         return self._weighed(node)
 
@@ -293,8 +289,7 @@ class Encoder:
             )
         try:
             node = self._tag(f.INSTANCE, name, form.name, *form.split(value), self.allow_pickle)
-        except Exception as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception) as error:
             raise _Refused(f"reading the fields of {name!r} raised {error!r}") from error
         return self._weighed(node)
 
@@ -355,8 +350,7 @@ class Encoder:
                 raise NeedsWalk
         try:
             uuid = gpu.uuid_of(tensor)
-        except CodecError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(CodecError) as error:
             raise _Refused(f"{error}. Upgrade it, or move the tensor to the CPU") from None
         if size:
             flat = flat_tensor(tensor)
@@ -379,8 +373,7 @@ class Encoder:
             return self._tag(f.PICKLE, self._add(pickling.dumps(value)))
         except pickling.Unsendable as error:
             raise _Refused(f"inside {what}, {error}") from None
-        except Exception as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(Exception) as error:
             raise _Refused(f"pickling {what} raised {error!r}") from error
 
 
@@ -406,8 +399,7 @@ def dtype_description(dtype: Any) -> Any:
         return None
     try:
         return dtype_to_descr(dtype) if dtype.names else dtype.str
-    except ValueError as error:  # its fields overlap or are out of order
-        pass_on_interrupt(error)
+    except unless_interrupt(ValueError):  # its fields overlap or are out of order
         return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgpack
 
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import malformed
 from rl_transport._values.codec.builder import Builder, dtype_of
@@ -23,7 +24,7 @@ def tree_of(header: bytes) -> Any:
         return msgpack.unpackb(
             header, use_list=False, unicode_errors="surrogatepass", max_map_len=0, max_ext_len=0
         )
-    except (ValueError, msgpack.UnpackException) as error:
+    except unless_interrupt(ValueError, msgpack.UnpackException) as error:
         raise unpacking_fault(error) from None
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._base.errors import Unplaced
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec.blame import blame_reader
 
 STAGING_BYTES = 8 * 2**20
@@ -55,8 +55,9 @@ def visible() -> dict[str, Any]:
     try:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return {_uuid_at(index): torch.device("cuda", index) for index in range(count)}
-    except Exception as error:  # torch raises several types here, some of them plain Exceptions
-        pass_on_interrupt(error)
+    except unless_interrupt(
+        Exception
+    ) as error:  # torch raises several types here, some of them plain Exceptions
         if isinstance(error, RuntimeError) and "forked" in str(error):
             return {}  # a child can never use the CUDA that its parent has started
         blame_reader(error, "looking for this process's GPUs", Unplaced)
@@ -74,8 +75,7 @@ def _driver_library() -> Any:
     """Loaded directly, because torch's copies need it too, and they work without cuda-bindings."""
     try:
         return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:  # torch may be a build for another maker's GPUs
-        pass_on_interrupt(error)
+    except unless_interrupt(OSError):  # torch may be a build for another maker's GPUs
         return None
 
 
@@ -122,8 +122,8 @@ def _adopting(cuda: Any, stream: Any) -> Iterator[None]:
 def _staging_buffer() -> Any:
     try:
         return _staging.pop()
-    except IndexError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(IndexError):
+        pass
     torch = sys.modules["torch"]
     # A tensor that is made in inference mode could never be written to outside that mode.
     with torch.inference_mode(False), sparing_captures():
@@ -162,5 +162,5 @@ def move(tensor: Any, device: Any) -> Any:
             return tensor.to(device)
         with sparing_captures():
             return tensor.to(device)
-    except Exception as error:
+    except unless_interrupt(Exception) as error:
         blame_reader(error, f"cannot put a tensor on {device}: torch", Unplaced)

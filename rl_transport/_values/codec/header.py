@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from rl_transport._base.interrupts import ignoring, pass_on_interrupt
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import blame_reader, malformed
 from rl_transport._values.codec.builder import Builder, dtype_of
@@ -103,7 +103,9 @@ class HeaderReader(Builder):
                     strict_map_key=False,
                     unicode_errors="surrogatepass",
                 )
-        except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        except unless_interrupt(
+            ValueError, TypeError, OverflowError, msgpack.UnpackException
+        ) as error:
             if self.has_run_code:
                 raise
             raise unpacking_fault(error) from None
@@ -168,7 +170,8 @@ class HeaderReader(Builder):
             raise malformed("its header has a node with the wrong number of parts")
         try:
             return tag.build(self, *node)
-        except (ValueError, TypeError, OverflowError) as error:  # the builder checks its parts
+        except unless_interrupt(ValueError, TypeError, OverflowError) as error:
+            # The builder checks its parts.
             blame_reader(error, "decoding the value in this process")
 
 
@@ -185,7 +188,6 @@ def check_lengths(header: Any) -> None:
 
 
 def unpacking_fault(error: Exception) -> BaseException:
-    pass_on_interrupt(error)
     # Without its C extension, msgpack reports this process's full stack as bad data.
     if isinstance(error, msgpack.StackError) and isinstance(error.__context__, RecursionError):
         return error.__context__

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rl_transport._base.errors import CodecError, TooLarge
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount
 from rl_transport._values.codec import frame as f
 from rl_transport._values.containers import fields_of, is_tensor
@@ -62,8 +62,7 @@ def weigh(level: list[Any], weight: int) -> int:
                 raise NeedsWalk
         try:
             size += sum(map(_text_length, keys)) if keys else 0
-        except TypeError as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(TypeError):
             below += keys
         level = below
     if (weight := weight + (size >> 6)) > MOST_WEIGHT:
@@ -76,8 +75,7 @@ def _is_numbers(values: Any) -> bool:
         return False
     try:  # Converting each to a float is several times faster than looking at its type.
         math.hypot(*values)
-    except Exception as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(Exception):
         return False
     return True
 

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
@@ -11,8 +12,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Generic, cast
 
+from rl_transport._base.arguments import seconds
 from rl_transport._base.interrupts import ignoring
-from rl_transport._run.waiting import Signal, Wait, sleep_on
+from rl_transport._run.waiting import Signal, sleep_on
 from rl_transport.compat.ml_starter._workers import (
     Action,
     BaseEnvironmentWorker,
@@ -111,7 +113,7 @@ class AsyncWorkerPool(WorkerPool[State, Action]):
         self._orders[worker_id].put((action, self._replies))
 
     def get_state(self, timeout: float | None = None) -> tuple[State | Terminated, int] | None:
-        deadline = Wait(timeout).deadline
+        deadline = math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
         while True:
             seen = self._news.rings
             self._require_open()  # another thread may clean the pool up meanwhile

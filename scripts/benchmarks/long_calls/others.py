@@ -162,7 +162,7 @@ def run_many_members(site: Site) -> None:
     """The members only join. With their threads, so many would not fit on one machine."""
     link = membership_of(site.run)
     for number in range(site.many):
-        Member(link.server, link.keys, link.cleanup).call(
+        Member(link.server, link.keys, link.upkeep).call(
             JOIN,
             **dict.fromkeys(("known_epoch", "new_epoch", "replaces", "host", "role"), ""),
             **dict.fromkeys(

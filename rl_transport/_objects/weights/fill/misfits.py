@@ -3,7 +3,6 @@
 from typing import Any, NoReturn
 
 from rl_transport._base.errors import CodecError, TransportError
-from rl_transport._base.interrupts import is_interrupt
 
 
 class Misfit(ValueError):
@@ -20,7 +19,7 @@ class Torn(CodecError):
 
 def blame(path: str, error: Exception) -> NoReturn:
     """Raise for an error of torch, or of a user's class, that came up at `path`."""
-    if isinstance(error, Misfit | TransportError) or is_interrupt(error):
+    if isinstance(error, Misfit | TransportError):
         raise error
     raise Misfit(f"{path} cannot take the weights: {type(error).__name__}: {error}") from error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_transport._base.interrupts import ignoring
+from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._objects.weights.fill import leaves
 from rl_transport._objects.weights.fill.casts import as_tensor, check_cast, check_small_floats
 from rl_transport._objects.weights.fill.misfits import blame
@@ -88,7 +88,7 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
                 leaves.plan_tensor(plan, where, target, weights)
             else:
                 entries[name] = _entry(plan, where, target, weights)
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame(where, error)
     if is_plain:
         return

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.weights.fill.leaves import copy_regions, is_dense, own_regions
 from rl_transport._objects.weights.fill.misfits import Misfit, blame
 from rl_transport._objects.weights.fill.plan import Write
@@ -46,7 +47,7 @@ def check_overlaps(writes: list[Write]) -> None:
         if not is_tensor(target) or is_dense(target) or is_dtensor(target):
             try:
                 regions = own_regions(target)
-            except Exception as error:
+            except unless_interrupt(Exception) as error:
                 blame(write.path, error)
             for region in regions:
                 if region[1].nbytes:

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from rl_transport._base.interrupts import is_interrupt
-from rl_transport._base.operations import dismiss, on_interrupt
+from rl_transport._base.errors import TransportError
+from rl_transport._base.interrupts import unless_interrupt
+from rl_transport._base.operations import dismiss, on_failure
 from rl_transport._objects.weights.fill.misfits import Torn, blame
 from rl_transport._objects.weights.fill.names import Unmatched
 
@@ -43,15 +44,15 @@ class Plan:
 
     def carry_out(self) -> None:
         # Until the loads are done, an interrupt takes them back. Afterwards it completes the rest.
-        on_interrupt(self, self._undo)
+        on_failure(self, self._undo, unless=TransportError)
         for load in self.loads:
             try:
                 self._undoing.append(load.back_up())
                 load.run()
-            except Exception as error:
+            except unless_interrupt(Exception) as error:
                 self._undo()
                 blame(load.path, error)
-        on_interrupt(self, self._complete)
+        on_failure(self, self._complete, unless=TransportError)
         self._complete()
         dismiss(self)
 
@@ -66,9 +67,7 @@ class Plan:
             path, step = self.steps[0]
             try:
                 step()
-            except Exception as error:
-                if is_interrupt(error):
-                    raise
+            except unless_interrupt(Exception) as error:
                 raise Torn(
                     f"copying into {path} failed after all checks had passed, so the target may "
                     f"hold parts of two versions until a read succeeds: {error!r}"

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.weights.fill import leaves
 from rl_transport._objects.weights.fill.casts import check_unscaled
 from rl_transport._objects.weights.fill.misfits import Misfit, Unfillable, blame, wrong_kind
@@ -99,7 +100,7 @@ class _Walk:
                 target = self._value(path, target, source)
             else:
                 return self._once(path, target, source)
-        except Exception as error:
+        except unless_interrupt(Exception) as error:
             blame(path, error)
         self._plan.leaves += 1
         return target

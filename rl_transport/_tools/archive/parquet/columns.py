@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 
 _MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _NUMBERS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
@@ -181,6 +181,5 @@ def _number(value: Any, kind: pa.DataType) -> Any:
 def _json(value: Any) -> str | None:
     try:
         return json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist)
-    except TypeError as error:  # it holds bytes
-        pass_on_interrupt(error)
+    except unless_interrupt(TypeError):  # it holds bytes
         return None

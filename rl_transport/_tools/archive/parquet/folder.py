@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa  # type: ignore[import-untyped]
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import shown
 from rl_transport._tools.archive.files import draft_of, lock, replacing, sync_directory
 from rl_transport._tools.archive.parquet import format, items
@@ -95,8 +95,7 @@ class FolderSink:
         try:
             beside.write_bytes(b"")  # polars does pass over an empty file
             beside.replace(inside)
-        except OSError as error:  # the folder is a mount point, or its parent is read-only
-            pass_on_interrupt(error)
+        except unless_interrupt(OSError):  # the folder is a mount point, or its parent is read-only
             with contextlib.suppress(OSError):
                 beside.unlink()
             return inside

@@ -10,7 +10,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import printable, shown
 from rl_transport._tools.archive.files import replacing
 from rl_transport._tools.archive.parquet.batches import File
@@ -43,8 +43,7 @@ def opened(path: Path) -> Iterator[File]:
     with path.open("rb") as file:
         try:
             yield File(file)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            pass_on_interrupt(error)
+        except unless_interrupt(pa.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None):  # the disk is at fault, and not the file's content
                 raise
             reason = printable(str(error).strip())
@@ -62,8 +61,7 @@ def header_of(file: pq.ParquetFile, title: str) -> dict[str, Any]:
         return {}
     try:
         header = json.loads(text)
-    except ValueError as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(ValueError):
         header = None
     if not isinstance(header, dict) or not isinstance(header.get("settings"), dict):
         raise CodecError(f"{title} is damaged: its description of the snapshot cannot be read")

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa  # type: ignore[import-untyped]
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import shown
 from rl_transport._tools.archive.parquet import format, items
 from rl_transport._tools.archive.parquet.values import converter_for
@@ -64,8 +64,7 @@ def _records(batch: pa.RecordBatch) -> list[Any]:
     """Each row as a dict, or as the error that says why Python cannot hold it."""
     try:
         return list(batch.to_pylist())
-    except (OverflowError, ValueError) as error:
-        pass_on_interrupt(error)
+    except unless_interrupt(OverflowError, ValueError) as error:
         if len(batch) == 1:
             return [error]
         return [_records(batch.slice(row, 1))[0] for row in range(len(batch))]

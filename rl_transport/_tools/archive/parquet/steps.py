@@ -12,7 +12,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rl_transport._base.errors import CodecError
-from rl_transport._base.interrupts import pass_on_interrupt
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.trajectories.chunks import NO_VERSION, Ending
 from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
@@ -83,8 +83,7 @@ class StepFile:
         for batch in (b for group in groups for b in self._file.iter_batches(size, [group])):
             try:
                 yield from self._cut(pa.Table.from_batches([batch]))
-            except ValueError as error:
-                pass_on_interrupt(error)
+            except unless_interrupt(ValueError) as error:
                 raise CodecError(f"{self._title} is damaged: {error}") from None
 
     def _cut(self, table: pa.Table) -> Iterator[Stretch]:
