@@ -36,7 +36,7 @@ class Joinable(Protocol):
     _writer: Writer
     _entry_to_join: Callable[..., Entry | None]
 
-    def _result_of_joined(self, entry: Entry) -> Any: ...
+    def _result_of_joined(self, entry: Any) -> Any: ...
 
 
 class _Write:
@@ -168,4 +168,4 @@ def _send(writes: list[_Write]) -> None:
         elif failure is not None:  # it may have been stored, so it must not be made again
             write.error = copy.copy(failure)
             if isinstance(write.error, TransportError):
-                write.error.unconfirmed = [entry.key]
+                write.error.unconfirmed = [entry.number]

@@ -185,8 +185,7 @@ def elapsed() -> float:
 
 def in_time_of_this_call(function: _FunctionT) -> _FunctionT:
     """For other threads that help with this operation. Each call is one with the same limits."""
-    limits = Operation(this_operation())
-    limits.started = this_operation().started
+    limits = current.operation or Operation()
 
     @operation
     def run(*arguments: Any) -> Any:

@@ -12,8 +12,6 @@ from rl_transport._base.errors import (
     Closed,
     CodecError,
     Finished,
-    LeaseLost,
-    Timeout,
     TransportError,
 )
 from rl_transport._base.fork import PerProcess
@@ -28,6 +26,7 @@ from rl_transport._base.operations import (
 from rl_transport._base.text import duration, log
 from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch, with_lease
 from rl_transport._delivery.limits import Limits
+from rl_transport._delivery.replies import LeaseEnded, Taken
 from rl_transport._delivery.scripts import LeaseScripts
 from rl_transport._delivery.team import Ranks, Team, outcome_of
 from rl_transport._payload.reader import Reading
@@ -35,7 +34,7 @@ from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.waiting import stop_if_cancelled
 from rl_transport._server.names import word
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.items import Batch, Item
 
 
@@ -77,8 +76,8 @@ class Source(Protocol):
     def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
         """Act on the lease's notes."""
 
-    def refusal(self, order: Order, reply: Reply) -> Exception | None:
-        """The error for a status that only this kind of object has."""
+    def facts_of(self, order: Order, reply: Any) -> dict[str, Any]:
+        """For the messages of the refusals that only this kind of object has."""
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str: ...
 
@@ -119,7 +118,7 @@ class Consumer:
 
         line = order.most, order.least, *order.options
 
-        def ask(give_up: bool) -> Reply:
+        def ask(give_up: bool) -> Taken:
             action = functools.partial(self._ask, order, team, give_up)
             client = self._client
             while (reply := client.with_seat(action)).status == b"spent":
@@ -154,12 +153,12 @@ class Consumer:
                     stop_if_cancelled()  # before the next read gets its turn
                     return batch
 
-    def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> Reply:
+    def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> Taken:
         """The script's reply, with the `holder` of its lease."""
         holder = seat.id if team is None else team.holder
         token, step = (None, 0) if team is None else (team.token, team.step)
 
-        def undo(reply: Reply | None) -> None:
+        def undo(reply: Taken | None) -> None:
             if reply is None or reply.status in _UNDECIDED:
                 return
             if reply.status == b"ok":
@@ -183,21 +182,24 @@ class Consumer:
         reply.holder = holder
         return reply
 
-    def _refusal(self, order: Order, reply: Reply, timeout: TransportError | None) -> Exception:
-        if reply.status == b"timeout":
-            waited = self._describe_wait(order, duration(elapsed()))
-            return timeout or Timeout(f"another rank has timed out: {waited}")
-        if reply.status == b"full":
-            return self._limits.never_enough(order.least * self.ranks.world_size)
-        if reply.status == b"workers_failed":
-            return self._limits.writers_failed(reply.details)
-        if (own := self._source.refusal(order, reply)) is not None:
-            return own
-        remainder = reply.remainder
+    def _refusal(self, order: Order, reply: Taken, timeout: TransportError | None) -> Exception:
+        if timeout is not None and reply.status == b"timeout":
+            return timeout
+        remainder = reply.remainder if reply.status == b"finished" else 0
         left = f"; {remainder} {self._noun} stay stored, as they cannot be shared out evenly"
-        end = Finished(f"{self._title} has finished{left if remainder else ''}")
-        end.remainder = remainder
-        return end
+        refusal = self._client.error(
+            reply.status,
+            reply=reply,
+            so=left if remainder else "",
+            waited=lambda: self._describe_wait(order, duration(elapsed())),
+            **self._limits.facts_of_read(
+                order.least * self.ranks.world_size, lambda: reply.details
+            ),
+            **self._source.facts_of(order, reply),
+        )
+        if isinstance(refusal, Finished):
+            refusal.remainder = remainder
+        return refusal
 
     def _read_lease(
         self, order: Order, team: Team | None, lease: Lease, details: list[Any]
@@ -250,7 +252,7 @@ class Consumer:
 
     def _call_on(
         self, lease: Lease, action: str, rejects: Sequence[Any] = (), **more: Any
-    ) -> Reply:
+    ) -> LeaseEnded:
         more.update(number=lease.number, holder=lease.holder, group=lease.group)
         return self._client.call(self.scripts.end_lease, rejects, action=action, **more)
 
@@ -285,20 +287,12 @@ class Consumer:
 
     def acknowledge(self, lease: Lease) -> None:
         if not self.end(lease, "ack"):
-            raise lease_lost(self._client)
+            raise self._client.error(b"lost")
 
     def _release(self, lease: Lease, action: str) -> None:
         with contextlib.suppress(Closed):  # closing the handle has released it
             self.end(lease, action)
         lease.on_end()
-
-
-def lease_lost(client: ObjectClient) -> LeaseLost:
-    return LeaseLost(
-        f"this batch of {client.title} is no longer held: its reader was taken for dead or "
-        f"replaced, {'its lease_timeout ran out, ' * ('lease_timeout' in client.type.settings)}"
-        f"or its {client.type.noun} were cleared or given to another"
-    )
 
 
 def seat_fields(role: str, reader: str | None, ranks: Ranks) -> dict[str, Any]:

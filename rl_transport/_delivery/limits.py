@@ -1,14 +1,13 @@
 """What a queue, a table or a replay buffer says when it is full or has ended."""
 
 from collections.abc import Callable
+from typing import Any
 
-from rl_transport._base.errors import Finished, Full, WorkerFailed
 from rl_transport._base.text import amount, printable
-from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Destination
 from rl_transport._run.client import ObjectClient
-from rl_transport._run.scripts import Call
-from rl_transport._server.script import Reply
+from rl_transport._run.replies import Written
+from rl_transport._server.script import Script
 
 _FEW = 128  # as in budget.lua
 
@@ -20,14 +19,22 @@ class Limits:
         self._title, self._noun = client.title, client.type.noun
 
     def destination(
-        self, script: Call, on_reply: Callable[[Reply, list[Entry]], None]
+        self, script: Script[Any], on_reply: Callable[[Any, list[Any]], None], **facts: Any
     ) -> Destination:
         """For a write script that takes the `token` under which its caller waits for room."""
         client = self._client
 
-        def check(reply: Reply, taken: list[Entry]) -> None:
+        def check(reply: Written, taken: list[Any]) -> None:
             if reply.status != b"ok":
-                self._raise_refusal(reply)
+                so = f", and takes no new {self._noun}"
+                client.check(
+                    reply,
+                    so=so,
+                    lack="is full",
+                    usage=self.usage,
+                    size=lambda: amount(reply.size),
+                    **facts,
+                )
             on_reply(reply, taken)
 
         return Destination(
@@ -41,16 +48,15 @@ class Limits:
             ),
         )
 
-    def _raise_refusal(self, reply: Reply) -> None:
-        if reply.status == b"finished":
-            raise Finished(f"{self._title} has finished, and takes no new {self._noun}")
-        if reply.status == b"full":
-            raise Full(f"{self._title} is full. {self.usage()}")
-        if reply.status == b"too_large":
-            raise Full(
-                f"this write of {amount(reply.size)} is more than {self._title} can ever hold. "
-                f"{self.usage()}"
-            )
+    def facts_of_read(self, needed: object, failures: Callable[[], list[bytes]]) -> dict[str, Any]:
+        """For the error of a read that waits for `needed` items. `failures` are the writers'."""
+        return {
+            "usage": self.usage,
+            "lack": f"can never hold the {needed} {self._noun} that this read waits for",
+            "failures": lambda: "\n".join(
+                printable(note.decode(errors="replace").rstrip()) for note in failures()
+            ),
+        }
 
     def usage(self) -> str:
         found = self._client.inspect()
@@ -67,13 +73,3 @@ class Limits:
         if stats.get("kept_bytes"):
             usage += f"; {amount(stats['kept_bytes'])} are trained on and wait for commit()"
         return usage
-
-    def writers_failed(self, notes: list[bytes]) -> WorkerFailed:
-        told = "\n".join(printable(note.decode(errors="replace").rstrip()) for note in notes)
-        return WorkerFailed(f"nobody is left to write to {self._title}:\n{told}")
-
-    def never_enough(self, count: int) -> Full:
-        return Full(
-            f"{self._title} can never hold the {count} {self._noun} that this read waits for. "
-            f"{self.usage()}"
-        )

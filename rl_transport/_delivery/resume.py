@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import integer
-from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._base.errors import Gone
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, spans
 from rl_transport._delivery.consumer import Consumer
-from rl_transport._delivery.scripts import DECISION
+from rl_transport._delivery.replies import TeamReply
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE
 
@@ -73,7 +73,7 @@ class Checkpoints:
             with team.turns.take():
                 team.start_afresh()
                 reply = self._client.call(self._scripts.agree, ticket=team.ticket, proposal=None)
-                team.check(DECISION.read(reply.decision.split()))
+                team.check(TeamReply.read(reply.decision.split()))
 
     def _trained(self, name: str) -> dict[str, Any] | None:
         """One team's part of the state. None if another rank committed while it was being read."""
@@ -92,8 +92,7 @@ class Checkpoints:
                 last_id=last_id,
                 last_step=last_step,
             )
-            if reply.status == b"displaced":
-                raise LeaseLost(f"a newer reader has taken this one's place in {self._title}")
+            self._client.check(reply)
             committed, page = reply.committed, reply.page
             counts.add(committed)
             if len(counts) > 1:

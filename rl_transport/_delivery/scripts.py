@@ -1,38 +1,41 @@
 """The scripts that objects share, as they are joined with one kind's modules."""
 
-from rl_transport._run.scripts import Call, Kind, Scripts
-from rl_transport._server.script import ReplyFields
-
-TEAM_REPLIES = "rank_closed rank_failed: #place"
-DECISION = ReplyFields(TEAM_REPLIES)
-
-
-def agree(kind: Kind) -> Call:
-    return Scripts("delivery", kind.name).repeatable("agree", "ticket proposal", "ok: decision")
+from rl_transport._delivery import replies
+from rl_transport._run.scripts import Kind, Scripts
+from rl_transport._server.replies import Reply
+from rl_transport._server.script import Script
 
 
-def finish(kind: Kind) -> Call:
+def agree(kind: Kind) -> Script[replies.Agreed]:
+    return (
+        Scripts("delivery", kind.name)
+        .repeatable("agree", "ticket proposal")
+        .replying(replies.Agreed)
+    )
+
+
+def finish(kind: Kind) -> Script[Reply]:
     return Scripts("delivery", kind.name).once("finish")
 
 
 class LeaseScripts:
-    """`refusals` are the replies to a take that only this kind of object has."""
+    """The scripts of a kind whose items are leased. It may have replies of its own to a take."""
 
-    def __init__(self, kind: Kind, refusals: str = "") -> None:
+    def __init__(self, kind: Kind, taken: type[replies.Taken] = replies.Taken) -> None:
         scripts = Scripts("delivery", kind.name)
         self.take = scripts.once(
             "take",
             "group #most #least ticket #copies opened #give_up",
-            "ok: number #is_borrowed #widest #remaining common_note own_note #pages | "
-            f"finished: #remainder | spent: #count | {TEAM_REPLIES} | {refusals}",
             details="delivery.taking.take_details",
+        ).replying(taken)
+        self.end_lease = scripts.job("end_lease", "number holder action group").replying(
+            replies.LeaseEnded
         )
-        self.end_lease = scripts.job("end_lease", "number holder action group", "ok: #refused")
-        self.deliver = scripts.repeatable("deliver", "name", "ok: page")
+        self.deliver = scripts.repeatable("deliver", "name").replying(replies.Delivered)
         self.trained = scripts.repeatable(
-            "trained", "team step place token last_step last_id", "ok: committed page"
-        )
+            "trained", "team step place token last_step last_id"
+        ).replying(replies.Trained)
         self.commit = scripts.job("commit", "team")
-        self.committed = scripts.repeatable("committed", "team", "ok: total done teams looked_at")
+        self.committed = scripts.repeatable("committed", "team").replying(replies.Committed)
         self.agree = agree(kind)
         self.finish = finish(kind)

@@ -2,19 +2,19 @@
 
 import secrets
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rl_transport._base.arguments import integer
 from rl_transport._base.errors import (
-    Finished,
-    LeaseLost,
     Overdue,
     Timeout,
     TransportError,
-    WorkerFailed,
 )
+from rl_transport._delivery.replies import TeamReply
+from rl_transport._run.refusals import REFUSALS
 from rl_transport._run.waiting import Signal, WaitingLock, rounds
-from rl_transport._server.script import Reply
+
+R = TypeVar("R", bound=TeamReply)
 
 MAX_PLACES = 4096
 
@@ -76,39 +76,33 @@ class Team:
         self.step = max(self.step, step + 1)
         self.open_steps.discard(step)
 
-    def check(self, reply: Reply) -> None:
+    def check(self, reply: TeamReply) -> None:
         """Raise if the reply says that the team has changed."""
-        status = reply.status
-        if status == b"displaced":
-            raise LeaseLost(f"a newer reader has taken this one's place in {self._title}")
-        if status == b"regrouped":
+        facts: dict[str, Any] = {"title": self._title}
+        if reply.status == b"regrouped":
             self.start_afresh()
-            raise LeaseLost(
-                f"a rank that reads {self._title} was restarted or taken for dead, so all ranks "
-                "have lost their leases. The next read starts their steps afresh"
-            )
-        self.joined = True
-        if status in (b"rank_closed", b"rank_failed"):
+        elif reply.status != b"displaced":
+            self.joined = True
+            if reply.status not in (b"rank_closed", b"rank_failed"):
+                return
             self.step += 1
-            rank = reply.place // self._ranks.replica_size
-            if status == b"rank_closed":
-                raise Finished(f"rank {rank} has closed its handle on {self._title}")
-            raise WorkerFailed(f"rank {rank}, which reads {self._title} too, has failed or died")
+            facts["rank"] = reply.place // self._ranks.replica_size
+        raise REFUSALS[reply.status].raised_for(facts)
 
 
 def outcome_of(
-    ask: Callable[[bool], Reply],
+    ask: Callable[[bool], R],
     team: Team | None,
     signal: Signal,
     describe: Callable[[str], str],
     line: Hashable = None,
-) -> tuple[Reply, TransportError | None]:
+) -> tuple[R, TransportError | None]:
     """Ask until the answer is not to wait. A team times out together, or not at all.
 
     `ask` gets whether to give up. Also returns this caller's own timeout, if it had one.
     """
 
-    def attempt(give_up: bool) -> Reply:
+    def attempt(give_up: bool) -> R:
         while True:
             reply = ask(give_up)
             if team is not None:

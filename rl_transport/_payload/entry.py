@@ -1,7 +1,7 @@
 """A value on its way to the server, and how many of them go in one commit."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -16,21 +16,24 @@ PIPELINED_BYTES = 32 * 2**20
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """A value and its way through a `Writer`. An object's subclass adds what its script needs."""
+
     frame: Frame
     labels: Labels
-    extras: tuple[bytes, ...] = ()
-    """What the object's write script needs to know besides."""
-    key: Any = None
-    result: Any = 0
-    """What the write script has said about it."""
-    staged: Location | None = None
-    is_packed: bool = False
+    number: int = field(default=0, init=False)
+    """What errors list it by, among those that are unconfirmed."""
+    staged: Location | None = field(default=None, init=False)
+    is_packed: bool = field(default=False, init=False)
     """Whether compressing its frame has been tried."""
-    admitted: bool = False
+    admitted: bool = field(default=False, init=False)
     """Whether the server has said that there is room for it."""
-    confirmed: bool = False
-    author: Any = None
-    """For an unconfirmed write, who is to be told if it fails."""
+    confirmed: bool = field(default=False, init=False)
+    author: Any = field(default=None, init=False)
+    """For an unconfirmed write, the thread or task that is to be told if it fails."""
+
+    def arguments(self) -> tuple[bytes, ...]:
+        """The words that follow its size, location and record in the write script's input."""
+        return ()
 
 
 def front(pending: Iterable[Entry], *, joins_large: bool) -> list[Entry]:

@@ -44,7 +44,7 @@ class Losses:
         self._lock = threading.RLock()
 
     def note(self, cause: BaseException, entries: list[Entry]) -> None:
-        self.note_keys(cause, [each.key for each in entries], {each.author for each in entries})
+        self.note_keys(cause, [each.number for each in entries], {each.author for each in entries})
 
     def note_keys(self, cause: BaseException, keys: list[int], authors: set[Any]) -> None:
         loss = _Loss(cause, keys, authors)

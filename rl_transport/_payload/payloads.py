@@ -18,7 +18,7 @@ from rl_transport._run.member import UNKNOWN, Member, member_of
 from rl_transport._run.membership import Membership
 from rl_transport._run.scripts import PAGE, READERS, fields_of, pages, scan
 from rl_transport._server import bulk, names
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.codec import Frame, buffers, gpu
 
 BEFORE_MOVES: dict[str, Callable[[Member, str, Location, Frame, bool], None]] = {}

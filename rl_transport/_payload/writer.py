@@ -8,7 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import (
@@ -31,9 +31,9 @@ from rl_transport._payload.losses import Losses
 from rl_transport._payload.record import pack_record
 from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
-from rl_transport._run.scripts import Call
+from rl_transport._run.replies import Written
 from rl_transport._run.waiting import Signal, rounds
-from rl_transport._server.script import Reply
+from rl_transport._server.script import Script
 from rl_transport._values.codec import Frame, encode
 from rl_transport._values.codec.compression import packed
 
@@ -43,10 +43,10 @@ _CAUTIOUS_WRITES = 8
 class Destination(NamedTuple):
     """What a writer needs to know of its object. None of it may refer to the handle."""
 
-    script: Call
-    arguments: Callable[[Seat, Entry], dict[str, Any]] = lambda seat, first: {}
+    script: Script[Written]
+    arguments: Callable[[Seat, Any], dict[str, Any]] = lambda seat, first: {}
     """The script's own named arguments, for a call that starts with this entry."""
-    on_reply: Callable[[Reply, list[Entry]], None] = lambda reply, taken: None
+    on_reply: Callable[[Any, list[Any]], None] = lambda reply, taken: None
     """Takes note of the entries that were taken, and raises if the status is an error."""
     on_failure: Callable[[], None] = lambda: None
     room_topics: Callable[[], tuple[str, ...]] = lambda: ("room",)
@@ -116,7 +116,7 @@ class Writer(Part):
         entry.frame.detach()
         self._backlog.add(entry, timeout, self.write_now)
 
-    def write(self, entries: list[Entry], *, lists_unconfirmed: bool = False) -> None:
+    def write(self, entries: Sequence[Entry], *, lists_unconfirmed: bool = False) -> None:
         """Write after all that came before. An error can list the keys of what was not stored."""
         self._client.as_writer()
         self._backlog.drain()
@@ -124,7 +124,7 @@ class Writer(Part):
             self.write_now(entries)
         except TransportError as error:
             if lists_unconfirmed:
-                error.unconfirmed = [entry.key for entry in entries if not entry.confirmed]
+                error.unconfirmed = [entry.number for entry in entries if not entry.confirmed]
             raise
 
     def drain(self) -> None:
@@ -141,7 +141,7 @@ class Writer(Part):
         self._client.confirm_writes()
 
     @operation
-    def write_what_fits(self, entries: list[Entry], timeout: float | None) -> None:
+    def write_what_fits(self, entries: Sequence[Entry], timeout: float | None) -> None:
         """For the entries of several calls. Those left unconfirmed must be written by themselves.
 
         It takes none while there are unconfirmed writes, which must go first or be reported.
@@ -152,7 +152,7 @@ class Writer(Part):
             self.write_now(entries, waits_for_room=False)
 
     @operation
-    def write_now(self, entries: list[Entry], *, waits_for_room: bool = True) -> None:
+    def write_now(self, entries: Sequence[Entry], *, waits_for_room: bool = True) -> None:
         client, pending = self._client, deque(entries)
         on_failure(self, functools.partial(self._unstage, entries), client.upkeep)
         try:
@@ -248,13 +248,15 @@ class Writer(Part):
         self._destination.on_reply(reply, taken)
         return status
 
-    def _ask(self, carriers: Carriers, group: list[Entry]) -> Reply:
+    def _ask(self, carriers: Carriers, group: list[Entry]) -> Written:
         words = [
-            word for entry in group for word in (b"%d" % entry.frame.size, b"?", b"", *entry.extras)
+            word
+            for entry in group
+            for word in (b"%d" % entry.frame.size, b"?", b"", *entry.arguments())
         ]
         return self._call(carriers, group[0], words, True)
 
-    def _commit(self, carriers: Carriers, group: list[Entry]) -> Reply:
+    def _commit(self, carriers: Carriers, group: list[Entry]) -> Written:
         outside = carriers.not_inline(group)
         unsent = []
         if outside:
@@ -269,9 +271,9 @@ class Writer(Part):
             else:
                 text = str(entry.staged)
                 location, record = text.encode(), pack_record(entry.labels, text)
-            words += (b"%d" % entry.frame.size, location, record, *entry.extras)
+            words += (b"%d" % entry.frame.size, location, record, *entry.arguments())
 
-        def hand_over(reply: Reply | None) -> None:
+        def hand_over(reply: Written | None) -> None:
             """The payloads of the entries that the script has taken now belong to the server."""
             if reply is UNKNOWN:  # only the ledger knows whose they are
                 staged = [entry.staged for entry in group if entry.staged]
@@ -304,7 +306,7 @@ class Writer(Part):
         has_payloads: bool,
         sent_along: bytes = b"",
         **named: Any,
-    ) -> Reply:
+    ) -> Written:
         return self._client.call_from(
             carriers.seat,
             self._destination.script,
@@ -316,7 +318,7 @@ class Writer(Part):
             **named,
         )
 
-    def _unstage(self, entries: list[Entry]) -> None:
+    def _unstage(self, entries: Sequence[Entry]) -> None:
         locations = [entry.staged for entry in entries if entry.staged]
         if locations and self._carriers is not None:
             self._carriers.payloads.unstage(locations)
@@ -374,9 +376,9 @@ def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
         log.warning("%s: %s", title, message)
 
 
-def _is_large(entries: list[Entry]) -> bool:
+def _is_large(entries: Sequence[Entry]) -> bool:
     return sum([entry.frame.size for entry in entries]) > LARGE_BYTES
 
 
-def _has_large(entries: list[Entry]) -> bool:
+def _has_large(entries: Sequence[Entry]) -> bool:
     return any(entry.frame.size > LARGE_BYTES for entry in entries)

@@ -24,13 +24,16 @@ from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
 from rl_transport._run.member import Member
 from rl_transport._run.membership import ending, is_failure
+from rl_transport._run.refusals import REFUSALS, Refusal
+from rl_transport._run.replies import Unseated
 from rl_transport._run.run import Run, membership_of
 from rl_transport._run.settings import GivenSettings, Setting
 from rl_transport._run.status import Inspection, inspect
 from rl_transport._run.upkeep import Upkeep
 from rl_transport._run.waiting import Mutex, Signal
 from rl_transport._server.names import checked_name, escape
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import R, Reply
+from rl_transport._server.script import Script
 
 T = TypeVar("T")
 
@@ -51,6 +54,8 @@ class ObjectType(NamedTuple):
     noun: str = "items"
     kept_fields: tuple[str, ...] = ("opened",)
     """What a handle takes along from its old seat to a new one."""
+    refusals: Mapping[bytes, Refusal] = {}
+    """Its own rows for the table of errors. They take the place of common ones."""
 
 
 class Part:
@@ -84,6 +89,7 @@ class ObjectClient:
         self.run, self.membership = run, membership_of(run)
         self.name = checked_name("name", name)
         self.type = object_type
+        self._refusals = {**REFUSALS, **object_type.refusals}
         self.scope = f"{object_type.kind.name}:{escape(name)}:"
         self.title = f"{object_type.kind.name} {name!r} of run {shown(self.membership.name)}"
         self.fields = {field: str(value) for field, value in fields.items() if value is not None}
@@ -173,7 +179,7 @@ class ObjectClient:
             reads=self.reads,
             last_seat=member.last_seat,
         )
-        self._settings.check_reply(reply, self.title)
+        self.check(reply, **self._settings.facts_of(reply))
         if reply.status == b"unseated":
             raise self._unseated()
         member.last_seat = max(member.last_seat, serial)
@@ -239,24 +245,31 @@ class ObjectClient:
 
     def call(
         self,
-        script: scripts.Call,
+        script: Script[R],
         rest: Sequence[Any] = (),
         **named: Any,
-    ) -> Reply:
+    ) -> R:
         return self.with_seat(lambda seat: self.call_from(seat, script, rest, **named))
 
-    def call_from(
-        self, seat: Seat, script: scripts.Call, rest: Sequence[Any] = (), **named: Any
-    ) -> Reply:
+    def call_from(self, seat: Seat, script: Script[R], rest: Sequence[Any] = (), **named: Any) -> R:
         """Raises `Fenced` if the seat's member has ended, so use it inside `with_seat`."""
         reply = seat.member.call(
             script, rest, scope=self.scope, seat=seat.id, waited=self._time_waited(), **named
         )
         self._has_stored |= script.stores
-        if reply.status == b"unseated":
-            is_same_object = reply.born in (None, seat.fields["born"])
+        if isinstance(reply, Unseated):
+            is_same_object = reply.born in (None, seat.fields["born"].encode())
             raise self._unseated() if is_same_object else self._deleted(seat)
         return reply
+
+    def check(self, reply: Reply, **facts: Any) -> None:
+        """Raise if the reply's status stands for an error. `facts` are for its message."""
+        if reply.status in self._refusals:
+            raise self.error(reply.status, reply=reply, **facts)
+
+    def error(self, status: bytes, **facts: Any) -> Exception:
+        known = {"title": self.title, "noun": self.type.noun, "run": shown(self.membership.name)}
+        return self._refusals[status].raised_for({**known, **facts})
 
     def _deleted(self, seat: Seat) -> Exception:
         seat.member.payloads.forget_object(self.scope)
@@ -288,7 +301,8 @@ class ObjectClient:
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         given = GivenSettings(self.type.settings, settings, change=True)
-        given.check_reply(self.call(self.type.kind.configure, settings=given.json), self.title)
+        reply = self.call(self.type.kind.configure, settings=given.json)
+        self.check(reply, **given.facts_of(reply))
 
     def as_reader(self) -> None:
         """Writers choose their carrier for the readers that they know of."""

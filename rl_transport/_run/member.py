@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from rl_transport._base import operations
 from rl_transport._base.errors import Fenced, Full, Overdue, TransportError, Unavailable
@@ -21,16 +21,18 @@ from rl_transport._base.interrupts import ignoring, pop_last
 from rl_transport._base.operations import dismiss, on_failure, server_calls_until
 from rl_transport._base.text import shown
 from rl_transport._run import scripts
+from rl_transport._run.replies import Unseated
 from rl_transport._run.upkeep import Upkeep
 from rl_transport._run.waiting import GRACE_SECONDS
 from rl_transport._server import names
 from rl_transport._server.connection import as_words
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import R, Reply
+from rl_transport._server.script import Script
 from rl_transport._server.server import PipelinedSets, Server
 
-Undo: TypeAlias = Callable[[Reply | None], None]
+Undo: TypeAlias = Callable[[Any], None]
 """Cleans up after a failed operation. Gets the call's reply if it did run, and else None."""
-UNKNOWN = Reply(status=b"unknown")
+UNKNOWN: Any = Reply.read([b"unknown"])
 """Stands for the reply where the server has forgotten the member, and with it the outcome."""
 
 # What a script asks its caller to do afterwards. Also in entry.lua.
@@ -66,7 +68,7 @@ class MemberPayloads(Protocol):
 class _Sent:
     """A call that must not run twice, and what is known of its outcome."""
 
-    script: scripts.Call
+    script: Script[Any]
     scope: str
     lane: int
     serial: int
@@ -123,16 +125,16 @@ class Member:
 
     def call(
         self,
-        script: scripts.Call,
+        script: Script[R],
         rest: Sequence[Any] = (),
         *,
         scope: str = "",
         seat: str | None = None,
         waited: str = "",
-        undo: Undo | None = None,
+        undo: Callable[[R | None], None] | None = None,
         along: PipelinedSets | None = None,
         **named: Any,
-    ) -> Reply:
+    ) -> R:
         """Run a script. `undo` and `along` are only for one that runs once."""
         sharded = b"1" if self.server.topology.sharded else b"0"
         head = [scope.encode(), (seat or self.id).encode(), b"", sharded, waited.encode()]
@@ -147,13 +149,13 @@ class Member:
             self._follow_up(requests, scope)
         if reply is not None:
             self.confirmed += 1
-            return reply
+            return cast(R, reply)
         if parts[0] in (b"fenced", b"forgotten", b"rolled_back", b"unopened"):
             raise Fenced(parts[0])
         if parts[0] == b"unseated":
-            return Reply(status=parts[0], born=parts[1].decode() if parts[1:] else None)
+            return cast(R, Unseated.read(parts))
         self.confirmed += script.is_counted and parts[0] == b"ok"
-        return script.replies.read(parts)
+        return script.reply.read(parts)
 
     def _follow_up(self, requests: int, scope: str) -> None:
         if requests & (_DELETE_CHUNKS | _DELETE_FILES):
@@ -163,7 +165,7 @@ class Member:
                 self._continue_jobs(scope, self._end_of_patience())
 
     def _run(
-        self, script: scripts.Call, arguments: list[Any], along: PipelinedSets | None = None
+        self, script: Script[Any], arguments: list[Any], along: PipelinedSets | None = None
     ) -> list[Any]:
         """Repeat the call until its object has no jobs left to do first."""
         patience = None
@@ -195,7 +197,7 @@ class Member:
 
     def _call_once(
         self,
-        script: scripts.Call,
+        script: Script[Any],
         head: list[Any],
         rest: Sequence[Any],
         undo: Undo | None,
@@ -231,7 +233,7 @@ class Member:
         reply = None
         if parts[0] == b"once":
             _, words, details, _ = parts
-            reply = script.replies.read(words.split())
+            reply = script.reply.read(words.split())
             reply.details = details
         sent.reply, sent.is_decided = UNKNOWN if parts[0] == b"forgotten" else reply, True
         self._lanes.append((lane, sent.serial))
@@ -248,7 +250,7 @@ class Member:
         """Learn whether a call has run, and make sure that it cannot run later."""
         named: dict[str, Any] = {"object": sent.scope, "lane": sent.lane, "serial": sent.serial}
         reply = self.call(scripts.RESOLVE, **named)
-        found = sent.script.replies.read(reply.words.split()) if reply.status == b"ran" else None
+        found = sent.script.reply.read(reply.words.split()) if reply.status == b"ran" else None
         sent.reply, sent.is_decided = UNKNOWN if reply.status == b"unknown" else found, True
         if sent.reply is None:
             self._lanes.append((sent.lane, sent.serial + 1))

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from rl_transport._server.script import Reply, Script
+from rl_transport._run import replies
+from rl_transport._server.replies import Reply
+from rl_transport._server.script import Script
 
 T = TypeVar("T")
+P = TypeVar("P", bound=replies.Page)
 
 PAGE = 1024
 """About how many items one script handles. Also in prelude.lua."""
@@ -13,46 +16,37 @@ PAGE = 1024
 _ENTRY = "require('run.entry')"
 
 
-class Call(Script):
-    """A script, and whether it needs a lane because it must not run twice."""
-
-    needs_lane = grows = takes_long_input = False
-    is_counted = False
-    """Whether it adds to the member's count of calls, by which a rollback is noticed."""
-
-
 class Scripts:
-    """Declares the scripts of one package. Each gets a name, its arguments and its replies."""
+    """Declares the scripts of one package. Each gets a name and its arguments."""
 
     def __init__(self, package: str, kind: str = "") -> None:
         self._package = package
         self._kind = kind
 
-    def _call(self, name: str, arguments: str, replies: str, entry: str) -> Call:
-        return Call(f"{self._package}.{name}", arguments, replies, entry, self._kind)
+    def _script(self, name: str, arguments: str, entry: str) -> Script[Reply]:
+        return Script(f"{self._package}.{name}", arguments, entry, self._kind)
 
-    def repeatable(self, name: str, arguments: str = "", replies: str = "") -> Call:
+    def repeatable(self, name: str, arguments: str = "") -> Script[Reply]:
         """Safe to repeat by its nature. Runs only for a live caller, even over maxmemory."""
-        return self._call(name, arguments, replies, f"{_ENTRY}.guarded(main)")
+        return self._script(name, arguments, f"{_ENTRY}.guarded(main)")
 
-    def unguarded(self, name: str, arguments: str = "", replies: str = "") -> Call:
+    def unguarded(self, name: str, arguments: str = "") -> Script[Reply]:
         """Safe to repeat, and open to callers that are not, or no longer, members."""
-        return self._call(name, arguments, replies, f"{_ENTRY}.conclude(main())")
+        return self._script(name, arguments, f"{_ENTRY}.conclude(main())")
 
-    def read_only(self, name: str, arguments: str = "", replies: str = "") -> Call:
+    def read_only(self, name: str, arguments: str = "") -> Script[Reply]:
         """Without the saving that follows all other scripts, and so without any write."""
-        return self._call(name, arguments, replies, f"{_ENTRY}.unsaved(main())")
+        return self._script(name, arguments, f"{_ENTRY}.unsaved(main())")
 
     def once(
         self,
         name: str,
         arguments: str = "",
-        replies: str = "",
         *,
         grows: bool = False,
         details: str = "",
         long_input: bool = False,
-    ) -> Call:
+    ) -> Script[Reply]:
         """Runs at most once however often it is sent. If it `grows`, a full server refuses it.
 
         `details` names the Lua function whose result becomes the reply's field of that name. With
@@ -65,21 +59,19 @@ class Scripts:
             else "nil"
         )
         entry = f"{_ENTRY}.once(main, {str(grows).lower()}, {more})"
-        call = self._call(name, arguments, replies, entry)
+        call = self._script(name, arguments, entry)
         call.needs_lane = call.stores = True
         call.grows, call.takes_long_input = grows, long_input
         return call
 
-    def job(self, name: str, arguments: str = "", replies: str = "") -> Call:
-        return self.once(name, arguments, replies, long_input=True)
+    def job(self, name: str, arguments: str = "") -> Script[Reply]:
+        return self.once(name, arguments, long_input=True)
 
-    def write(self, name: str, arguments: str, replies: str, *, long_input: bool = False) -> Call:
+    def write(self, name: str, arguments: str, *, long_input: bool = False) -> Script[Reply]:
         """A script that stores entries for a `Writer`. payloads.lua has the contract."""
         arguments += " readers_version sent_along reclaimed"
         details = "payload.payloads.write_details"
-        return self.once(
-            name, arguments, replies, grows=True, details=details, long_input=long_input
-        )
+        return self.once(name, arguments, grows=True, details=details, long_input=long_input)
 
 
 class Kind(Scripts):
@@ -88,16 +80,14 @@ class Kind(Scripts):
     def __init__(self, name: str) -> None:
         super().__init__(name, name)
         self.name = name
-        common, refusals = Scripts("run", name), "mismatch frozen: setting *stored | conflict: *why"
+        common = Scripts("run", name)
         self.open = common.unguarded(
-            "open", "settings fields previous #forked #reads #last_seat", f"ok: fields | {refusals}"
-        )
+            "open", "settings fields previous #forked #reads #last_seat"
+        ).replying(replies.Opened)
         self.close = common.repeatable("close", "state message")
-        self.configure = common.once("configure", "settings", refusals)
+        self.configure = common.once("configure", "settings").replying(replies.Configured)
         self.delete = common.once("delete")
-        self.inspect = common.unguarded(
-            "inspect", "#with_waits", "ok: #now stats settings waits contents #members"
-        )
+        self.inspect = common.unguarded("inspect", "#with_waits").replying(replies.Inspected)
         self.review = common.unguarded("review")
         KINDS[name] = self
 
@@ -109,20 +99,17 @@ JOIN = _run.unguarded(
     "join",
     "known_epoch new_epoch format replaces #joined #confirmed #timeout #uptime host pid "
     "#process_age #watches role replacement_timeout",
-    "ok: epoch #joined is_rolled_back | format: format",
-)
-UPGRADE = _run.unguarded("upgrade", "#since", "more: since | in_use: pid host")
-BEAT = _run.repeatable(
-    "beat", "#timeout #credit #confirmed #watches", "ok: next_due members news neighbours"
-)
+).replying(replies.Joined)
+UPGRADE = _run.unguarded("upgrade", "#since").replying(replies.Upgraded)
+BEAT = _run.repeatable("beat", "#timeout #credit #confirmed #watches").replying(replies.Heartbeat)
 AUDIT = _run.repeatable("audit", "#confirmed")
 LEAVE = _run.repeatable("leave", "state message")
-RESOLVE = _run.unguarded("resolve", "object lane #serial", "ran: words")
+RESOLVE = _run.unguarded("resolve", "object lane #serial").replying(replies.Resolved)
 SEND_AHEAD = _run.unguarded("send_ahead", "lane serial #offset #grows")
 FENCE_ALL = _run.unguarded("fence_all")
-ROLL_CALL = _run.unguarded("roll_call", "cursor", "ok: #now cursor scopes members")
-SEATS = _run.unguarded("seats", "cursor", "ok: #now cursor seats")
-READERS = _run.repeatable("readers", "#reads", "ok: version seats")
+ROLL_CALL = _run.unguarded("roll_call", "cursor").replying(replies.RollCall)
+SEATS = _run.unguarded("seats", "cursor").replying(replies.Seats)
+READERS = _run.repeatable("readers", "#reads").replying(replies.Readers)
 
 
 def pages(values: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -130,7 +117,7 @@ def pages(values: Sequence[T]) -> Iterator[Sequence[T]]:
     return (values[start : start + PAGE] for start in range(0, len(values), PAGE))
 
 
-def scan(call: Callable[..., Reply], script: Call, **named: Any) -> Iterator[Reply]:
+def scan(call: Callable[..., Any], script: Script[P], **named: Any) -> Iterator[P]:
     """Each page of a script that takes and returns a `cursor`, as Redis's SCAN does."""
     cursor = b"0"
     while True:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rl_transport._base.arguments import STORED, integer
-from rl_transport._base.errors import ConfigMismatch
-from rl_transport._server.script import Reply
+from rl_transport._run.replies import Configured
 
 
 class Setting(NamedTuple):
@@ -50,21 +49,13 @@ class GivenSettings:
             ]
         )
 
-    def check_reply(self, reply: Reply, owner: str) -> None:
-        if reply.status == b"conflict":
-            raise ValueError(f"{owner}: {b' '.join(reply.why).decode()}")
-        if reply.status not in (b"mismatch", b"frozen"):
-            return
-        name = reply.setting.decode()
-        wanted = f"{name}={self.named[name]!r}"
-        advice = (
-            "It shapes the stored data, so it cannot change after the first write"
-            if reply.status == b"frozen"
-            else f"To change it, call configure({wanted}) on a handle that leaves it out"
-        )
-        raise ConfigMismatch(
-            f"{owner} has {name}={json.loads(b' '.join(reply.stored))!r}, not {wanted}. {advice}"
-        )
+    def facts_of(self, reply: Configured) -> dict[str, Callable[[], str]]:
+        """For the message, if the server has refused them."""
+        return {
+            "why": lambda: b" ".join(reply.why).decode(),
+            "stored": lambda: f"{reply.setting.decode()}={json.loads(b' '.join(reply.stored))!r}",
+            "wanted": lambda: f"{reply.setting.decode()}={self.named[reply.setting.decode()]!r}",
+        }
 
 
 def stored_settings(fields: Mapping[str, str]) -> dict[str, Any]:

@@ -6,12 +6,13 @@ is lua/lib/stream.lua there. A module fills in the table that it gets as its arg
 
 import hashlib
 import re
-from collections.abc import Sequence
 from importlib import resources
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 from rl_transport._base.interrupts import ignoring
+from rl_transport._server.replies import R, Reply
+
+R_co = TypeVar("R_co", bound=Reply, covariant=True)
 
 _REQUIRE = re.compile(r"require\('([\w.]+)'\)")
 _SHARED = {
@@ -20,45 +21,6 @@ _SHARED = {
     "delivery": "_delivery",
     "observe": "_tools/observe",
 }
-
-
-class Reply(SimpleNamespace):
-    """What a script has answered. It has the fields that the script declares for its status."""
-
-    status: bytes
-
-
-class ReplyFields:
-    """Names the parts of a reply that follow its status, as in "ok: #count *ids | gone: #number".
-
-    "#" makes a part an integer, and "*" gathers the rest. The status "any" stands for all others.
-    """
-
-    def __init__(self, declaration: str) -> None:
-        self._names: dict[bytes, tuple[list[str], list[str], str]] = {}
-        for alternative in filter(None, declaration.split("|")):
-            statuses, _, listed = alternative.partition(":")
-            fields = listed.split()
-            rest = fields.pop()[1:] if fields and fields[-1].startswith("*") else ""
-            names = ["status", *(field.lstrip("#") for field in fields)]
-            numbers = [field[1:] for field in fields if field.startswith("#")]
-            self._names.update((s.encode(), (names, numbers, rest)) for s in statuses.split())
-        self._otherwise = self._names.get(b"any", (["status"], [], ""))
-
-    def read(self, parts: Sequence[Any]) -> Reply:
-        """Fields that the reply leaves out at its end are None."""
-        names, numbers, rest = self._names.get(parts[0], self._otherwise)
-        reply = Reply()
-        fields = reply.__dict__
-        if len(parts) < len(names):
-            fields.update(dict.fromkeys(names))
-        fields.update(zip(names, parts))  # noqa: B905 (the lengths may differ)
-        for name in numbers:
-            if fields[name] is not None:
-                fields[name] = int(fields[name])
-        if rest:
-            fields[rest] = parts[len(names) :]
-        return reply
 
 
 def _word(value: Any) -> bytes:
@@ -80,7 +42,7 @@ def _text_of(name: str, folder: str = "lua") -> str | None:
     return None
 
 
-class Script:
+class Script(Generic[R_co]):
     """In `arguments`, "#name" is a number, or nil if None was passed. The script finds them in its
     table `args`, and any further ones from ARGV[REST] on.
 
@@ -91,16 +53,27 @@ class Script:
     CONTEXT = 5  # leading arguments that every call has; see Member.call
     stores = False
     """Whether its effect must last, and so be as safe as the caller has asked."""
+    needs_lane = False
+    """Whether it must not run twice."""
+    grows = takes_long_input = False
+    is_counted = False
+    """Whether it adds to the member's count of calls, by which a rollback is noticed."""
 
-    def __init__(self, name: str, arguments: str, replies: str, entry: str, kind: str = "") -> None:
+    def __init__(self, name: str, arguments: str, entry: str, kind: str = "") -> None:
         self.name = name
-        self.replies = ReplyFields(replies)
+        self.reply = cast(type[R_co], Reply)
         self._declared = arguments.split()
         self._entry = entry
         self._kind = kind
         self._names = [name.lstrip("#") for name in self._declared]
         # Not cached_property, whose lock a forked child can inherit locked before Python 3.12.
         self._source = self._sha = b""
+
+    def replying(self, reply: type[R]) -> "Script[R]":
+        """Name the class of its replies, if they have more than a status."""
+        typed = cast(Script[R], self)
+        typed.reply = reply
+        return typed
 
     @property
     def source(self) -> bytes:

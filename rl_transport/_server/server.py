@@ -234,7 +234,7 @@ class Server:
 
     def run(
         self,
-        script: Script,
+        script: Script[Any],
         keys: tuple[bytes, ...],
         arguments: list[bytes],
         along: PipelinedSets | None = None,

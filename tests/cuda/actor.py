@@ -8,7 +8,7 @@ import torch
 
 import rl_transport as rt
 from rl_transport._payload.cuda import driver
-from rl_transport._run import link
+from rl_transport._run import membership
 from rl_transport._values.codec import gpu
 from tests.cuda import standin
 
@@ -32,7 +32,7 @@ class Actor:
     def __init__(self, url, name, options, standin_arguments):
         if standin_arguments:
             standin.install(*standin_arguments)
-        link._UPKEEP_SECONDS = 0.1  # how soon readers let go, which many tests wait for
+        membership._UPKEEP_SECONDS = 0.1  # how soon readers let go, which many tests wait for
         self._log = logging.handlers.BufferingHandler(10**6)
         self._log.setLevel(logging.WARNING)
         logging.getLogger("rl_transport").addHandler(self._log)

@@ -105,7 +105,7 @@ def test_concurrent_threads_lose_and_repeat_nothing(server, join, proxy, backgro
 
 
 def test_a_store_that_was_given_up_cannot_take_a_later_one_s_number(server, join, monkeypatch):
-    monkeypatch.setattr(Membership, "_do_tasks", lambda link: None)  # as if upkeep were held up
+    monkeypatch.setattr(Membership, "_do_deferred_work", lambda _: None)  # as if it were held up
     fetcher = rt.TrainerFetcher(join())
     with Proxy(server.port) as proxy:
         publisher = rt.RolloutPublisher(join(proxy.url, reconnect_timeout=0), 0, 1)

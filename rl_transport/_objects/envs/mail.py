@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rl_transport._base import operations
@@ -10,6 +11,7 @@ from rl_transport._base.arguments import flag
 from rl_transport._base.errors import Closed, Fenced, Gone, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import on_failure
+from rl_transport._objects.envs import replies
 from rl_transport._objects.envs.doorbell import Doorbell
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
@@ -17,10 +19,10 @@ from rl_transport._payload.reader import Reader, Reading
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, ObjectType, Part, Seat
+from rl_transport._run.replies import Written
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import Kind
 from rl_transport._run.waiting import POLL_SECONDS
-from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
 
@@ -29,11 +31,9 @@ POOL = "pool"
 """The name of the pool's mailbox. A server's mailbox is named after its seat."""
 
 _kind = Kind("envs")
-POST = _kind.write("post", "reader #serial", "any: #taken")
-COLLECT = _kind.repeatable(
-    "collect", "reader #serial", "ok: messages has_more #finished_at roster_version silent"
-)
-ROSTER = _kind.repeatable("roster", "cursor", "ok: cursor entries")
+POST = _kind.write("post", "reader #serial").replying(Written)
+COLLECT = _kind.repeatable("collect", "reader #serial").replying(replies.Collected)
+ROSTER = _kind.repeatable("roster", "cursor").replying(replies.RosterPage)
 
 
 class News(NamedTuple):
@@ -78,7 +78,7 @@ class Inbox(Part):
         client.adopt_signal(bell, "reader_wait_us" if self._is_pool else "server_wait_us", "mail")
         return bell
 
-    def _read(self, seat: Seat) -> Reply:
+    def _read(self, seat: Seat) -> replies.Collected:
         return self._client.call_from(seat, COLLECT, **self.mark(seat))
 
     def collect(self, bell: Doorbell, how: Reading) -> Mail:
@@ -145,5 +145,16 @@ def open_mail(
     return client, inbox, Writer(client, destination, via, compress)
 
 
-def message_for(owner: str, ticket: bytes, frame: Frame) -> Entry:
-    return Entry(frame, NO_LABELS, (owner.encode(), ticket))
+@dataclass(slots=True, eq=False)
+class Message(Entry):
+    """Requests or replies on their way to the mailbox of `owner`."""
+
+    owner: str
+    ticket: bytes
+
+    def arguments(self) -> tuple[bytes, ...]:
+        return self.owner.encode(), self.ticket
+
+
+def message_for(owner: str, ticket: bytes, frame: Frame) -> Message:
+    return Message(frame, NO_LABELS, owner, ticket)

@@ -319,13 +319,13 @@ class EnvPool(Handle):
         def withdraw(is_known: bool) -> None:
             for each in messages.values():
                 if not (is_known and each.confirmed):
-                    self._tracker.withdraw(each.extras[1], is_unsent=is_known)
+                    self._tracker.withdraw(each.ticket, is_unsent=is_known)
 
         # By the time that this step runs, the server has said which messages it has taken.
         on_failure(withdraw, functools.partial(withdraw, True), self._client.upkeep)
         try:
             for server, each in messages.items():
-                self._tracker.posted(each.extras[1], server, by_server[server])
+                self._tracker.posted(each.ticket, server, by_server[server])
             self._writer.write_now(list(messages.values()))
         except TransportError:
             withdraw(False)

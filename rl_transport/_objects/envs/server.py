@@ -98,6 +98,7 @@ class _Server(Handle):
         self._client, self._inbox, self._writer = open_mail(run, name, fields, via, compress)
         self._latest = (b"", 0)
 
+    @operation
     def serve(self, envs: Mapping[int, Any]) -> None:
         def describe(elapsed: str) -> str:
             return f"no pool has asked anything of {self._client.title} for {elapsed}"

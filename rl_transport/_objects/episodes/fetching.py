@@ -9,13 +9,9 @@ from typing import Any, NamedTuple
 
 from rl_transport._base.errors import (
     CodecError,
-    ConfigMismatch,
     Damaged,
-    Finished,
-    Gone,
     TransportError,
     Unavailable,
-    WorkerFailed,
 )
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import dismiss, elapsed, on_failure, waits_until
@@ -24,6 +20,7 @@ from rl_transport._delivery.lease import GuardedBatch
 from rl_transport._delivery.team import Ranks, Team
 from rl_transport._objects.episodes import diagnosis, scripts
 from rl_transport._objects.episodes.ranks import agreed_outcome
+from rl_transport._objects.episodes.replies import Decision, Outcome
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient
@@ -31,7 +28,6 @@ from rl_transport._run.scripts import PAGE, pages, scan
 from rl_transport._run.status import run_status
 from rl_transport._run.waiting import rounds, stop_if_cancelled
 from rl_transport._server.names import unescape
-from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
 
 _CLOSED_GRACE_SECONDS = 3.0
@@ -144,7 +140,7 @@ class Fetching:
         for page in pages(numbers):
             self._client.call(scripts.MISSING, list(map(padded, page)), give_up=True)
 
-    def _ask(self, order: Order, *, looks: bool = False) -> _Found | Reply:
+    def _ask(self, order: Order, *, looks: bool = False) -> _Found | Outcome:
         """The episodes found, if they are enough. Otherwise the reply, which says why not."""
         listed, step = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
         opened = self._client.seat().fields["opened"]
@@ -196,7 +192,7 @@ class Fetching:
                     return batch
             if reply.status != b"waiting":
                 break
-        assert isinstance(reply, Reply)
+        assert isinstance(reply, Outcome)
         raise self._failure(order, reply)
 
     def _fetch_share(self, order: Order, team: Team, how: Reading) -> Batch:
@@ -223,7 +219,7 @@ class Fetching:
             named: dict[str, Any] = {"ticket": team.ticket, "proposal": proposal}
             return bytes(self._client.call(scripts.AGREE, **named).decision)
 
-        def look() -> Reply:
+        def look() -> Outcome:
             reply = self._ask(order, looks=True)
             if not isinstance(reply, _Found):
                 if reply.status == b"agents":
@@ -231,10 +227,8 @@ class Fetching:
                 return reply
             found = reply.numbers
             found = found[: len(found) - len(found) % ranks.world_size] if order.evenly else found
-            return Reply(
-                status=b"ok",
-                round=reply.round,
-                listed=json.dumps([found, reply.beyond_cap]).encode(),
+            return Decision.read(
+                [b"ok", reply.round, json.dumps([found, reply.beyond_cap]).encode()]
             )
 
         describe = functools.partial(self._describe, order)
@@ -248,35 +242,20 @@ class Fetching:
         share = order.numbers[ranks.rank :: ranks.world_size]
         return Order(share, len(share), round=reply.round if order.round else b"")
 
-    def _failure(self, order: Order, reply: Reply) -> Exception:
+    def _failure(self, order: Order, reply: Outcome) -> Exception:
         describe = functools.partial(self._describe, order, duration(elapsed()))
-        status, run = reply.status, shown(self._client.membership.name)
-        if status == b"restarted":
+        if reply.status == b"restarted":
             return Restarted()
-        if status == b"gone":
+        if reply.status == b"gone":
             order.gone = reply.number
-            return Gone(
-                f"episode {reply.number} of run {run} has been acknowledged or discarded. Go on "
-                f"with a later number, or call restart(at={reply.number}), which drops all stored "
-                "episodes and uses this one again"
-            )
-        if status == b"no_steps":
-            return ValueError(f"max_steps needs episodes stored with steps; {reply.number} is not")
-        if status == b"agents":
-            agents = [unescape(agent) for agent in reply.agents]
-            return ConfigMismatch(
-                f"{self._client.title} has several agents; pass agents={agents!r}"
-            )
-        if status == b"failed_twice":
-            notes = printable(reply.notes.decode(errors="replace").rstrip())
-            return WorkerFailed(
-                f"episode {reply.number} of run {run} has failed twice. Discard it, or fetch it "
-                f"again for two more tries.\n{notes}"
-            )
-        if status == b"workers_failed":
-            return WorkerFailed(describe(with_tracebacks=True))
-        cause = "the trainer has finished" if status == b"finished" else "every worker has closed"
-        return Finished(f"{cause}: {describe()}")
+        return self._client.error(
+            reply.status,
+            reply=reply,
+            waited=describe,
+            failures=functools.partial(describe, with_tracebacks=True),
+            notes=lambda: printable(reply.notes.decode(errors="replace").rstrip()),
+            agents=lambda: [unescape(agent) for agent in reply.agents],
+        )
 
     def _read_batch(self, order: Order, found: _Found, how: Reading) -> Batch | None:
         """None if an episode went missing on the way, so that the fetch must ask again."""

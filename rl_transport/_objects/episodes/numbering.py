@@ -1,18 +1,33 @@
 """A worker's own numbers. With `confirm=False`, it must name each before the server can."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from rl_transport._base.errors import ConfigMismatch, Finished, Timeout, TransportError
+from rl_transport._base.errors import Timeout, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import limit_time
-from rl_transport._base.text import log, shown
+from rl_transport._base.text import log
 from rl_transport._objects.episodes import scripts
+from rl_transport._objects.episodes.replies import Stored
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import Signal, WaitingLock
-from rl_transport._server.script import Reply
+
+
+@dataclass(slots=True, eq=False)
+class EpisodeEntry(Entry):
+    """An episode on its way."""
+
+    is_numbered: bool = False
+    """If not, the server chooses its number."""
+    origin: bytes = b""
+    """How it got its number: "c" for a claim or "n" by counting, and then under which numbering."""
+
+    def arguments(self) -> tuple[bytes, ...]:
+        number, steps = padded(self.number) if self.is_numbered else b"", self.labels.steps
+        return number, self.origin, b"-" if steps is None else b"%d" % steps
 
 
 class Numbering:
@@ -51,19 +66,17 @@ class Numbering:
             scripts.STORE, self._arguments, self._note_reply, self._note_failure, lambda: topics
         )
 
-    def store_next(self, writer: Writer, entry: Entry, steps: bytes) -> None:
-        """The server chooses the number, which becomes the entry's key."""
+    def store_next(self, writer: Writer, entry: EpisodeEntry) -> None:
+        """The server chooses the number."""
         with self._turns.take():
-            entry.extras, self.is_outdated = (b"", b"", steps), True
+            self.is_outdated = True
             writer.write([entry])
 
-    def store_next_later(
-        self, writer: Writer, entry: Entry, steps: bytes, timeout: float | None
-    ) -> None:
+    def store_next_later(self, writer: Writer, entry: EpisodeEntry, timeout: float | None) -> None:
         limit_time(timeout)
         with self._turns.take():
-            entry.key = number = self._next_number(writer)
-            entry.extras = (padded(number), self._origin, steps)
+            entry.number = number = self._next_number(writer)
+            entry.is_numbered, entry.origin = True, self._origin
             self._next = None  # after an interrupt, only the server can say whether it was used
             try:
                 writer.write_later(entry, timeout)
@@ -95,16 +108,17 @@ class Numbering:
             reply = self._ask()
             self._numbering, self._origin = reply.numbering, b"n" + reply.numbering
             self._stride = int(self._numbering.partition(b"/")[2])
-            self._last_doubtful, self._has_finished = reply.last_doubtful, bool(reply.has_finished)
+            self._last_doubtful, self._has_finished = reply.last_doubtful, reply.has_finished
             if self._has_finished or self._worker >= self._stride:
-                raise self._refusal(b"finished" if self._has_finished else b"no_numbers")
+                status = b"finished" if self._has_finished else b"no_numbers"
+                raise self._client.error(status, worker=self._worker)
             self._next = int(reply.following)
         return self._next
 
-    def _ask(self) -> Reply:
+    def _ask(self) -> Stored:
         """A store of nothing, whose reply has the next number."""
 
-        def ask(seat: Seat) -> Reply:
+        def ask(seat: Seat) -> Stored:
             named: dict[str, Any] = dict.fromkeys(("readers_version", "sent_along", "reclaimed"))
             named.update(self.identity(seat), helps=self.helps, counts_itself=True)
             return self._client.call_from(seat, scripts.STORE, **named)
@@ -113,16 +127,19 @@ class Numbering:
             pass
         return reply
 
-    def _arguments(self, seat: Seat, first: Entry) -> dict[str, Any]:
-        _, origin, _ = first.extras
-        return {**self.identity(seat), "helps": self.helps, "counts_itself": origin[:1] == b"n"}
+    def _arguments(self, seat: Seat, first: EpisodeEntry) -> dict[str, Any]:
+        return {
+            **self.identity(seat),
+            "helps": self.helps,
+            "counts_itself": first.origin[:1] == b"n",
+        }
 
-    def _note_reply(self, reply: Reply, taken: list[Entry]) -> None:
-        self._has_finished = bool(reply.has_finished)
-        if reply.status in (b"finished", b"no_numbers"):
-            raise self._refusal(reply.status)
+    def _note_reply(self, reply: Stored, taken: list[Entry]) -> None:
+        self._has_finished = reply.has_finished
+        if reply.status != b"ok":
+            self._client.check(reply, worker=self._worker)
         if taken:
-            taken[-1].key = last = int(reply.last)
+            taken[-1].number = last = int(reply.last)
             # Others have stored, or the trainer has freed, numbers that this worker was to use.
             self.is_outdated |= (
                 reply.following != b"-" and int(reply.following) > last + self._stride
@@ -134,13 +151,3 @@ class Numbering:
 
     def _note_failure(self) -> None:
         self.is_outdated = True  # the numbers of unconfirmed episodes are to be used again
-
-    def _refusal(self, status: bytes) -> TransportError:
-        if status == b"finished":
-            return Finished(
-                f"the trainer of run {shown(self._client.membership.name)} has finished"
-            )
-        return ConfigMismatch(
-            f"worker {self._worker} owns no numbers since num_workers of "
-            f"{self._client.title} was lowered"
-        )

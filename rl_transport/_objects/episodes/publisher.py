@@ -11,7 +11,8 @@ from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import shown
 from rl_transport._objects.episodes import scripts
-from rl_transport._objects.episodes.numbering import Numbering
+from rl_transport._objects.episodes.numbering import EpisodeEntry, Numbering
+from rl_transport._objects.episodes.replies import Claimed
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
@@ -23,7 +24,6 @@ from rl_transport._run.run import Run
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import rounds
 from rl_transport._server.names import checked_name, escape
-from rl_transport._server.script import Reply
 
 
 @dataclass
@@ -91,34 +91,32 @@ class RolloutPublisher(Handle):
         the server has the episode; `flush` and `close` confirm it.
         """
         entry = self._entry_for(episode, number, steps, version)
+        limit_time(timeout)
         if number is None and confirm:
-            limit_time(timeout)
-            self._numbering.store_next(self._writer, entry, entry.extras[-1])
+            self._numbering.store_next(self._writer, entry)
         elif number is None:
-            self._numbering.store_next_later(self._writer, entry, entry.extras[-1], timeout)
+            self._numbering.store_next_later(self._writer, entry, timeout)
         elif confirm:
-            limit_time(timeout)
             self._writer.write([entry])
         else:
-            limit_time(timeout)  # it limits the whole call
             self._writer.write_later(entry, timeout)
         return self._result_of_joined(entry)
 
     def _entry_for(
         self, episode: Any, number: int | None, steps: int | None, version: int | None
-    ) -> Entry:
-        labels, length, origin = self._plain_labels, b"-", b""
+    ) -> EpisodeEntry:
+        labels, origin = self._plain_labels, b""
         if steps is not None or version is not None:
             steps = None if steps is None else integer("steps", steps)
             labels = Labels(self._worker, version_label(version), steps)
-            length = b"-" if steps is None else b"%d" % steps
         if number is not None:
             number = integer("number", number)
             self._numbering.is_outdated = True
             if claim := self._claims.here.get(number):
                 origin, labels = claim.origin, labels._replace(attempt=claim.attempt)
-        extras = b"" if number is None else padded(number), origin, length
-        return Entry(self._writer.encode(episode), labels, extras, number)
+        entry = EpisodeEntry(self._writer.encode(episode), labels, number is not None, origin)
+        entry.number = number or 0
+        return entry
 
     def _entry_to_join(
         self,
@@ -132,9 +130,9 @@ class RolloutPublisher(Handle):
         return None if number is None else self._entry_for(episode, number, steps, version)
 
     def _result_of_joined(self, entry: Entry) -> int:
-        if claim := self._claims.here.get(entry.key):
+        if claim := self._claims.here.get(entry.number):
             claim.stored = True
-        return entry.key  # type: ignore[no-any-return]
+        return entry.number
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
@@ -198,11 +196,11 @@ class RolloutPublisher(Handle):
                 break
             if reply.status == b"number":
                 self._claims.here[reply.number] = _Claim(b"c" + reply.numbering, reply.attempt)
-                return int(reply.number)
+                return reply.number
         return None
 
-    def _ask(self, done: list[int], busy: list[int], takes: bool, seat: Seat) -> Reply:
-        def undo(reply: Reply | None) -> None:
+    def _ask(self, done: list[int], busy: list[int], takes: bool, seat: Seat) -> Claimed:
+        def undo(reply: Claimed | None) -> None:
             if reply and reply.status == b"number":
                 self._claims.here.pop(reply.number, None)
                 self._give_back(reply.number)

@@ -3,11 +3,13 @@
 import functools
 
 from rl_transport._base.arguments import byte_size, integer
+from rl_transport._base.errors import ConfigMismatch, Finished, Gone, WorkerFailed
 from rl_transport._delivery import scripts as shared
+from rl_transport._objects.episodes import replies
 from rl_transport._run.client import ObjectType
+from rl_transport._run.refusals import Refusal
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting
-from rl_transport._server.script import ReplyFields
 
 MAX_WORKERS = 1_000_000
 
@@ -16,39 +18,56 @@ _SETTINGS = {
     "max_bytes": Setting(2 * 2**30, byte_size),
 }
 
-_kind = Kind("episodes")
-PUBLISHER = ObjectType(_kind, _SETTINGS, "RolloutPublisher", "episodes", ("opened", "guest"))
-FETCHER = ObjectType(_kind, _SETTINGS, "TrainerFetcher", "episodes")
+_WRITE_REFUSALS = {
+    b"finished": Refusal(Finished, "the trainer of run {run} has finished"),
+    b"no_numbers": Refusal(
+        ConfigMismatch, "worker {worker} owns no numbers since num_workers of {title} was lowered"
+    ),
+}
+_READ_REFUSALS = {
+    b"finished": Refusal(Finished, "the trainer has finished: {waited}"),
+    b"closed": Refusal(Finished, "every worker has closed: {waited}"),
+    b"workers_failed": Refusal(WorkerFailed, "{failures}"),
+    b"failed_twice": Refusal(
+        WorkerFailed,
+        "episode {reply.number} of run {run} has failed twice. Discard it, or fetch it again for "
+        "two more tries.\n{notes}",
+    ),
+    b"gone": Refusal(
+        Gone,
+        "episode {reply.number} of run {run} has been acknowledged or discarded. Go on with a "
+        "later number, or call restart(at={reply.number}), which drops all stored episodes and "
+        "uses this one again",
+    ),
+    b"no_steps": Refusal(
+        ValueError, "max_steps needs episodes stored with steps; {reply.number} is not"
+    ),
+    b"agents": Refusal(ConfigMismatch, "{title} has several agents; pass agents={agents!r}"),
+}
 
-STORE = _kind.write(
-    "store",
-    "worker agent #opened #helps #counts_itself",
-    "any: #taken last following numbering #stale #has_finished #last_doubtful",
+_kind = Kind("episodes")
+PUBLISHER = ObjectType(
+    _kind, _SETTINGS, "RolloutPublisher", "episodes", ("opened", "guest"), _WRITE_REFUSALS
 )
-CLAIM = _kind.once(
-    "claim", "worker agent #opened #done #takes", "number: #number #attempt numbering"
-)
-WANTED = _kind.repeatable("wanted", "worker agent", "ok: *pools")
-_FAILURES = "restarted: round | gone no_steps: #number | failed_twice: #number notes"
+FETCHER = ObjectType(_kind, _SETTINGS, "TrainerFetcher", "episodes", refusals=_READ_REFUSALS)
+
+STORE = _kind.write("store", "worker agent #opened #helps #counts_itself").replying(replies.Stored)
+CLAIM = _kind.once("claim", "worker agent #opened #done #takes").replying(replies.Claimed)
+WANTED = _kind.repeatable("wanted", "worker agent").replying(replies.Wanted)
 FETCH = _kind.repeatable(
-    "fetch",
-    "#size #at_least #max_steps agents round #opened #grace #looks progress #is_last",
-    f"ok: round positions records cut | more: round positions progress | {_FAILURES} | "
-    "agents: agents",
-)
-RECORDS = _kind.repeatable("records", "agents round", "ok: records")
-MISSING = _kind.repeatable("missing", "#give_up", "ok: missing partial")
+    "fetch", "#size #at_least #max_steps agents round #opened #grace #looks progress #is_last"
+).replying(replies.Fetched)
+RECORDS = _kind.repeatable("records", "agents round").replying(replies.Records)
+MISSING = _kind.repeatable("missing", "#give_up").replying(replies.Missing)
 REQUEST = _kind.job("request", "#again")
 FREE = _kind.job("free", "round outcome")
 REJECT = _kind.repeatable("reject", "number record outcome")
-RESTART = _kind.once("restart", "#at", "ok: round")
-RESTARTER = _kind.repeatable("restarter", "", "ok: restarter")
+RESTART = _kind.once("restart", "#at").replying(replies.Restarted)
+RESTARTER = _kind.repeatable("restarter").replying(replies.Restarter)
 FINISH = _kind.once("finish")
-UNFREED = _kind.repeatable("unfreed", "#start #size", "ok: round bounds")
-STORED = _kind.repeatable("stored", "cursor", "ok: cursor numbers")
+UNFREED = _kind.repeatable("unfreed", "#start #size").replying(replies.Unfreed)
+STORED = _kind.repeatable("stored", "cursor").replying(replies.StoredNumbers)
 AGREE = shared.agree(_kind)
-DECISION = ReplyFields(f"ok: round listed | {_FAILURES} | {shared.TEAM_REPLIES}")
-"""What ranks agree on. `listed` has the numbers found and those beyond the cap, as JSON."""
 
 
 def padded(number: int) -> bytes:

@@ -27,7 +27,13 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.reading import QueueSource
 from rl_transport._objects.queue.slots import Slot
-from rl_transport._objects.queue.writing import Producer, entry_of, labels_of, queue_destination
+from rl_transport._objects.queue.writing import (
+    Producer,
+    QueueEntry,
+    entry_of,
+    labels_of,
+    queue_destination,
+)
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, reading
@@ -123,8 +129,8 @@ class Queue(LeasingHandle):
     ) -> Entry:
         return self._producer.entry_for(labels_of(worker, version), b"", value)
 
-    def _result_of_joined(self, entry: Entry) -> Any:
-        return entry.result
+    def _result_of_joined(self, entry: QueueEntry) -> int:
+        return entry.pushed_out
 
     @operation
     def put_many(

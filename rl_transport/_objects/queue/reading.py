@@ -11,7 +11,7 @@ from rl_transport._objects.queue import scripts
 from rl_transport._payload.reader import Reader, is_readers_fault, unreadable
 from rl_transport._run.client import ObjectClient
 from rl_transport._server.names import unescape
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.items import Batch, Item
 
 _LOOK_AHEAD = 32
@@ -70,14 +70,8 @@ class QueueSource:
     def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
         """A queue's leases have no notes."""
 
-    def refusal(self, order: Order, reply: Reply) -> Exception | None:
-        if reply.status != b"overdrawn":
-            return None
-        version, _ = order.options
-        return ValueError(
-            f"pacing of {self._client.title} will not admit {order.least} more items at "
-            f"version {version}: take per_version items in all, and then read with the next"
-        )
+    def facts_of(self, order: Order, reply: Reply) -> dict[str, Any]:
+        return {"least": order.least, "version": order.options[0]}
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
         stats, (version, min_version) = (

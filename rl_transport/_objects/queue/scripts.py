@@ -4,7 +4,9 @@ import functools
 
 from rl_transport._base.arguments import byte_size, choice, integer
 from rl_transport._delivery import scripts as shared
+from rl_transport._objects.queue import replies
 from rl_transport._run.client import ObjectType
+from rl_transport._run.refusals import Refusal
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, optional, positive
 
@@ -21,15 +23,23 @@ _SETTINGS = {
     "producers": Setting(None, optional(positive)),
 }
 
+_REFUSALS = {
+    b"overdrawn": Refusal(
+        ValueError,
+        "pacing of {title} will not admit {least} more items at version {version}: take "
+        "per_version items in all, and then read with the next",
+    ),
+}
+
 _kind = Kind("queue")
-QUEUE = ObjectType(_kind, _SETTINGS, "Queue")
-PUT = _kind.write("put", "token", "too_large: #taken #size | any: #taken #pushed_out")
-RESERVE = _kind.once("reserve", "reservation #version #cancels", "any: #version")
+QUEUE = ObjectType(_kind, _SETTINGS, "Queue", refusals=_REFUSALS)
+PUT = _kind.write("put", "token").replying(replies.Put)
+RESERVE = _kind.once("reserve", "reservation #version #cancels").replying(replies.Reserved)
 PRODUCE = _kind.once("produce", "#inside failure")
 CLEAR = _kind.once("clear")
 REMOVE_GROUP = _kind.once("remove_group", "group")
-LIST_LETTERS = _kind.repeatable("letters", "group after #most", "ok: after ids records")
-MOVE_LETTERS = _kind.job("move_letters", "group action #all", "ok: #moved")
-FOLLOWING = _kind.repeatable("following", "id #most", "ok: records")
-DROPS = _kind.repeatable("drops", "", "ok: drops")
+LIST_LETTERS = _kind.repeatable("letters", "group after #most").replying(replies.Letters)
+MOVE_LETTERS = _kind.job("move_letters", "group action #all").replying(replies.Moved)
+FOLLOWING = _kind.repeatable("following", "id #most").replying(replies.Following)
+DROPS = _kind.repeatable("drops").replying(replies.Drops)
 LEASES = shared.LeaseScripts(_kind)

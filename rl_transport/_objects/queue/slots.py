@@ -53,6 +53,6 @@ class Slot(Block):
         is_first, self._has_joined = not self._has_joined, True
         return self._entry_for(value) if is_first else None
 
-    def _result_of_joined(self, entry: Entry) -> Any:
+    def _result_of_joined(self, entry: Any) -> Any:
         self._mark_ended()
-        return entry.result
+        return entry.pushed_out

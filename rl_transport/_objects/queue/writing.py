@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_transport._base.arguments import version_label
-from rl_transport._base.errors import Closed, Finished, Outdated, TransportError
+from rl_transport._base.errors import Closed, Outdated, TransportError
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, on_failure
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import scripts
+from rl_transport._objects.queue.replies import Put, Reserved
 from rl_transport._objects.queue.slots import Slot
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS, Labels
@@ -21,7 +22,7 @@ from rl_transport._run.block import CUT_SHORT, Block
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.membership import ending, limit_closing
 from rl_transport._run.waiting import Mutex, rounds
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.codec import Frame
 
 
@@ -46,17 +47,31 @@ def labels_of(worker: int | None, version: int | None) -> Labels:
     return Labels(version_label(worker, "worker"), version_label(version))
 
 
-def entry_of(frame: Frame, labels: Labels, key: int, reservation: bytes = b"") -> Entry:
-    version = b"-" if labels.version is None else b"%d" % labels.version
-    return Entry(frame, labels, (version, reservation), key)
+@dataclass(slots=True, eq=False)
+class QueueEntry(Entry):
+    """An item on its way into a queue."""
+
+    reservation: bytes = b""
+    pushed_out: int = 0
+    """How many items "drop_oldest" has dropped for it."""
+
+    def arguments(self) -> tuple[bytes, ...]:
+        version = self.labels.version
+        return b"-" if version is None else b"%d" % version, self.reservation
 
 
-def _note_pushed_out(reply: Reply, taken: list[Entry]) -> None:
+def entry_of(frame: Frame, labels: Labels, position: int) -> QueueEntry:
+    entry = QueueEntry(frame, labels)
+    entry.number = position
+    return entry
+
+
+def _note_pushed_out(reply: Put, taken: list[QueueEntry]) -> None:
     """The server counts them for the whole commit, whose entries may be different calls'."""
     if taken and (left := reply.pushed_out):
         for entry in reversed(taken):
-            entry.result, left = min(1, left), max(0, left - 1)
-        taken[-1].result += left
+            entry.pushed_out, left = min(1, left), max(0, left - 1)
+        taken[-1].pushed_out += left
 
 
 def queue_destination(limits: Limits) -> Destination:
@@ -77,22 +92,22 @@ class Producer:
         if confirm:
             limit_time(timeout)
             return self.put_now([entry])
-        entry.key = next(self._counts.here.serials)
+        entry.number = next(self._counts.here.serials)
         self._writer.write_later(entry, timeout)
         return 0
 
-    def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> Entry:
-        return entry_of(self._writer.encode(value), labels, 0, reservation)
+    def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> QueueEntry:
+        return QueueEntry(self._writer.encode(value), labels, reservation)
 
-    def put_now(self, entries: list[Entry]) -> int:
+    def put_now(self, entries: list[QueueEntry]) -> int:
         self._writer.write(entries, lists_unconfirmed=True)
-        return sum([entry.result for entry in entries])
+        return sum([entry.pushed_out for entry in entries])
 
     def reserve(self, version: int | Callable[[], int | None] | None) -> Slot:
         self._client.as_writer()
         serial, label, current = next(self._counts.here.slots), None, 0
 
-        def ask(seat: Seat) -> tuple[str, Reply]:
+        def ask(seat: Seat) -> tuple[str, Reserved]:
             reservation = f"{seat.id} {serial}"
             named: dict[str, Any] = {"reservation": reservation, "version": label, "cancels": False}
 
@@ -118,8 +133,7 @@ class Producer:
             reservation, reply = self._client.with_seat(ask)
             if reply.status == b"ok":
                 break
-            if reply.status == b"finished":
-                raise Finished(f"{self._title} has finished, and takes no new items")
+            self._client.check(reply, so=", and takes no new items")
             current = reply.version
             if reply.status == b"outdated" and not callable(version):
                 raise Outdated(describe("now"))
@@ -139,7 +153,7 @@ class Producer:
             self._counts.here.producers.add(token)
             status = self._count_producers(None)
         if status == b"finished":
-            raise Finished(f"{self._title} has finished; clear() opens it again")
+            raise self._client.error(status, so="; clear() opens it again")
         return Block(functools.partial(self._stop_producing, token), self._client.upkeep)
 
     def _count_producers(self, error: BaseException | None) -> bytes:

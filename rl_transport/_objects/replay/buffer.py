@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
 from rl_transport._objects.replay import scripts
+from rl_transport._objects.replay.replies import Added
 from rl_transport._objects.replay.sampling import Sample, Sampler
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
@@ -33,7 +35,6 @@ from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import pages
-from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame, decode
 from rl_transport._values.items import Batch
 
@@ -45,10 +46,27 @@ class Page(Batch):
     uses: NDArray[np.int64]
 
 
-def entry_of(frame: Frame, priority: float | None, version: Any, position: int) -> Entry:
+@dataclass(slots=True, eq=False)
+class ReplayEntry(Entry):
+    """An item on its way into a replay buffer."""
+
+    priority: float | None = None
+    key: int = 0
+    """The one that the server has given it."""
+
+    def arguments(self) -> tuple[bytes, ...]:
+        priority, version = self.priority, self.labels.version
+        return (
+            b"" if priority is None else b"%r" % priority,
+            b"-" if version is None else b"%d" % version,
+        )
+
+
+def entry_of(frame: Frame, priority: float | None, version: Any, position: int) -> ReplayEntry:
     label = version_label(version)
-    extras = b"" if priority is None else b"%r" % priority, b"-" if label is None else b"%d" % label
-    return Entry(frame, NO_LABELS if label is None else Labels(None, label), extras, position)
+    entry = ReplayEntry(frame, NO_LABELS if label is None else Labels(None, label), priority)
+    entry.number = position
+    return entry
 
 
 def replay_destination(
@@ -56,7 +74,7 @@ def replay_destination(
 ) -> Destination:
     warned: set[str] = set()
 
-    def note_keys(reply: Reply, taken: list[Entry]) -> None:
+    def note_keys(reply: Added, taken: list[ReplayEntry]) -> None:
         if taken and reply.is_short_of_bytes:
             advice = (
                 "it evicts before it has max_items, since it has reached the default max_bytes of "
@@ -65,7 +83,7 @@ def replay_destination(
             )
             warn_once(client.title, warned, "max_bytes", advice)
         for offset, entry in enumerate(taken):
-            entry.result = reply.first_key + offset
+            entry.key = reply.first_key + offset
 
     def describe(entry: Entry, elapsed: str) -> str:
         title = client.title
@@ -141,19 +159,19 @@ class ReplayBuffer(Handle):
         if confirm:
             limit_time(timeout)
             return self._add_now([entry])[0]
-        entry.key = next(self._serials.here)
+        entry.number = next(self._serials.here)
         self._writer.write_later(entry, timeout)
         return None
 
     def _entry_to_join(
         self, value: Any, *, priority: float | None = None, version: int | None = None
-    ) -> Entry:
+    ) -> ReplayEntry:
         if priority is not None:
             priority = real("priority", priority, high=MAX_PRIORITY)
         return entry_of(self._writer.encode(value), priority, version, 0)
 
-    def _result_of_joined(self, entry: Entry) -> Any:
-        return entry.result
+    def _result_of_joined(self, entry: ReplayEntry) -> int:
+        return entry.key
 
     @operation
     def add_many(
@@ -256,6 +274,6 @@ class ReplayBuffer(Handle):
         self._writer.flush()
         self._client.call(scripts.FINISH)
 
-    def _add_now(self, entries: list[Entry]) -> list[int]:
+    def _add_now(self, entries: list[ReplayEntry]) -> list[int]:
         self._writer.write(entries, lists_unconfirmed=True)
-        return [entry.result for entry in entries]
+        return [entry.key for entry in entries]

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_transport._base import fork, operations
-from rl_transport._base.errors import Finished
 from rl_transport._base.operations import on_failure
 from rl_transport._base.text import log
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.replay import scripts
+from rl_transport._objects.replay.replies import Sampled
 from rl_transport._payload.reader import Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import Mutex, rounds, sleep_on
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.items import Batch, Item
 
 _Drawn = list[tuple[Item, float, int]]
@@ -102,7 +102,7 @@ class Sampler:
             if reply is not None and reply.status in (b"ok", b"paged"):
                 unpin()
 
-        def ask(seat: Seat) -> Reply:
+        def ask(seat: Seat) -> Sampled:
             return self._client.call_from(
                 seat,
                 scripts.SAMPLE,
@@ -123,12 +123,10 @@ class Sampler:
             if 0 < (cooling := reply.cooling / 1e6) < signal.poll_seconds:
                 sleep_on(signal, seen, min(time.monotonic() + cooling, operations.deadline()))
                 signal.ring()
-        if reply.status == b"finished":
-            raise Finished(f"{self._client.title} has finished, and has no {size} items to offer")
-        if reply.status == b"full":
-            raise self._limits.never_enough(reply.needed)
-        if reply.status == b"workers_failed":
-            raise self._limits.writers_failed(reply.details)
+        if reply.status not in (b"ok", b"paged"):
+            needed = reply.needed if reply.status == b"full" else size
+            facts = self._limits.facts_of_read(needed, lambda: reply.details)
+            self._client.check(reply, so=f", and has no {size} items to offer", **facts)
         is_paged = reply.status == b"paged"
         listed, records = ([], []) if is_paged else (reply.listed, reply.details)
         for page in range(reply.pages if is_paged else 0):

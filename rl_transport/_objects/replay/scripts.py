@@ -5,6 +5,7 @@ import functools
 from rl_transport._base.arguments import byte_size, choice, real
 from rl_transport._delivery import replay
 from rl_transport._delivery import scripts as shared
+from rl_transport._objects.replay import replies
 from rl_transport._run.client import ObjectType
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, optional, positive
@@ -27,19 +28,16 @@ _SETTINGS = {
 
 _kind = Kind("replay")
 REPLAY = ObjectType(_kind, _SETTINGS, "ReplayBuffer")
-ADD = _kind.write(
-    "add", "token #restores", "too_large: #taken #size | any: #taken #first_key #is_short_of_bytes"
-)
+ADD = _kind.write("add", "token #restores").replying(replies.Added)
 SAMPLE = _kind.once(
     "sample",
     "#size min_version #seed read opened",
-    "ok: #has_pinned *listed | paged: #pages | waiting: #cooling | full: #needed",
     details="replay.items.sampled_records",
     long_input=True,
-)
-DRAWN = _kind.repeatable("drawn", "read #page", "ok: listed records")
+).replying(replies.Sampled)
+DRAWN = _kind.repeatable("drawn", "read #page").replying(replies.Drawn)
 UNPIN = _kind.job("unpin", "read #failed")
-PRIORITIZE = _kind.once("prioritize", "pairs_text", "ok: #found")
-SCAN = _kind.repeatable("scan", "#after #last #size", "ok: last listed records")
+PRIORITIZE = _kind.once("prioritize", "pairs_text").replying(replies.Prioritized)
+SCAN = _kind.repeatable("scan", "#after #last #size").replying(replies.Scanned)
 CLEAR = _kind.once("clear")
 FINISH = shared.finish(_kind)

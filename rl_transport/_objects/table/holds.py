@@ -17,7 +17,7 @@ from rl_transport._delivery.lease import Lease, has_ended
 from rl_transport._objects.table import scripts
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import pages
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.items import Batch, Item
 
 _LEAST_TO_SWEEP = 4096
@@ -81,7 +81,7 @@ class Named(NamedTuple):
             if reply and reply.status == b"ok" and hold.lease.group == stage:
                 hold.rows.difference_update(rows)
 
-    def explained(self, error: LeaseLost) -> LeaseLost:
+    def explained(self, error: Exception) -> Exception:
         if not self.is_ambiguous:
             return error
         return LeaseLost(

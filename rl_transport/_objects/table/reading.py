@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import Finished, Gone
+from rl_transport._base.errors import Gone
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.text import listing, log
 from rl_transport._delivery.consumer import Order, Rejects
@@ -16,13 +16,12 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.bundles import part_of
 from rl_transport._objects.table.holds import Holds
-from rl_transport._objects.table.writing import gone
+from rl_transport._objects.table.replies import CellsRead, RowsTaken
 from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import rounds
 from rl_transport._server.names import unescape
-from rl_transport._server.script import Reply
 from rl_transport._values.items import Batch, Item
 
 
@@ -67,7 +66,7 @@ class TableSource:
 
     def read(self, numbers: list[int], words: str, partial: bool, how: Reading) -> list[Item]:
         self._client.as_reader()
-        reply = Reply()
+        reply = CellsRead()
 
         def describe(elapsed: str) -> str:
             return f"after {elapsed}, in {self._title}, {_in_words(_lacking(reply.missing))}"
@@ -90,31 +89,31 @@ class TableSource:
                         return items
             if reply.status != b"waiting":
                 break
-        if reply.status == b"gone":
-            raise gone(self._client, reply.row)
-        if reply.status == b"finished":
-            raise Finished(f"{self._title} has finished without some of these rows")
-        raise self._limits.writers_failed(reply.notes)
+        facts = self._limits.facts_of_read(len(numbers), lambda: reply.notes)
+        raise self._client.error(
+            reply.status, reply=reply, so=" without some of these rows", **facts
+        )
 
     def missing(self, stage: str, pages: int | None) -> dict[int, list[str]]:
         found: dict[int, list[str]] = {}
         cursor = b"0"
         for _ in itertools.islice(itertools.count(), pages):
             reply = self._client.call(scripts.MISSING, stage=stage, cursor=cursor)
-            if reply.status == b"no_stage":
-                raise self.no_stage(stage)
+            self._client.check(reply, **self.facts_of_stage(stage))
             found.update(_lacking(reply.missing))
             if (cursor := reply.cursor) == b"0":
                 break
         return dict(sorted(found.items()))
 
-    def no_stage(self, stage: str) -> ValueError:
-        stages = list(map(unescape, self._client.inspect().settings["stages"]))
-        return ValueError(f"{self._title} has no stage {unescape(stage)!r}; it has {stages}")
+    def facts_of_stage(self, stage: str) -> dict[str, Any]:
+        def stages() -> list[str]:
+            return list(map(unescape, self._client.inspect().settings["stages"]))
+
+        return {"stage": unescape(stage), "stages": stages}
 
     def _read_cells(
         self, rows: list[Any], columns: str | bytes, stage: str, partial: bool
-    ) -> Reply:
+    ) -> CellsRead:
         opened = self._client.seat().fields["opened"]
         named = {"columns": columns, "stage": stage, "partial": partial, "opened": opened}
         return self._client.call(scripts.READ, rows, **named)
@@ -212,32 +211,18 @@ class TableSource:
             ]
         return drops
 
-    def refusal(self, order: Order, reply: Reply) -> Exception | None:
-        stage = unescape(order.group)
-        if reply.status == b"no_redo_stage":
-            return self.no_stage(json.loads(order.options[0])["redo"])
-        if reply.status == b"no_stage":
-            return self.no_stage(order.group)
-        if reply.status == b"no_columns":
-            return ValueError(f"stage {stage!r} is declared without columns; pass columns=[...]")
-        if reply.status == b"not_needed":
-            return ValueError(
-                f"{unescape(reply.column)!r} is not among the columns of stage {stage!r}"
-            )
-        if reply.status == b"uncountable":
+    def facts_of(self, order: Order, reply: RowsTaken) -> dict[str, Any]:
+        def cell() -> str:
             row, column = reply.cell.split(b":", 1)
-            return ValueError(
-                f"cannot count the tokens in column {unescape(column)!r} of row {int(row)} of "
-                f"{self._title}, so nothing was taken. A cell of token_columns must be one "
-                "sequence of numbers, such as token ids, and not text, a single number or several "
-                "sequences. Write the ids, joined end to end, to a column of their own"
-            )
-        if reply.status == b"not_whole":
-            return ValueError(
-                f"count must be a multiple of group_size, {reply.group_size}, not {order.most}; or "
-                "pass whole_groups=False"
-            )
-        return None
+            return f"column {unescape(column)!r} of row {int(row)}"
+
+        return {
+            **self.facts_of_stage(order.group),
+            "redo": lambda: unescape(json.loads(order.options[0])["redo"]),
+            "column": lambda: unescape(reply.column),
+            "cell": cell,
+            "count": order.most,
+        }
 
     def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
         stats = self._client.inspect().stats

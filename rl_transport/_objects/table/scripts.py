@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import byte_size, integer, seconds
+from rl_transport._base.errors import Gone, LeaseLost
 from rl_transport._delivery import scripts as shared
+from rl_transport._objects.table import replies
 from rl_transport._run.client import ObjectType
+from rl_transport._run.refusals import Refusal
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, optional, positive
 from rl_transport._server.names import word
@@ -51,37 +54,59 @@ _SETTINGS = {
     "lease_timeout": Setting(None, optional(_lease_timeout)),
 }
 
+_REFUSALS = {
+    b"lost": Refusal(
+        LeaseLost,
+        "this batch of {title} is no longer held: its reader was taken for dead or replaced, its "
+        "lease_timeout ran out, or its rows were cleared or given to another",
+    ),
+    b"gone": Refusal(
+        Gone,
+        "row {reply.row} of {title} has been finished, dropped or cleared. Row numbers are not "
+        "used twice; allocate() gives new ones",
+    ),
+    b"mixed": Refusal(
+        ValueError,
+        "the rows of {title} are numbered by {numbered_by}(). add_groups and allocate cannot be "
+        "mixed, since they would give out the same numbers",
+    ),
+    b"no_stage": Refusal(ValueError, "{title} has no stage {stage!r}; it has {stages}"),
+    b"no_redo_stage": Refusal(ValueError, "{title} has no stage {redo!r}; it has {stages}"),
+    b"no_columns": Refusal(
+        ValueError, "stage {stage!r} is declared without columns; pass columns=[...]"
+    ),
+    b"not_needed": Refusal(ValueError, "{column!r} is not among the columns of stage {stage!r}"),
+    b"not_whole": Refusal(
+        ValueError,
+        "count must be a multiple of group_size, {reply.group_size}, not {count}; or pass "
+        "whole_groups=False",
+    ),
+    b"uncountable": Refusal(
+        ValueError,
+        "cannot count the tokens in {cell} of {title}, so nothing was taken. A cell of "
+        "token_columns must be one sequence of numbers, such as token ids, and not text, a single "
+        "number or several sequences. Write the ids, joined end to end, to a column of their own",
+    ),
+}
+
 _kind = Kind("table")
-TABLE = ObjectType(_kind, _SETTINGS, "Table", "rows")
-WRITE = _kind.write(
-    "write",
-    "token guard",
-    "too_large: #taken #size | gone: #taken #row | ok: #taken added | any: #taken",
-    long_input=True,
-)
-READ = _kind.repeatable(
-    "read",
-    "columns stage #partial #opened",
-    "ok: cells covered | waiting: missing | gone: #row | workers_failed: notes",
-)
-MISSING = _kind.repeatable("missing", "stage cursor", "ok: cursor missing")
-RECORDS = _kind.repeatable("records", "", "ok: records")
-FREED = _kind.repeatable("freed", "", "ok: rows")
-ALLOCATE = _kind.once("allocate", "#amount", "ok: #first")
+TABLE = ObjectType(_kind, _SETTINGS, "Table", "rows", refusals=_REFUSALS)
+WRITE = _kind.write("write", "token guard", long_input=True).replying(replies.CellsWritten)
+READ = _kind.repeatable("read", "columns stage #partial #opened").replying(replies.CellsRead)
+MISSING = _kind.repeatable("missing", "stage cursor").replying(replies.Missing)
+RECORDS = _kind.repeatable("records").replying(replies.Records)
+FREED = _kind.repeatable("freed").replying(replies.Freed)
+ALLOCATE = _kind.once("allocate", "#amount").replying(replies.Allocated)
 DROP = _kind.job("drop", "outcome guard")
-REISSUE = _kind.job("reissue", "stage guard", "ok: #rows")
-DROPS = _kind.repeatable("drops", "", "ok: #group_size drops")
+REISSUE = _kind.job("reissue", "stage guard").replying(replies.Reissued)
+DROPS = _kind.repeatable("drops").replying(replies.Drops)
 CLEAR = _kind.once("clear")
-SURVEY = _kind.repeatable(
-    "survey", "#since cursor #watching", "ok: #revision is_first cursor has_more lines"
-)
-CLAIM = _kind.job("claim", "stage #below", "ok: number")
+SURVEY = _kind.repeatable("survey", "#since cursor #watching").replying(replies.Surveyed)
+CLAIM = _kind.job("claim", "stage #below").replying(replies.Claimed)
 RESTAGE = _kind.job("restage", "stage #done guard")
 ERASE = _kind.job("erase", "columns guard")
 LOG = _kind.once("log", "key value #append #most", grows=True)
-METRIC_NAMES = _kind.repeatable("metric_names", "cursor", "ok: cursor names")
-METRICS = _kind.repeatable("metrics", "#skip", "ok: lists has_more")
+METRIC_NAMES = _kind.repeatable("metric_names", "cursor").replying(replies.MetricNames)
+METRICS = _kind.repeatable("metrics", "#skip").replying(replies.Metrics)
 FORGET = _kind.once("forget")
-LEASES = shared.LeaseScripts(
-    _kind, "not_needed: column | not_whole: #group_size | uncountable: cell"
-)
+LEASES = shared.LeaseScripts(_kind, replies.RowsTaken)

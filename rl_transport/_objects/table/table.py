@@ -7,14 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import STORED, flag, integer, integers, seconds
-from rl_transport._base.errors import Finished
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation, server_calls_until, waits_until
 from rl_transport._delivery.consumer import (
     Consumer,
     Order,
     amounts,
-    lease_lost,
     seat_fields,
     until_finished,
 )
@@ -28,18 +26,19 @@ from rl_transport._objects.table.holds import Holds, Named
 from rl_transport._objects.table.metrics import Metrics
 from rl_transport._objects.table.options import take_options
 from rl_transport._objects.table.reading import TableSource
+from rl_transport._objects.table.replies import Claimed
 from rl_transport._objects.table.scripts import column_words
 from rl_transport._objects.table.survey import Row, Survey
-from rl_transport._objects.table.writing import CellWriter, mixed, table_destination
+from rl_transport._objects.table.writing import CellWriter, table_destination
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.run import Run
-from rl_transport._run.scripts import Call
 from rl_transport._run.waiting import rounds
 from rl_transport._server.names import word
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import R, Reply
+from rl_transport._server.script import Script
 from rl_transport._values.items import Batch, Item
 
 
@@ -104,10 +103,7 @@ class Table(LeasingHandle):
         """Row numbers that nobody has had before, also across `clear`."""
         count = integer("count", count, 0, 10**9)
         reply = self._client.call(scripts.ALLOCATE, amount=count)
-        if reply.status == b"finished":
-            raise Finished(f"{self._client.title} has finished, and takes no new rows")
-        if reply.status == b"mixed":
-            raise mixed(self._client, "add_groups")
+        self._client.check(reply, so=", and takes no new rows", numbered_by="add_groups")
         return range(reply.first, reply.first + count)
 
     @operation
@@ -253,7 +249,9 @@ class Table(LeasingHandle):
         """Whether there have been rows, or a `finish`, and the stage has completed them all."""
         stats = self.stats()
         if f"waiting:{stage}" not in stats:
-            raise self._source.no_stage(word("stage", stage))
+            raise self._client.error(
+                b"no_stage", **self._source.facts_of_stage(word("stage", stage))
+            )
         left = sum(stats[f"{status}:{stage}"] for status in ("unready", "waiting", "leased"))
         return not left and bool(stats["has_rows"] or stats["finished"])
 
@@ -311,8 +309,8 @@ class Table(LeasingHandle):
             raise ValueError("rows is empty; claim at least one")
         self._holds.here.sweep()
 
-        def claim_from(seat: Seat) -> Reply:
-            def undo(reply: Reply | None) -> None:
+        def claim_from(seat: Seat) -> Claimed:
+            def undo(reply: Claimed | None) -> None:
                 if reply and reply.status == b"ok":
                     self._consumer.end(Lease(reply.number, seat.id, name), "undo")
 
@@ -349,15 +347,14 @@ class Table(LeasingHandle):
         let_go(reply)
         self._for_stage(name, reply)
 
-    def _change(self, script: Call, rows: Named, **arguments: Any) -> Reply:
+    def _change(self, script: Script[R], rows: Named, **arguments: Any) -> R:
         """Run a script that changes rows, unless this handle has lost its lease on one."""
         guard = rows.guard(changes_cells=script is scripts.ERASE)
         reply = self._client.call(script, _distinct(rows.numbers), guard=guard, **arguments)
         if reply.status == b"lost":
-            raise rows.explained(lease_lost(self._client))
+            raise rows.explained(self._client.error(reply.status))
         return reply
 
     def _for_stage(self, stage: str, reply: Reply) -> bool:
-        if reply.status == b"no_stage":
-            raise self._source.no_stage(stage)
+        self._client.check(reply, **self._source.facts_of_stage(stage))
         return reply.status == b"ok"

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
@@ -14,22 +15,22 @@ from rl_transport._base.arguments import (
     several,
     version_label,
 )
-from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._base.errors import LeaseLost
 from rl_transport._base.operations import limit_time, on_failure
-from rl_transport._delivery.consumer import Consumer, lease_lost
+from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.lease import Lease, end_with, is_from
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
 from rl_transport._objects.table.holds import Named
 from rl_transport._objects.table.lengths import length_word
+from rl_transport._objects.table.replies import CellsWritten
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.scripts import PAGE
 from rl_transport._server.names import unescape, word
-from rl_transport._server.script import Reply
 from rl_transport._values.codec import encode_joined
 from rl_transport._values.items import Batch
 
@@ -47,40 +48,37 @@ def _cells(name: str, columns: Any, count: int, unit: str) -> dict[str, list[Any
     return listed
 
 
-def gone(client: ObjectClient, row: int) -> Gone:
-    return Gone(
-        f"row {row} of {client.title} has been finished, dropped or cleared. Row numbers are "
-        "not used twice; allocate() gives new ones"
-    )
+@dataclass(slots=True, eq=False)
+class CellsEntry(Entry):
+    """Cells of one column on their way. A write's first entry has what holds for all of it."""
 
+    column: str
+    cells: str
+    """For each: its row, kind, size and length."""
+    context: str = ""
+    """The write's version, and the lease that it completes."""
+    guard: str = ""
+    added: bytes = b""
+    """The groups that the server has added."""
 
-def mixed(client: ObjectClient, used: str) -> ValueError:
-    return ValueError(
-        f"the rows of {client.title} are numbered by {used}(). add_groups and allocate cannot "
-        "be mixed, since they would give out the same numbers"
-    )
+    def arguments(self) -> tuple[bytes, ...]:
+        return self.column.encode(), self.cells.encode(), self.context.encode()
 
 
 def table_destination(client: ObjectClient, limits: Limits) -> Destination:
-    def check(reply: Reply, taken: list[Entry]) -> None:
-        if reply.status == b"lost":
-            raise lease_lost(client)
-        if reply.status == b"gone":
-            raise gone(client, reply.row)
-        if reply.status == b"mixed":
-            raise mixed(client, "allocate")
+    def note_added(reply: CellsWritten, taken: list[CellsEntry]) -> None:
         if taken:
-            taken[0].result = reply.added
+            taken[0].added = reply.added
 
-    def arguments(seat: Seat, first: Entry) -> dict[str, Any]:
-        return {"token": client.token, "guard": first.key}
+    def arguments(seat: Seat, first: CellsEntry) -> dict[str, Any]:
+        return {"token": client.token, "guard": first.guard}
 
-    return limits.destination(scripts.WRITE, check)._replace(arguments=arguments, is_atomic=True)
+    destination = limits.destination(scripts.WRITE, note_added, numbered_by="allocate")
+    return destination._replace(arguments=arguments, is_atomic=True)
 
 
-def _set_context(first: Entry, version: int | None, lease: str, guard: str = "") -> None:
-    first.key = guard
-    first.extras = (*first.extras[:-1], f"{'-' if version is None else version} {lease}".encode())
+def _set_context(first: CellsEntry, version: int | None, lease: str, guard: str = "") -> None:
+    first.context, first.guard = f"{'-' if version is None else version} {lease}", guard
 
 
 class CellWriter:
@@ -141,7 +139,7 @@ class CellWriter:
             return []
         _set_context(entries[0], version_label(version), "new -")
         self._writer.write(entries)
-        added = set(entries[0].result.split(b"g"))
+        added = set(entries[0].added.split(b"g"))
         return [index for index in groups if b"%d" % index in added]
 
     def _group_size(self) -> int:
@@ -160,7 +158,7 @@ class CellWriter:
         columns: Mapping[str, Iterable[Any]] | None,
         shared: Mapping[str, Iterable[Any]] | None,
         size: int,
-    ) -> list[Entry]:
+    ) -> list[CellsEntry]:
         listed, given = [], {} if columns is None else columns
         for column, values in _cells("columns", given, len(numbers), "rows").items():
             each = zip(numbers, kinds, values, strict=True)
@@ -177,7 +175,7 @@ class CellWriter:
 
     def _bundles(
         self, columns: list[tuple[str, list[Cell]]], count: int, group_size: int
-    ) -> list[Entry]:
+    ) -> list[CellsEntry]:
         """A write that needs several scripts is ordered by row, so that each loads few rows."""
         is_paged = count > PAGE
         most = max(8, min(BUNDLE_CELLS, 8 * PAGE // len(columns))) if is_paged else BUNDLE_CELLS
@@ -191,7 +189,7 @@ class CellWriter:
             bundles.sort(key=lambda each: each[0])
         return [self._entry(name, bundle) for _, name, bundle in bundles]
 
-    def _entry(self, column: str, cells: list[Cell]) -> Entry:
+    def _entry(self, column: str, cells: list[Cell]) -> CellsEntry:
         if len(cells) == 1:
             row, kind, value = cells[0]
             frame = self._writer.encode(value, f"column {unescape(column)!r} of row {row}")
@@ -204,10 +202,10 @@ class CellWriter:
                     for row, kind, v in cells
                 ]
             )
-        return Entry(frame, NO_LABELS, (column.encode(), listed.encode(), b""))
+        return CellsEntry(frame, NO_LABELS, column, listed)
 
     def _store(
-        self, rows: Named, entries: list[Entry], version: int | None, lease: Lease | None
+        self, rows: Named, entries: list[CellsEntry], version: int | None, lease: Lease | None
     ) -> None:
         if entries:
             held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"

@@ -17,13 +17,12 @@ from rl_transport._base.text import amount, log
 from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.chunks import Ending
 from rl_transport._objects.trajectories.layout import Layout
-from rl_transport._objects.trajectories.sealing import Addition, Track, entries_of
-from rl_transport._payload.entry import Entry
+from rl_transport._objects.trajectories.replies import Appended
+from rl_transport._objects.trajectories.sealing import Addition, ChunkEntry, Track, entries_of
 from rl_transport._payload.losses import Losses
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Part
 from rl_transport._run.waiting import Cancellation, Cancelled, Signal, caller, cancellation, rounds
-from rl_transport._server.script import Reply
 
 _CHUNK_STEPS, _CHUNK_BYTES = 1024, 2 * 2**20
 _MOST_STEPS, _MOST_BYTES = 2**15, 32 * 2**20
@@ -44,7 +43,7 @@ class Allowance:
         """How many bytes the buffer may hold."""
         self._title = title
 
-    def note(self, reply: Reply, taken: list[Entry]) -> None:
+    def note(self, reply: Appended, taken: list[ChunkEntry]) -> None:
         if not taken:
             return
         self.window, self.budget = reply.window, reply.budget
@@ -247,7 +246,7 @@ class Appender(Part):
         budget = self._allowance.budget
         if budget:  # whole chunks are evicted, so each must be a small part of the buffer
             most = max(1, min(most, budget // _CHUNKS_IN_A_BUDGET // (self.layout.step_bytes + 64)))
-        entries: list[Entry] = []
+        entries: list[ChunkEntry] = []
         try:
             if self._rollbacks != self._client.membership.rollbacks.count:
                 self._declare_again(self.layout)
@@ -255,7 +254,7 @@ class Appender(Part):
             for group in _groups(entries, budget // _COMMITS_IN_A_BUDGET if budget else math.inf):
                 self._writer.write_now(group)
         except (Exception, Cancelled) as error:
-            sent = {n for entry in entries if entry.confirmed for run in entry.key for n in run}
+            sent = {n for entry in entries if entry.confirmed for run in entry.numbers for n in run}
             lost = [n for n in range(self._finished, self._taken) if n not in sent]
             # An ending that comes too late is no loss. Any other error must be heard even if no
             # step is lost with it: that of a rollback is raised only once.
@@ -296,7 +295,7 @@ class Appender(Part):
         self._progress.ring()
 
 
-def _groups(entries: list[Entry], most_bytes: float) -> Iterator[list[Entry]]:
+def _groups(entries: list[ChunkEntry], most_bytes: float) -> Iterator[list[ChunkEntry]]:
     """The server stores a whole commit before it evicts, so one must not be too large for it."""
     group, size = [], 0
     for entry in entries:

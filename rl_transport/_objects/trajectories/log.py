@@ -10,11 +10,11 @@ from rl_transport._base.text import log
 from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.chunks import Chunk, ChunkDecoder, Event
 from rl_transport._objects.trajectories.layout import Layout
+from rl_transport._objects.trajectories.replies import LogPage
 from rl_transport._payload.reader import Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import fields_of
 from rl_transport._run.settings import stored_settings
-from rl_transport._server.script import Reply
 from rl_transport._values.items import Item
 
 _FIRST_PAGE_STEPS, _PAGE_STEPS = 2**14, 2**18
@@ -41,7 +41,7 @@ class Log:
         self._layout_version = b""
         self._most_steps = _FIRST_PAGE_STEPS
 
-    def next_page(self, updates: bytes = b"", **counts: int) -> Reply:
+    def next_page(self, updates: bytes = b"", **counts: int) -> LogPage:
         """Its status is "rebuild" if the server has lost entries that this reader has seen."""
         named: dict[str, Any] = {"updates": updates, "sampled": 0, "reported": 0, **counts}
         named.update(cursor=self.cursor, layout=self._layout_version, most_steps=self._most_steps)
@@ -55,7 +55,7 @@ class Log:
                 self._most_steps = min(_PAGE_STEPS, _PAGE_BYTES // max(1, size))
         return page
 
-    def events(self, page: Reply, least_top: float = -1.0, new_from: int = 0) -> Iterator[Event]:
+    def events(self, page: LogPage, least_top: float = -1.0, new_from: int = 0) -> Iterator[Event]:
         """Moves the cursor past each. From the key `new_from` on, a default priority is at least
         `least_top`, which this learner has set since the earlier steps were written."""
         next_key = int(page.entries[0][1].split()[0]) if page.entries else page.end

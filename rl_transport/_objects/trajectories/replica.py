@@ -18,11 +18,11 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories.chunks import Event
 from rl_transport._objects.trajectories.log import Log, place_of
 from rl_transport._objects.trajectories.priorities import UPDATE, Priorities, merged, stored_keys
+from rl_transport._objects.trajectories.replies import LogPage
 from rl_transport._objects.trajectories.starts import Query, Starts
 from rl_transport._objects.trajectories.store import Store
 from rl_transport._run.client import ObjectClient, Part
 from rl_transport._run.waiting import GRACE_SECONDS, Signal, rounds
-from rl_transport._server.script import Reply
 
 _POLL_SECONDS = 0.2
 _WRITE_BACK_SECONDS = 1.0
@@ -67,7 +67,7 @@ class Replica(Part):
     def _start_afresh(self) -> None:
         self.log, self._priorities = Log(self._client), Priorities(self._client)
         self.store: Store | None = None
-        self.state: Reply | None = None
+        self.state: LogPage | None = None
         """What the server said with the latest page."""
         self._starts: dict[Query, Starts] = {}
         self._reached = 0
@@ -268,7 +268,7 @@ class Replica(Part):
             goal = goal._replace(round=number, updates={})
         with self.lock:
             self._take_in(events, page.floor)
-            page.entries, self.state, self._reached = None, page, reached
+            page.entries, self.state, self._reached = [], page, reached
             if self._early:
                 early, self._early = merged(self._early), []
                 self._apply(early)

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from rl_transport._base import fork
-from rl_transport._base.errors import Finished
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.gathering import Finish, Sample, check_transitions
 from rl_transport._objects.trajectories.replica import Replica
+from rl_transport._objects.trajectories.replies import Granted
 from rl_transport._objects.trajectories.starts import Query
 from rl_transport._objects.trajectories.store import Store
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.status import Inspection
 from rl_transport._run.waiting import rounds
-from rl_transport._server.script import Reply
 
 Gather = Callable[[Store, Any, Sample], Finish]
 
@@ -107,7 +106,7 @@ class Sampler:
         ahead = min(_MOST_SAMPLES_ON_CREDIT, 2 * self._samples_on_credit) if is_quick else 1
         size = count - self._credit if has_starts else 0
 
-        def ask(seat: Seat) -> Reply:
+        def ask(seat: Seat) -> Granted:
             named: dict[str, Any] = {"size": size, "most": size + (ahead - 1) * count}
             named["cursor"] = replica.log.cursor
             return self._client.call_from(seat, scripts.DRAW, opened=seat.fields["opened"], **named)
@@ -119,15 +118,16 @@ class Sampler:
             self._credited_at, self._samples_on_credit = time.monotonic(), ahead
         elif reply.status == b"behind_log":
             self._client.signal("data", counter="reader_wait_us").ring()
-        elif reply.status == b"finished":
-            raise Finished(
-                f"{self._client.title} has finished, and has no {query} to offer: "
-                f"{self._lack(query, self._client.inspect())}"
+        else:
+            self._client.check(
+                reply,
+                so=lambda: (
+                    f", and has no {query} to offer: {self._lack(query, self._client.inspect())}"
+                ),
+                **self._limits.facts_of_read(
+                    replica.log.settings.get("min_steps"), lambda: reply.details
+                ),
             )
-        elif reply.status == b"full":
-            raise self._limits.never_enough(replica.log.settings["min_steps"])
-        elif reply.status == b"workers_failed":
-            raise self._limits.writers_failed(reply.details)
         return reply.status == b"ok"
 
     def _lack(self, query: Query, found: Inspection) -> str:

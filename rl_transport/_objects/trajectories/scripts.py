@@ -4,6 +4,7 @@ import functools
 
 from rl_transport._base.arguments import byte_size, choice
 from rl_transport._delivery import replay
+from rl_transport._objects.trajectories import replies
 from rl_transport._run.client import ObjectType
 from rl_transport._run.scripts import Kind
 from rl_transport._run.settings import Setting, optional, positive
@@ -21,26 +22,18 @@ _SETTINGS = {
 _kind = Kind("trajectories")
 TRAJECTORIES = ObjectType(_kind, _SETTINGS, "TrajectoryBuffer", "steps")
 _LAYOUT = "trajectories.log.stored_layout"
-DECLARE = _kind.once("declare", "layout", "ok: #source #window #budget", details=_LAYOUT)
+DECLARE = _kind.once("declare", "layout", details=_LAYOUT).replying(replies.Declared)
 WIDEN = _kind.once("widen", "known wider", details=_LAYOUT)
-APPEND = _kind.write(
-    "append", "token", "too_large: #taken #size | any: #taken #window #budget #is_first_shortage"
-)
+APPEND = _kind.write("append", "token").replying(replies.Appended)
 FOLLOW = _kind.repeatable(
-    "follow",
-    "cursor layout updates #most_steps #sampled #reported",
-    "ok: entries has_more last #floor #end #steps #cleared settings layout_version layout updates "
-    "pages",
-)
+    "follow", "cursor layout updates #most_steps #sampled #reported"
+).replying(replies.LogPage)
 REJECT = _kind.once("reject", "entry outcome")
 DRAW = _kind.once(
-    "draw",
-    "#size #most cursor opened",
-    "ok: #granted",
-    details="trajectories.log.writers_failures",
-)
-PRIORITIZE = _kind.once("prioritize", "top", "ok: *outcomes")
-PRIORITIES = _kind.repeatable("priorities", "", "ok: #floor #end found")
+    "draw", "#size #most cursor opened", details="trajectories.log.writers_failures"
+).replying(replies.Granted)
+PRIORITIZE = _kind.once("prioritize", "top").replying(replies.Prioritized)
+PRIORITIES = _kind.repeatable("priorities").replying(replies.StoredPriorities)
 COMPACT = _kind.repeatable("compact")
 LOADING = _kind.repeatable("loading", "#has_begun")
 CLEAR = _kind.once("clear")

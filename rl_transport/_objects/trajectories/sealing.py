@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,23 @@ from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._values.codec import Frame
+
+
+@dataclass(slots=True, eq=False)
+class ChunkEntry(Entry):
+    """A chunk of steps on its way into the log."""
+
+    steps: int
+    source: int
+    """The number that the server has given to the handle that wrote it."""
+    top_priority: float
+    has_default_priority: bool
+    numbers: list[range]
+    """Of its steps, as errors list them."""
+
+    def arguments(self) -> tuple[bytes, ...]:
+        has_default = b"1" if self.has_default_priority else b""
+        return b"%d" % self.steps, b"%d" % self.source, b"%r" % self.top_priority, has_default
 
 
 class Track:
@@ -89,7 +107,7 @@ class _Draft:
         if steps or ending:
             self._segments.append(Segment(self._track.episode, self._first, steps, int(ending)))
 
-    def sealed(self, source: int) -> Iterator[Entry]:
+    def sealed(self, source: int) -> Iterator[ChunkEntry]:
         self._close_segment(Ending.OPEN)
         if not self._segments:
             return
@@ -99,13 +117,15 @@ class _Draft:
         chunk = Chunk(track.number, track.worker, self._segments, *numbers, columns, fields)
         given = float(np.fmax.reduce(chunk.priorities, initial=-1.0))
         has_default = self.steps and math.isnan(self._priorities[0])
-        extras = b"%d" % self.steps, b"%d" % source, b"%r" % given, b"1" if has_default else b""
-        yield Entry(Frame.of(encode_chunk(self.layout, chunk)), NO_LABELS, extras, self.numbers)
+        frame = Frame.of(encode_chunk(self.layout, chunk))
+        yield ChunkEntry(
+            frame, NO_LABELS, self.steps, source, given, bool(has_default), self.numbers
+        )
 
 
 def entries_of(
     additions: list[Addition], source: int, number: int, most_steps: int
-) -> Iterator[Entry]:
+) -> Iterator[ChunkEntry]:
     """One for each chunk. Its key numbers its steps among the handle's, going on from `number`."""
     drafts: dict[Track, _Draft] = {}
     for addition in additions:

@@ -15,9 +15,9 @@ from rl_transport._objects.trajectories.chunks import Ending, Event, whole_colum
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.log import Log, place_of
 from rl_transport._objects.trajectories.priorities import Priorities, merged
+from rl_transport._objects.trajectories.replies import LogPage
 from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.handle import client_of
-from rl_transport._server.script import Reply
 
 _MOST_OVERTAKINGS = 8
 
@@ -103,7 +103,7 @@ class Scan:
                     "them. Save it nearer to the server, or while its writers pause"
                 )
 
-    def _next_page(self) -> Reply:
+    def _next_page(self) -> LogPage:
         page, title = self._log.next_page(), self._client.title
         if page.status != b"ok":
             raise Unavailable(f"the server has lost steps of {title} while they were being read")
@@ -111,7 +111,7 @@ class Scan:
             raise Gone(f"{title} was cleared while it was being read")
         return page
 
-    def _read_priorities(self, page: Reply) -> None:
+    def _read_priorities(self, page: LogPage) -> None:
         self._priorities.note(page.updates, page.pages)
         updates = [self._updates]
         while pages := self._priorities.unread(range(page.floor, page.end)):

@@ -18,9 +18,9 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.agreement import Verdict
 from rl_transport._objects.weights.manifest import pack, unpack
+from rl_transport._objects.weights.replies import Met
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.waiting import rounds
-from rl_transport._server.script import Reply
 
 ARRIVING, PROPOSING, SENDING = range(3)
 _ASKING_WHO, _GIVING_UP = -1, -2
@@ -66,7 +66,7 @@ class Meeting:
         self._attempt = next(self._rank.attempts)
         self.ticket = f"{self._client.token} {self._attempt}"
 
-    def _meet(self, stage: int, message: bytes = b"") -> Reply:
+    def _meet(self, stage: int, message: bytes = b"") -> Met:
         reply = self._client.call(
             scripts.MEET,
             rank=self._ranks.rank,
@@ -81,7 +81,7 @@ class Meeting:
         self._rank.has_met = True
         return reply
 
-    def _await(self, stage: int, message: bytes, is_done: Callable[[Reply], bool]) -> Reply:
+    def _await(self, stage: int, message: bytes, is_done: Callable[[Met], bool]) -> Met:
         def describe(elapsed: str) -> str:
             missing = list(map(int, getattr(self._meet(_ASKING_WHO), "ranks", ()))) or [0]
             who = f"rank{'s' if len(missing) > 1 else ''} {listing(missing)}"
@@ -173,6 +173,6 @@ class Meeting:
         }[word]
 
 
-def _published(reply: Reply) -> Published | None:
+def _published(reply: Met) -> Published | None:
     word, *numbers = reply.outcome.split()
     return Published(*map(int, numbers)) if word == b"published" else None

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, ItemsView, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import Full, NoSlot, TooLarge, TransportError, Unavailable
@@ -25,6 +26,7 @@ from rl_transport._objects.weights.meeting import (
     is_plain_timeout,
 )
 from rl_transport._objects.weights.parallel import in_parallel
+from rl_transport._objects.weights.replies import Publication
 from rl_transport._objects.weights.room import advice_on_room
 from rl_transport._objects.weights.uploading import Draft, DraftLost, Uplink
 from rl_transport._payload.entry import Entry
@@ -32,7 +34,6 @@ from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.waiting import WaitingLock
-from rl_transport._server.script import Reply
 from rl_transport._values.codec import Frame
 
 _LARGE_BYTES = 16 * 2**20
@@ -51,6 +52,18 @@ class _Share(NamedTuple):
     uploads: int
 
 
+class _OfPieces(NamedTuple):
+    """What publish.lua must know of a version in pieces."""
+
+    size: int
+    drafts: str
+    """Each one's name, and how many uploads it has."""
+    ticket: str
+    """Of the ranks' meeting, if there is one."""
+    host: str
+    """The one that has all the pieces, if there is one."""
+
+
 class _WantsDeltas(TransportError):
     """The server has refused a single record, since the setting `delta` is on."""
 
@@ -62,11 +75,24 @@ class _MeetingOver(TransportError):
 _REFUSALS = {b"delta": _WantsDeltas, b"no_draft": DraftLost, b"over": _MeetingOver}
 
 
-def _note_reply(reply: Reply, taken: list[Entry]) -> None:
+@dataclass(slots=True, eq=False)
+class _VersionEntry(Entry):
+    """A version on its way: one record, or the manifest of pieces that are stored already."""
+
+    label: int | None
+    of_pieces: _OfPieces | None = None
+    result: Published = field(init=False)
+
+    def arguments(self) -> tuple[bytes, ...]:
+        label = b"" if self.label is None else b"%d" % self.label
+        return label, *(str(part).encode() for part in self.of_pieces or ())
+
+
+def _note_reply(reply: Publication, taken: list[_VersionEntry]) -> None:
     if reply.status in _REFUSALS:
         raise _REFUSALS[reply.status]()
     for entry in taken:
-        entry.key = reply
+        entry.result = Published(reply.label, reply.serial)
 
 
 _DESTINATION = Destination(scripts.PUBLISH, on_reply=_note_reply)
@@ -115,8 +141,8 @@ class Publisher:
             return None
         if (frame := self._writer.encode(value)).size > most:
             return None
-        self._writer.write([entry := Entry(frame, NO_LABELS, (_word(label),))])
-        return int(entry.key.label)
+        self._writer.write([entry := _VersionEntry(frame, NO_LABELS, label)])
+        return entry.result.label
 
     def _begin(self) -> Draft:
         """Whatever ends the operation, the server then drops all that is not published."""
@@ -147,22 +173,19 @@ class Publisher:
                 draft.close()
                 self._client.call(scripts.ABANDON, draft=draft.name)
         draft.close(reply.serial)
-        return int(reply.label)
+        return reply.label
 
-    def _commit(self, shares: list[_Share], label: int | None, ticket: str) -> Any:
+    def _commit(self, shares: list[_Share], label: int | None, ticket: str) -> Published:
         manifest = m.united([share.manifest for share in shares])
         # A piece in a slot has a location, in which its writer's host follows the carrier.
         hosts = {piece.host or piece.slot.partition(":")[2][:8] for piece in manifest.pieces}
-        extras = (
-            _word(label),
-            b"%d" % m.size_of(manifest),
-            " ".join(f"{share.draft} {share.uploads}" for share in shares).encode(),
-            ticket.encode(),
-            hosts.pop().encode() if len(hosts) == 1 else b"",
+        drafts = " ".join(f"{share.draft} {share.uploads}" for share in shares)
+        of_pieces = _OfPieces(
+            m.size_of(manifest), drafts, ticket, hosts.pop() if len(hosts) == 1 else ""
         )
-        entry = Entry(Frame.of(m.pack(manifest)), NO_LABELS, extras)
+        entry = _VersionEntry(Frame.of(m.pack(manifest)), NO_LABELS, label, of_pieces)
         self._manifests.write_now([entry])
-        return entry.key
+        return entry.result
 
     def _with_ranks(self, rank: Rank, value: Any, label: int | None) -> int:
         upkeep, meeting = self._client.upkeep, Meeting(self._client, rank)
@@ -228,10 +251,6 @@ class Publisher:
         )
 
 
-def _word(label: int | None) -> bytes:
-    return b"" if label is None else b"%d" % label
-
-
 def _share(draft: Draft, cutter: Cutter) -> _Share:
     manifest = m.Manifest(cutter.fields, draft.listed(cutter.count))
     return _Share(manifest, draft.name, len(draft.uploads))
@@ -240,8 +259,8 @@ def _share(draft: Draft, cutter: Cutter) -> _Share:
 def _proposal(rank: Rank, draft: Draft, cutter: Cutter, label: int | None) -> Proposal:
     """A call that has just what the failed calls before it had counts as a repeat of those."""
     fields = [
-        field._replace(leaves=[leaf._replace(boxes=[*leaf.boxes]) for leaf in field.leaves])
-        for field in cutter.fields
+        each._replace(leaves=[leaf._replace(boxes=[*leaf.boxes]) for leaf in each.leaves])
+        for each in cutter.fields
     ]
     pieces = [piece.checksum or piece.upload for piece in draft.listed(cutter.count)]
     content = m.checksum_of([m.pack((label, fields, cutter.offers, pieces))])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from rl_transport._objects.weights.cutting import Cut
 from rl_transport._objects.weights.host import HostStore
 from rl_transport._objects.weights.manifest import Piece, checksum_of
 from rl_transport._objects.weights.patches import make_patch
+from rl_transport._objects.weights.replies import Uploaded
 from rl_transport._payload.carriers import MAX_INLINE_BYTES
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.payloads import Payloads
@@ -24,7 +26,7 @@ from rl_transport._payload.shm import finds_token
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import stop_if_cancelled
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._values.codec import Bytes, Frame, buffers
 
 # A late reader needs a whole piece and all patches since. So a piece is sent whole again when those
@@ -75,15 +77,34 @@ def _hashed(frame: Frame) -> _HashedFrame:
     return _HashedFrame(frame.parts, frame.host_size, frame.gpu_parts, frame.size)
 
 
-def _name_draft(seat: Seat, entry: Entry) -> dict[str, Any]:
-    return {"draft": entry.key}
+@dataclass(slots=True, eq=False)
+class _UploadEntry(Entry):
+    """A piece or a patch on its way into a draft."""
+
+    draft: str
+    base: bytes
+    """For a patch: the checksum of what it applies to."""
+    parent: bytes
+    """For a patch that continues a chain: the upload before it."""
+    result: Uploaded | None = None
+
+    def arguments(self) -> tuple[bytes, ...]:
+        return self.base.hex().encode(), self.parent
 
 
-def _note_reply(reply: Reply, taken: list[Entry]) -> None:
+def _name_draft(seat: Seat, entry: _UploadEntry) -> dict[str, Any]:
+    return {"draft": entry.draft}
+
+
+def _check(reply: Reply) -> None:
     if reply.status in (b"no_draft", b"no_base"):
         raise DraftLost() if reply.status == b"no_draft" else _NoBase()
+
+
+def _note_reply(reply: Uploaded, taken: list[_UploadEntry]) -> None:
+    _check(reply)
     for entry in taken:
-        entry.key = reply
+        entry.result = reply
 
 
 class _NoBase(TransportError):
@@ -199,7 +220,7 @@ class Draft:
         if checksum == old.checksum:
             client = self._uplink.client
             reply = client.call(scripts.REUSE, draft=self.name, id=old.upload)
-            _note_reply(reply, [])
+            _check(reply)
             self.uploads.append(old.upload)
             return old, b""
         room = len(data) * _CHAIN_SHARE
@@ -217,12 +238,11 @@ class Draft:
 
     def _upload(
         self, writer: Writer, frame: Frame, base: bytes = b"", parent: bytes = b""
-    ) -> Reply:
-        entry = Entry(frame, NO_LABELS, (base.hex().encode(), parent), key=self.name)
-        writer.write_now([entry])
-        reply: Reply = entry.key
-        self.uploads.append(reply.id)
-        return reply
+    ) -> Uploaded:
+        writer.write_now([entry := _UploadEntry(frame, NO_LABELS, self.name, base, parent)])
+        assert entry.result is not None
+        self.uploads.append(entry.result.id)
+        return entry.result
 
     def _left_here(self, number: int, piece: Piece, data: Bytes) -> Piece:
         """Readers on this host should not have to download what was made here."""

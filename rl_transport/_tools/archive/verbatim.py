@@ -14,7 +14,7 @@ from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle, client_of
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import Reply
 from rl_transport._tools.archive.outline import outline
 from rl_transport._tools.archive.rows import Loadable, Origin, Value
 from rl_transport._values.codec import Frame

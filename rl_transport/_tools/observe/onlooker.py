@@ -5,14 +5,16 @@ from typing import Any
 from rl_transport._base.errors import Gone
 from rl_transport._base.text import shown
 from rl_transport._run.member import Member
-from rl_transport._run.scripts import Call, Scripts
+from rl_transport._run.scripts import Scripts
 from rl_transport._run.upgrade import check_format
 from rl_transport._run.upkeep import Upkeep
 from rl_transport._server import names
-from rl_transport._server.script import Reply
+from rl_transport._server.replies import R
+from rl_transport._server.script import Script
 from rl_transport._server.server import Server
+from rl_transport._tools.observe import replies
 
-_FIND = Scripts("observe").read_only("find", "", "ok: epoch format scopes")
+_FIND = Scripts("observe").read_only("find").replying(replies.Found)
 
 
 class _NoUpkeep:
@@ -42,5 +44,5 @@ class Onlooker(Member):
         check_format(self.run, self._format)
         return self
 
-    def read(self, script: Call, scope: str = "", **named: Any) -> Reply:
+    def read(self, script: Script[R], scope: str = "", **named: Any) -> R:
         return self.call(script, scope=scope, **named)

@@ -16,8 +16,10 @@ from rl_transport._objects.weights.manifest import (
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.cuda.control import SLOT_HEAD, SLOT_OVERHEAD
 from rl_transport._payload.record import Location, parse_location, unpack_record
-from rl_transport._run.scripts import KINDS, Call, Scripts
+from rl_transport._run.scripts import KINDS, Scripts
 from rl_transport._server import names
+from rl_transport._server.script import Script
+from rl_transport._tools.observe import replies
 from rl_transport._tools.observe.onlooker import Onlooker
 from rl_transport._tools.observe.structure import (
     header_of,
@@ -27,13 +29,13 @@ from rl_transport._tools.observe.structure import (
 )
 
 _UNLABELLED = dict.fromkeys(("name", "worker", "version", "steps"))
-_WHERE = Scripts("observe").read_only("where", "id", "ok: location")
+_WHERE = Scripts("observe").read_only("where", "id").replying(replies.Where)
 
 
 @functools.cache
-def _script(kind: str) -> Call:
+def _script(kind: str) -> Script[Any]:
     """Gives the item's key and its parts: each a name, a record and, in a bundle, a length."""
-    return Scripts("observe", kind).read_only(kind, "key", "ok: #key parts")
+    return Scripts("observe", kind).read_only(kind, "key").replying(replies.Peeked)
 
 
 def peek(onlooker: Onlooker, name: str, key: int | None, kind: str | None) -> dict[str, Any]:

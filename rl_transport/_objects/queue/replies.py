@@ -1,0 +1,32 @@
+"""What the scripts of queues answer. Each script says what its fields mean."""
+
+from typing import Any
+
+from rl_transport._run.replies import Written
+from rl_transport._server.replies import Reply
+
+
+class Put(Written, any="taken pushed_out"):
+    pushed_out: int
+
+
+class Reserved(Reply, any="version"):
+    version: int
+
+
+class Letters(Reply, ok="after ids records"):
+    after: bytes
+    ids: Any
+    records: list[bytes | None]
+
+
+class Moved(Reply, ok="moved"):
+    moved: int
+
+
+class Following(Reply, ok="records"):
+    records: list[bytes | None]
+
+
+class Drops(Reply, ok="drops"):
+    drops: list[bytes]

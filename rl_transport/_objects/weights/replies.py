@@ -1,0 +1,59 @@
+"""What the scripts of weights answer. Each script says what its fields mean."""
+
+from typing import Any
+
+from rl_transport._run.replies import Written
+from rl_transport._server.replies import Reply
+
+
+class Publication(Written, any="taken label serial"):
+    label: int
+    serial: int
+
+
+class Begun(Reply, ok="has_deltas losses newest retained"):
+    has_deltas: bool
+    losses: int
+    newest: int
+    retained: list[bytes]
+
+
+class Uploaded(Written, any="taken id location"):
+    id: bytes
+    location: bytes
+
+
+class Met(Reply, at="stage posted has_posted verdict", over="outcome", missing="ranks"):
+    stage: int
+    posted: int
+    has_posted: bool
+    verdict: bytes
+    outcome: bytes
+    ranks: list[Any]
+
+
+class Posts(Reply, ok="posts"):
+    posts: list[bytes]
+
+
+class Pinned(Reply, ok="serial label ordinal record in_pieces retained"):
+    serial: int
+    label: int
+    ordinal: int
+    record: bytes
+    in_pieces: bool
+    retained: list[bytes]
+
+
+class Chain(Reply, ok="chain shortcut checksum"):
+    chain: list[Any]
+    shortcut: list[Any]
+    checksum: bytes
+
+
+class InSlots(Reply, ok="locations"):
+    locations: list[bytes]
+
+
+class Labels(Reply, ok="entries"):
+    entries: list[bytes]
