@@ -88,7 +88,7 @@ class Doorbell(Signal):
                 connection.fill()
                 while (reply := connection.parsed()) is not False:
                     if not isinstance(reply, list) or reply[0] == b"sunsubscribe":
-                        raise ConnectionError("the channel has moved")
+                        raise ConnectionLost("the channel has moved")
                     if reply[0] == b"smessage" and reply[2]:
                         messages.append(reply[2])
                     else:  # the subscription has begun, or the roster has changed
