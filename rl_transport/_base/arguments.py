@@ -16,6 +16,8 @@ _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmgt])(i?))?b?\s*", re.
 
 
 class _Stored:
+    """The default of a stored setting, which means: take the value that the object has."""
+
     def __repr__(self) -> str:
         return "<stored setting>"
 

@@ -1,4 +1,8 @@
-"""What a forked child must forget: its parent's threads, sockets, locks and leases."""
+"""What a forked child must forget: its parent's threads, sockets, locks and leases.
+
+An object with such state registers here, and is told in the child. Only short-lived objects, such
+as a batch, compare process ids instead, since registering each would cost more than making it.
+"""
 
 import os
 import time
@@ -10,6 +14,8 @@ T = TypeVar("T")
 
 
 class ForkAware(Protocol):
+    """An object that knows what to forget in a child."""
+
     def _after_fork(self) -> None: ...
 
 

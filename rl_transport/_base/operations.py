@@ -11,7 +11,6 @@ harmless if the risky step has not begun, if the call was about to return, or if
 import functools
 import inspect
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -19,6 +18,7 @@ from contextlib import closing
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from rl_transport._base.arguments import seconds
+from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import is_interrupt
 
 Step: TypeAlias = Callable[[], object]
@@ -74,12 +74,17 @@ class Operation:
 
 
 class _Current(threading.local):
+    """Each thread's innermost operation."""
+
     operation: Operation | None = None
+
+    def _after_fork(self) -> None:
+        """A pool forks in the middle of an operation, which is not the child's to finish."""
+        self.operation = None
 
 
 current = _Current()
-# An environment pool forks in the middle of an operation, which is not the child's to finish.
-os.register_at_fork(after_in_child=functools.partial(setattr, current, "operation", None))
+reset_in_children(current)
 
 
 def operation(function: _FunctionT) -> _FunctionT:

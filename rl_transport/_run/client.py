@@ -1,4 +1,4 @@
-"""A handle's connection to its object. It hides fencing, repeated calls and forks from the rest."""
+"""A handle's client of its object. It hides fencing, repeated calls and forks from the rest."""
 
 import contextlib
 import functools
@@ -47,6 +47,8 @@ class Seat(NamedTuple):
 
 
 class ObjectType(NamedTuple):
+    """What a kind of object tells the shared layers about one class of its handles."""
+
     kind: scripts.Kind
     settings: Mapping[str, Setting]
     handle_name: str
@@ -59,7 +61,7 @@ class ObjectType(NamedTuple):
 
 
 class Part:
-    """A part of a handle that has work to do when the handle closes. These steps come in order."""
+    """A part of a handle that has work to do when the handle closes. They are called in order."""
 
     def await_writes(self) -> None:
         """The handle is still open, so that an interrupt here loses nothing."""
@@ -75,6 +77,12 @@ class Part:
 
 
 class ObjectClient:
+    """How one handle talks to its object on the server.
+
+    It holds the handle's seat, calls scripts from there, and takes a new seat when the process has
+    become a new member. It also closes the handle's parts in order.
+    """
+
     @operation
     def __init__(
         self,
@@ -106,7 +114,7 @@ class ObjectClient:
         self._rollbacks = self.membership.rollbacks.count
         """How many of them this handle's callers have been told of."""
         self._has_stored = False
-        # The parts refer to their connection. With strong references both ways, a handle that is
+        # The parts refer to their client. With strong references both ways, a handle that is
         # dropped would keep its seat until the next full garbage collection.
         self._parts: list[weakref.ref[Part]] = []
         self._seating, self._closing = Mutex(), Mutex()
@@ -330,7 +338,7 @@ class ObjectClient:
         return self._signals[key]
 
     def adopt_signal(self, signal: Signal, counter: str, *topics: str) -> None:
-        """Close a signal with this connection. It takes the place of one for the same topics."""
+        """Close a signal with this client. It takes the place of one for the same topics."""
         if (earlier := self._signals.get((counter, *topics), signal)) is not signal:
             earlier.close()
         self._signals[(counter, *topics)] = signal

@@ -11,7 +11,7 @@ _HandleT = TypeVar("_HandleT", bound="Handle")
 
 
 class Handle:
-    """Each kind of handle makes its connection, and then the parts that work through it."""
+    """Each kind of handle makes its client, and then the parts that work through it."""
 
     _client: ObjectClient
 

@@ -37,7 +37,7 @@ UNKNOWN: Any = Reply.read([b"unknown"])
 
 # What a script asks its caller to do afterwards. Also in entry.lua.
 _DELETE_CHUNKS, _DELETE_FILES, _CONTINUE_JOBS = 1, 2, 4
-# Longer input is sent ahead in pieces of this size.
+# Longer input is sent ahead in pages of this size.
 _INPUT_WORDS = 3072
 _INPUT_BYTES = 4 * 2**20
 
@@ -93,8 +93,8 @@ def member_of(identifier: str) -> str:
     return identifier[:20]
 
 
-def _pieces(words: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
-    """Long input, as each piece's offset and words."""
+def _pages(words: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    """Long input, as each page's offset and words."""
     start = size = 0
     for index, word in enumerate(words):
         if index - start == _INPUT_WORDS or size > _INPUT_BYTES:
@@ -105,6 +105,12 @@ def _pieces(words: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
 
 
 class Member:
+    """One identity of a process in a run, until it leaves or is fenced.
+
+    All scripts are called through it. It sees to it that one which must not run twice does not,
+    and that the jobs which a script has left are completed.
+    """
+
     payloads: MemberPayloads
 
     def __init__(self, server: Server, keys: names.RunKeys, upkeep: Upkeep) -> None:
@@ -243,8 +249,8 @@ class Member:
 
     def _send_ahead(self, sent: _Sent, words: list[bytes], grows: bool) -> None:
         named: dict[str, Any] = {"lane": sent.lane, "serial": sent.serial, "grows": grows}
-        for offset, piece in _pieces(words):
-            self.call(scripts.SEND_AHEAD, piece, offset=offset, **named)
+        for offset, page in _pages(words):
+            self.call(scripts.SEND_AHEAD, page, offset=offset, **named)
 
     def _decide(self, sent: _Sent) -> None:
         """Learn whether a call has run, and make sure that it cannot run later."""

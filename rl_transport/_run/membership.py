@@ -50,7 +50,7 @@ _MOST_GONE = 100  # in one heartbeat, since ending a member takes many commands
 
 
 class Dependent(Protocol):
-    """A handle's connection."""
+    """What a membership needs of an `ObjectClient`, which it closes and gives a new seat."""
 
     def await_writes(self) -> None: ...
     def close(self, error: BaseException | None) -> None: ...
@@ -85,6 +85,8 @@ def limit_closing(error: BaseException | None, timeout: float | None = None) -> 
 
 
 class Options(NamedTuple):
+    """Those arguments of `connect` that a membership keeps."""
+
     heartbeat_timeout: float
     allow_pickle: bool
     role: str | None
@@ -92,6 +94,11 @@ class Options(NamedTuple):
 
 
 class Membership:
+    """What one `connect` has made: a process's part in a run, and the threads that keep it up.
+
+    It lasts across the members under which the process has been known. `current` is the latest.
+    """
+
     def __init__(
         self,
         server: Server,
@@ -112,6 +119,7 @@ class Membership:
         self.rollbacks = Rollbacks(name)
         self._epoch = ""
         self.lost = False
+        """Whether the run is no longer on the server."""
         self._start_process()
         reset_in_children(self)
 
@@ -277,6 +285,7 @@ class Membership:
             member, presence, found, gone = self.current, self._presence, gone, []
             if member is None or presence is None:
                 continue
+            # For how long this member vouches that the server was up, which moves the run's clock.
             credit = 0 if found else round((pause * 1.1 + 0.05) * 1e6)
             with contextlib.suppress(TransportError, Closed):  # the next beat tries again
                 try:
@@ -307,6 +316,7 @@ class Membership:
                     self.note_news()
 
     def note_news(self) -> None:
+        """A member has died or asked for help, so the upkeep thread has work to look for."""
         self._news = True
         self._heard.ring()
         self.upkeep.wakeup.wake()

@@ -19,6 +19,8 @@ def _offset(member: str) -> int:
 
 
 class Presence:
+    """A member's kernel lock, which its neighbours on the host can test."""
+
     def __init__(self, member: str) -> None:
         self._descriptor = -1
         reset_in_children(self)

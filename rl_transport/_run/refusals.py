@@ -25,6 +25,8 @@ class Refusal(NamedTuple):
 
 
 class _Facts(dict[str, Any]):
+    """Calls a fact that is a function, when a message asks for it."""
+
     def __getitem__(self, name: str) -> Any:
         fact = super().__getitem__(name)
         return fact() if callable(fact) else fact

@@ -5,6 +5,8 @@ from rl_transport._base.text import shown
 
 
 class Rollbacks:
+    """One membership's count of them."""
+
     def __init__(self, run_name: str) -> None:
         self._run = shown(run_name)
         self.count = 0

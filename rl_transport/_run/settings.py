@@ -9,6 +9,8 @@ from rl_transport._run.replies import Configured
 
 
 class Setting(NamedTuple):
+    """One setting of a kind of object. `check` validates a value, and gives its stored form."""
+
     default: Any
     check: Callable[[str, Any], Any]
     shapes_data: bool = False

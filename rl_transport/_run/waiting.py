@@ -3,7 +3,6 @@
 import contextvars
 import itertools
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 from rl_transport._base import operations
 from rl_transport._base.errors import Overdue, Timeout
+from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import Wakeup
 from rl_transport._base.operations import on_failure
 from rl_transport._base.text import duration, log
@@ -114,8 +114,17 @@ class Cancellation:
 cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar(
     "cancellation", default=None
 )
-os.register_at_fork(after_in_child=lambda: cancellation.set(None))
-_UNCANCELLED = Cancellation()
+
+
+class _Uncancelled(Cancellation):
+    """For callers whom nobody can cancel. A forked child's thread becomes one."""
+
+    def _after_fork(self) -> None:
+        cancellation.set(None)
+
+
+_UNCANCELLED = _Uncancelled()
+reset_in_children(_UNCANCELLED)
 
 
 def stop_if_cancelled() -> None:

@@ -40,6 +40,8 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Address:
+    """A server's URL, taken apart."""
+
     url: str = field(repr=False)
     scheme: str
     nodes: tuple[Node, ...]

@@ -12,14 +12,14 @@ _WINDOW_BYTES = 4 * 2**20
 _WINDOW_KEYS = 512
 
 
-def set_command(key: bytes, pieces: list[Any]) -> tuple[Any, ...]:
-    """The command that sets a key to these pieces joined, in pieces itself."""
-    length = sum(map(len, pieces))
-    return b"*3\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (len(key), key, length), *pieces, b"\r\n"
+def set_command(key: bytes, buffers: list[Any]) -> tuple[Any, ...]:
+    """The command that sets a key to these buffers joined, in buffers itself."""
+    length = sum(map(len, buffers))
+    return b"*3\r\n$3\r\nSET\r\n$%d\r\n%b\r\n$%d\r\n" % (len(key), key, length), *buffers, b"\r\n"
 
 
 def write(server: Server, values: Sequence[tuple[bytes, list[Any]]]) -> None:
-    """SET each key to its pieces joined."""
+    """SET each key to its buffers joined."""
 
     def request(index: int) -> Iterable[Any]:
         return set_command(*values[index])
@@ -95,7 +95,9 @@ def _pipeline(
         try:
             for node, indices in shares.items():
                 connections.append(server.take(node, timeout))
-                connections[-1].send_buffers(piece for index in indices for piece in request(index))
+                connections[-1].send_buffers(
+                    buffer for index in indices for buffer in request(index)
+                )
             replies = {
                 index: (receive(connection, index), connection.node)
                 for connection in connections

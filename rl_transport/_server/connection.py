@@ -46,11 +46,11 @@ _separator = _Separators().__getitem__
 
 def pack_words(words: list[bytes]) -> bytes:
     """A command in Redis's protocol. This takes a tenth of hiredis's time for a long one."""
-    pieces = [b"\r\n"] * (2 * len(words) + 2)
-    pieces[0] = b"*%d" % len(words)
-    pieces[1:-1:2] = map(_separator, map(len, words))
-    pieces[2::2] = words
-    return b"".join(pieces)
+    buffers = [b"\r\n"] * (2 * len(words) + 2)
+    buffers[0] = b"*%d" % len(words)
+    buffers[1:-1:2] = map(_separator, map(len, words))
+    buffers[2::2] = words
+    return b"".join(buffers)
 
 
 def pack(*command: Any) -> bytes:
@@ -102,23 +102,23 @@ class Connection:
     def send(self, data: Any) -> None:
         try:
             sent = self._socket.send(data) if len(data) else 0
-            while sent < len(data):  # unlike sendall, this gives each step its own timeout
+            while sent < len(data):  # unlike sendall, this gives each send its own timeout
                 sent += self._socket.send(memoryview(data)[sent:])
         except unless_interrupt(OSError) as error:
             raise _lost(error) from None
 
-    def send_buffers(self, pieces: Iterable[Any]) -> None:
-        """Send large pieces from where they lie, and small ones joined."""
+    def send_buffers(self, buffers: Iterable[Any]) -> None:
+        """Send large buffers from where they lie, and small ones joined."""
         joined = bytearray()
-        for piece in pieces:
-            if len(piece) < _JOINED_BYTES:
-                joined += memoryview(piece)
+        for buffer in buffers:
+            if len(buffer) < _JOINED_BYTES:
+                joined += memoryview(buffer)
                 if len(joined) < _JOINED_BYTES:
                     continue
-                piece = b""
+                buffer = b""
             self.send(joined)
             joined = bytearray()
-            self.send(piece)
+            self.send(buffer)
         self.send(joined)
 
     def receive(self) -> Any:

@@ -10,6 +10,8 @@ _SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below an
 
 
 class Durability(NamedTuple):
+    """How many replicas, and whether the disk, must have a write before it counts as confirmed."""
+
     replicas: int = 0
     disk: bool = False
 

@@ -136,7 +136,7 @@ class Listener:
                 if not isinstance(message, list):
                     return
                 kind, channel = message[:2]
-                if kind == b"sunsubscribe" and channel not in leaving:  # the slot has moved
+                if kind == b"sunsubscribe" and channel not in leaving:  # its shard has changed
                     return
                 if kind == b"sunsubscribe":
                     leaving.discard(channel)

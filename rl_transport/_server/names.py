@@ -38,7 +38,7 @@ class RunKeys:
         escaped = escape(run).encode()
         self.prefix = b"rlt:{%b}:" % escaped
         self.chunk_prefix = b"rlt:%b:chunk:" % escaped
-        # The second key never exists. While the run's slot moves between shards, Redis therefore
+        # The second key never exists. While the run moves between shards, Redis therefore
         # answers TRYAGAIN to every script, instead of running one on half of its keys.
         self.declared = (self.prefix + b"run", self.prefix + b"absent")
 

@@ -56,10 +56,12 @@ class PipelinedSets:
     """
 
     keys: list[bytes]
-    pieces: Iterator[Any] | None
+    buffers: Iterator[Any] | None
 
 
 class Server:
+    """One server, cluster or Sentinel service: its connections, and the retrying of calls."""
+
     def __init__(
         self, address: Address, reconnect_timeout: float, durability: Durability | None = None
     ) -> None:
@@ -183,7 +185,7 @@ class Server:
                     self.discard(connections.popleft())
 
     def give_back(self, connection: Connection) -> None:
-        """Only for a wire whose replies have all been read."""
+        """Only for a connection whose replies have all been read."""
         if self._closed or len(self._idle[connection.node]) >= _IDLE_CONNECTIONS:
             self.discard(connection)
         else:
@@ -201,7 +203,7 @@ class Server:
         connection.close()
 
     def abandon(self, connection: Connection, error: BaseException) -> None:
-        """Discard a wire in mid-call. After an interrupt, no clean-up overtakes what it sent."""
+        """Discard a connection in mid-call. No undo step may overtake what it has sent."""
         if not isinstance(error, ConnectionLost):
             connection.hang_up()
         self.discard(connection)
@@ -243,9 +245,9 @@ class Server:
             if along is None:
                 self._in_a_script = connection
             command = pack_words([b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *arguments])
-            if along is not None and (pieces := along.pieces) is not None:
-                along.pieces = None
-                connection.send_buffers(itertools.chain(pieces, [command]))
+            if along is not None and (buffers := along.buffers) is not None:
+                along.buffers = None
+                connection.send_buffers(itertools.chain(buffers, [command]))
                 for _ in along.keys:
                     connection.receive()
             else:
@@ -276,18 +278,20 @@ class Server:
     def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
         """Pages of the keys that match, from every shard. A key may come more than once."""
         self.topology.stale |= self.topology.sharded  # a shard may have been added
-        for slot in self.retrying(lambda timeout: self.topology.one_slot_of_each_master()):
+        for hash_slot in self.retrying(
+            lambda timeout: self.topology.one_hash_slot_of_each_master()
+        ):
             node, cursor = None, b""
             while cursor != b"0":
-                page = functools.partial(self._scan_page, slot, node, cursor, pattern)
+                page = functools.partial(self._scan_page, hash_slot, node, cursor, pattern)
                 node, cursor, keys = self.retrying(page)
                 if keys:
                     yield keys
 
     def _scan_page(
-        self, slot: int, last: Node | None, cursor: bytes, pattern: bytes, timeout: float
+        self, hash_slot: int, last: Node | None, cursor: bytes, pattern: bytes, timeout: float
     ) -> tuple[Node, bytes, list[bytes]]:
-        node = self.topology.master_of(slot)
+        node = self.topology.master_of(hash_slot)
         # A cursor means nothing to another server, so the scan starts again on a new master.
         command = ("SCAN", cursor if node == last else 0, "MATCH", pattern, "COUNT", 1000)
         cursor, keys = self.checked(

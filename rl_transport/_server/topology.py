@@ -35,9 +35,11 @@ def server_info(connection: Connection, *sections: str) -> dict[str, str]:
 
 
 class Topology:
+    """What this process last learned of the nodes. After a failure, that is `stale`."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._slots: list[Node] = []
+        self._owners: list[Node] = []
         self._informant = address.nodes[0]
         self._silent_at: dict[Node, float] = {}
         self.masters: list[Node] = []
@@ -45,14 +47,14 @@ class Topology:
         self.sharded = False
         self.stale = True
 
-    def master_of(self, slot: int) -> Node:
-        return self._slots[slot] if self.sharded else self.masters[0]
+    def master_of(self, hash_slot: int) -> Node:
+        return self._owners[hash_slot] if self.sharded else self.masters[0]
 
-    def one_slot_of_each_master(self) -> list[int]:
-        return [self._slots.index(node) for node in self.masters] if self.sharded else [0]
+    def one_hash_slot_of_each_master(self) -> list[int]:
+        return [self._owners.index(node) for node in self.masters] if self.sharded else [0]
 
     def node_for(self, key: bytes) -> Node:
-        return self._slots[slot_of(key)] if self.sharded else self.masters[0]
+        return self._owners[slot_of(key)] if self.sharded else self.masters[0]
 
     def refresh(self, timeout: float) -> None:
         """Ask the first node that knows. Raises ConnectionLost if a silent one may yet answer."""
@@ -115,8 +117,8 @@ class Topology:
                 raise ConnectionLost(f"the cluster does not list its slots: {ranges}")
             self.masters = [node]
             return
-        slots = [node] * SLOTS
+        owners = [node] * SLOTS
         for first, last, (host, port, *_), *_ in ranges:
             owner = Node(host.decode() if host and host != b"?" else node.host, port)
-            slots[first : last + 1] = [owner] * (last + 1 - first)
-        self._slots, self.masters, self.sharded = slots, list(dict.fromkeys(slots)), True
+            owners[first : last + 1] = [owner] * (last + 1 - first)
+        self._owners, self.masters, self.sharded = owners, list(dict.fromkeys(owners)), True
