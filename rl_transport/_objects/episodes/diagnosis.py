@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 from rl_transport._base.text import amount, listing, printable, shown
-from rl_transport._run.status import condition
 from rl_transport._server.names import unescape
 
 _MOST_LINES = 8
@@ -62,8 +61,8 @@ def _worker_lines(
     detailed: list[str] = []
     others: defaultdict[str, set[int]] = defaultdict(set)
     # Those in trouble first, since the lines are few.
-    for worker in sorted(workers, key=lambda worker: condition(worker) == "alive"):
-        state = condition(worker)
+    for worker in sorted(workers, key=lambda worker: worker["condition"] == "alive"):
+        state = worker["condition"]
         if len(detailed) < _MOST_LINES and (worker["worker"] in owing or state != "alive"):
             agent = f", agent {shown(worker['agent'])}" if several_agents else ""
             facts = ", ".join([state, *_progress(worker, latest)])

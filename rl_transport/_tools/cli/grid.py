@@ -12,6 +12,8 @@ _GAP = 2
 
 
 class Column(NamedTuple):
+    """How one column looks, and how it gives way."""
+
     title: str
     expendable: int = 0
     """The highest goes first, and 0 never does."""

@@ -1,6 +1,5 @@
 """The command that exports status to Prometheus."""
 
-import re
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +7,15 @@ from typing import Any
 import click
 
 import rl_transport as rt
+from rl_transport._run.object_status import STATUS_TYPES, ObjectStatus, Sample, objects_in
 from rl_transport._tools.cli import looking
 from rl_transport._tools.cli.common import url_option
 from rl_transport._tools.cli.looking import plain
 
-_COUNTERS = re.compile(
-    r"produced|consumed|sampled|redone|late|lease_timeouts|dropped|via|\w+_wait_seconds"
-)
+_TOTALS = {
+    *("produced", "consumed", "dropped", "via"),
+    *(name for kind in STATUS_TYPES.values() for name in kind.totals),
+}
 _SPLIT = {"dropped": "reason", "via": "carrier"}
 _HELP = {
     "up": "Whether the server has answered.",
@@ -23,38 +24,21 @@ _HELP = {
     "worker_busy_seconds": "Time since a living worker began its present episode.",
     "worker_episode_seconds": "How long a living worker's episodes take, as a moving average.",
     "worker_weights_lag": "Versions by which a living worker's weights are behind.",
-    "readers": "Living handles that have taken for a stage.",
-    "oldest_lease_seconds": "For how long a stage's oldest lease has been held, and by whom.",
     "dropped": "Items dropped, by reason.",
     "via": "Values written, by carrier.",
+    **{name: text for kind in STATUS_TYPES.values() for name, text in kind.metric_help.items()},
 }
 
-_Sample = tuple[str, dict[str, str], float]
 
-
-def _samples(status: dict[str, Any]) -> Iterator[_Sample]:
+def _samples(status: dict[str, Any]) -> Iterator[Sample]:
     run = {"run": status["run"]}
     for key, value in rt.flat_stats(status).items():
         name, _, word = key.partition("/")
         if name in ("members", "workers"):
             yield name, {**run, "state" if name == "members" else "activity": word}, value
-    for entry in status["objects"]:
-        for key, value in entry["stats"].items():
-            labels = {**run, "kind": entry["kind"], "name": entry["name"]}
-            name, has_part, part = key.partition(":")
-            stem, _, word = name.partition("_")
-            if has_part:
-                labels["stage" if entry["kind"] == "table" else "group"] = part
-            elif stem in _SPLIT and word:
-                name, labels[_SPLIT[stem]] = stem, word
-            if key != "dropped":  # the sum over its reasons
-                yield name, labels, value
-        for name, stage in entry.get("stages", {}).items():
-            labels = {**run, "kind": entry["kind"], "name": entry["name"], "stage": name}
-            yield "readers", labels, stage["readers"]
-            if lease := stage["oldest_lease"]:
-                holder = {key: str(lease[key] or "") for key in ("role", "host", "pid")}
-                yield "oldest_lease_seconds", {**labels, **holder}, lease["seconds"]
+    for each in objects_in(status):
+        for name, labels, value in (*_samples_of_stats(each), *each.samples()):
+            yield name, {**run, "kind": each.kind, "name": each.name, **labels}, value
     for worker in status["workers"]:
         if worker["state"] == "alive":
             labels = {**run, "name": worker["episodes"], "agent": worker["agent"]}
@@ -64,6 +48,18 @@ def _samples(status: dict[str, Any]) -> Iterator[_Sample]:
                 yield "worker_episode_seconds", labels, worker["episode_seconds"]
             for name, lag in worker["lag"].items():
                 yield "worker_weights_lag", {**labels, "weights": name}, lag
+
+
+def _samples_of_stats(each: ObjectStatus) -> Iterator[Sample]:
+    for key, value in each.stats.items():
+        name, has_part, part = key.partition(":")
+        stem, _, word = name.partition("_")
+        if has_part:
+            yield name, {each.part_noun: part}, value
+        elif stem in _SPLIT and word:
+            yield stem, {_SPLIT[stem]: word}, value
+        elif key != "dropped":  # the sum over its reasons
+            yield name, {}, value
 
 
 class _Collector:
@@ -83,7 +79,7 @@ class _Collector:
             samples = [("up", {}, 0.0)]
         families: dict[str, Metric] = {}
         for name, labels, value in samples:
-            is_counter = bool(_COUNTERS.fullmatch(name))
+            is_counter = name in _TOTALS or name.endswith("_wait_seconds")
             if name not in families:
                 about = _HELP.get(name, f"An object's stats()['{name}'].")
                 kind = "counter" if is_counter else "gauge"

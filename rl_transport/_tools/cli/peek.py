@@ -6,18 +6,11 @@ from typing import Any
 import click
 
 from rl_transport._base.text import amount, shown
+from rl_transport._run.object_status import status_type
+from rl_transport._run.scripts import KINDS
 from rl_transport._tools.cli import looking
 from rl_transport._tools.cli.common import run_option, url_option
 
-_KEYS = {
-    "episodes": "episode",
-    "weights": "version",
-    "queue": "item",
-    "table": "row",
-    "replay": "item",
-    "trajectories": "step",
-    "envs": "message",
-}
 _OUT_OF_REACH = {
     "redis": "its bytes are missing from Redis",
     "shm": "its bytes are in shared memory that is out of reach; run peek on the writer's host",
@@ -40,7 +33,8 @@ def _tree(node: dict[str, Any], indent: str) -> Iterator[str]:
 
 
 def _lines(item: dict[str, Any]) -> Iterator[str]:
-    yield f"{_KEYS[item['kind']]} {item['key']} of {item['name']!r} in run {shown(item['run'])}"
+    noun = status_type(item["kind"]).item_noun
+    yield f"{noun} {item['key']} of {item['name']!r} in run {shown(item['run'])}"
     for part in item["parts"]:
         facts = [f"{amount(part['bytes'])} via {part['via']}"]
         labels = ("worker", "version", "steps")
@@ -57,7 +51,7 @@ def _lines(item: dict[str, Any]) -> Iterator[str]:
 @click.argument("key", type=int, required=False)
 @url_option()
 @run_option()
-@click.option("--kind", type=click.Choice(list(_KEYS)), help="If several objects have that name.")
+@click.option("--kind", type=click.Choice(sorted(KINDS)), help="If several objects have that name.")
 @looking.json_option
 def run_peek(
     name: str, key: int | None, url: str | None, run_name: str, kind: str | None, as_json: bool

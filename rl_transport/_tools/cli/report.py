@@ -1,17 +1,15 @@
 """A run's status as lines of text, for `status` and `top`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
 
 from rich.text import Text
 
 from rl_transport._base.text import amount, duration, printable, shown
+from rl_transport._run.conditions import Data, is_silent
+from rl_transport._run.object_status import ObjectStatus, Row, objects_in
 from rl_transport._tools.cli.grid import Column, grid
 from rl_transport._tools.cli.looking import plain
-
-Data: TypeAlias = dict[str, Any]
-Row: TypeAlias = dict[str, str]
 
 _STYLES = {
     **dict.fromkeys(("failed", "dead", "silent", "stuck"), "bold red"),
@@ -44,7 +42,6 @@ _MEMBER_COLUMNS = (
     Column("NOTE", 3, shortest=24),
 )
 _MOST_ENDED = 5
-_MOST_VERSIONS, _MOST_HOSTS = 8, 4
 
 
 def heading(status: Data) -> list[Text]:
@@ -55,84 +52,36 @@ def heading(status: Data) -> list[Text]:
 
 
 def object_lines(
-    status: Data, width: int | None = None, more: Callable[[Data], Row] = lambda entry: {}
+    status: Data, width: int | None = None, more: Callable[[ObjectStatus], Row] = lambda each: {}
 ) -> list[Text]:
     """`more` gives an object's cells beyond those that its status has."""
     rows = []
-    for entry in status["objects"]:
-        rows += [{**_object_row(status, entry), **more(entry)}, *_part_rows(entry)]
-        rows += map(_version_row, entry.get("versions", [])[-_MOST_VERSIONS:])
+    for each in objects_in(status):
+        rows += [{**_object_row(each), **each.cells(), **more(each)}, *each.detail_rows()]
     return grid(_OBJECT_COLUMNS, rows, width)
 
 
-def _object_row(status: Data, entry: Data) -> Row:
-    stats, limit = entry["stats"], entry["settings"].get("max_bytes")
+def _object_row(each: ObjectStatus) -> Row:
+    stats, limit = each.stats, each.entry["settings"].get("max_bytes")
     drops = [(key.removeprefix("dropped_"), stats[key]) for key in stats if "dropped_" in key[:8]]
     notes = [f"v{stats['version']}"] if "version" in stats else []
-    for key in ("awaited", "in_flight", "blocked_workers", "blocked_writers", "dead_letters"):
-        if stats.get(key):
-            notes.append(f"{stats[key]} {'blocked' if 'blocked' in key else key.replace('_', ' ')}")
-    lag = duration(stats["oldest_age_seconds"]) if stats.get("oldest_age_seconds") else ""
-    if entry["kind"] == "weights":
-        behind = max((each["lag"].get(entry["name"], 0) for each in status["members"]), default=0)
-        lag = f"{behind} behind" if behind > 0 else ""
+    notes += [f"{stats[key]} {words}" for key, words in each.noted.items() if stats.get(key)]
     return {
-        "OBJECT": shown(entry["name"]),
-        "KIND": entry["kind"],
-        "DEPTH": f"{stats.get('depth', stats['items']):,}",
+        "OBJECT": shown(each.name),
+        "KIND": each.kind,
+        "DEPTH": f"{stats['items']:,}",
         "BYTES": amount(stats["bytes"]),
         "LIMIT": amount(limit) if limit else "",
         "PRODUCED": f"{stats['produced']:,}",
-        "CONSUMED": f"{stats.get('sampled', stats['consumed']):,}",
-        "LAG": lag,
+        "CONSUMED": f"{stats.get(each.outflow, 0):,}",
         "DROPPED": ", ".join(f"{count} {why.replace('_', '-')}" for why, count in drops if count),
         "VIA": ", ".join(sorted(key[4:] for key in stats if key.startswith("via_"))),
         "NOTE": ", ".join(notes + ["finished"] * bool(stats.get("finished"))),
     }
 
 
-def _part_rows(entry: Data) -> Iterator[Row]:
-    """For a table's stages, and for a queue's groups unless it has only the default one."""
-    stats = entry["stats"]
-    parts = [key.removeprefix("waiting:") for key in stats if key.startswith("waiting:")]
-    for part in sorted(parts) if parts != ["default"] else ():
-        others = [(word, stats.get(f"{word}:{part}")) for word in ("unready", "leased")]
-        notes = [f"{count} {word}" for word, count in others if count]
-        stage = entry.get("stages", {}).get(part, {})
-        if lease := stage.get("oldest_lease"):
-            notes.insert(0, f"held by {_holder(lease)} for {duration(lease['seconds'])}")
-        if stage.get("readers") == 0:
-            notes.insert(0, "no reader")
-        yield {
-            "OBJECT": f"  {shown(part)}",
-            "KIND": "stage" if entry["kind"] == "table" else "group",
-            "DEPTH": f"{stats[f'waiting:{part}']:,}",
-            "NOTE": ", ".join(notes),
-        }
-
-
-def _holder(lease: Data) -> str:
-    if lease["pid"] is None:
-        return "an absent reader"
-    return f"{shown(lease['role']) + ' ' if lease['role'] else ''}{lease['pid']}@{lease['host']}"
-
-
-def _version_row(version: Data) -> Row:
-    notes = [f"cost {amount(version['cost'])}", *["retained"] * version["retained"]]
-    if hosts := version["hosts"]:
-        names = ", ".join(map(shown, hosts)) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
-        notes.append(f"on {names}")
-    return {
-        "OBJECT": f"  v{version['version']}",
-        "KIND": "version",
-        "BYTES": amount(version["bytes"]),
-        "NOTE": ", ".join(notes),
-    }
-
-
 def _state(member: Data) -> str:
-    is_silent = member["state"] == "alive" and member["condition"] != "alive"
-    return "silent" if is_silent else str(member["state"])
+    return "silent" if is_silent(member) else str(member["state"])
 
 
 def member_lines(status: Data, width: int | None = None, worst_first: bool = False) -> list[Text]:
@@ -141,10 +90,10 @@ def member_lines(status: Data, width: int | None = None, worst_first: bool = Fal
     several = len({(worker["episodes"], worker["agent"]) for worker in status["workers"]}) > 1
     rows = [_worker_row(w, members.get(w["member"]), several) for w in status["workers"]]
     roles: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for entry in status["objects"]:
-        for handle in entry["handles"]:
-            role = {"fetcher": "trainer", "server": "env server"}.get(handle["role"])
-            roles[handle["member"]][role or f"on {shown(entry['name'])}"] = None
+    for each in objects_in(status):
+        for handle in each.entry["handles"]:
+            role = each.role_titles.get(handle["role"], f"on {shown(each.name)}")
+            roles[handle["member"]][role] = None
     working = {worker["member"] for worker in status["workers"]}
     others = [member for member in members.values() if member["id"] not in working]
     living = [member for member in others if member["state"] == "alive"]

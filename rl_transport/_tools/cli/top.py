@@ -12,9 +12,10 @@ from rich.live import Live
 from rich.text import Text
 
 import rl_transport as rt
+from rl_transport._run.conditions import Data
+from rl_transport._run.object_status import ObjectStatus, Row, objects_in
 from rl_transport._tools.cli import looking, report
 from rl_transport._tools.cli.common import Mistake, url_option
-from rl_transport._tools.cli.report import Data, Row
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _LONGEST_SPARKLINE = 30
@@ -28,8 +29,8 @@ class _Rates:
         self._last: tuple[float, int, int] | None = None
         self._history: deque[tuple[float, float]] = deque(maxlen=_LONGEST_SPARKLINE)
 
-    def add(self, now: float, stats: Data) -> None:
-        came, went = stats["produced"], stats["sampled" if "sampled" in stats else "consumed"]
+    def add(self, now: float, each: ObjectStatus) -> None:
+        came, went = each.stats["produced"], each.stats.get(each.outflow, 0)
         if self._last is not None:  # counters go back when a run is deleted and starts again
             then, came_before, went_before = self._last
             changes = max(0, came - came_before), max(0, went - went_before)
@@ -54,7 +55,7 @@ def _sparkline(rates: Sequence[float], bars: str) -> str:
 
 
 class _Screen:
-    """Lays itself out whenever it is drawn, so it follows the terminal's size."""
+    """What `top` shows. It is laid out whenever it is drawn, to follow the terminal's size."""
 
     def __init__(self, observer: rt.Observer, run_name: str | None) -> None:
         self._observer, self._run_name = observer, run_name
@@ -72,10 +73,10 @@ class _Screen:
             return
         now, earlier, self._rates = time.monotonic(), self._rates, {}
         for status in self._statuses:
-            for entry in status["objects"]:
-                key = status["run"], entry["kind"], entry["name"]
+            for each in objects_in(status):
+                key = status["run"], each.kind, each.name
                 self._rates[key] = earlier.get(key) or _Rates()
-                self._rates[key].add(now, entry["stats"])
+                self._rates[key].add(now, each)
         self._statuses.sort(key=lambda s: all(m["condition"] != "alive" for m in s["members"]))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
@@ -108,8 +109,8 @@ class _Screen:
         length = min(_LONGEST_SPARKLINE, max(6, options.max_width // 10))
         bars = _ASCII_BARS if options.ascii_only else _BARS
 
-        def rates(entry: Data) -> Row:
-            return self._rates[status["run"], entry["kind"], entry["name"]].cells(length, bars)
+        def rates(each: ObjectStatus) -> Row:
+            return self._rates[status["run"], each.kind, each.name].cells(length, bars)
 
         return report.object_lines(status, options.max_width, rates)
 

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 from rl_transport._base.errors import TransportError
 from rl_transport._base.text import amount, shown
-from rl_transport._objects.weights.room import advice_on_room, room_needed
-from rl_transport._run.activity import is_silent
+from rl_transport._run.conditions import is_present
+from rl_transport._run.object_status import objects_in
 from rl_transport._server import names
 from rl_transport._server.address import Node
 from rl_transport._server.connection import Connection
@@ -44,25 +44,16 @@ def unreachable(error: TransportError) -> Result:
 
 def budget(statuses: Iterable[dict[str, Any]]) -> int:
     """The bytes that the objects of these runs may come to hold."""
-    return sum(_room_for(entry) for status in statuses for entry in status["objects"])
+    return sum(each.room_needed() for status in statuses for each in objects_in(status))
 
 
-def _room_for(entry: dict[str, Any]) -> int:
-    if entry["kind"] == "weights":
-        return room_needed(entry)
-    return int(entry["settings"].get("max_bytes") or entry["stats"]["bytes"])
-
-
-def _advice_on_weights(statuses: list[dict[str, Any]]) -> str:
-    """Empty unless weights take a good part of the budget."""
-    entries = [
-        each for status in statuses for each in status["objects"] if each["kind"] == "weights"
-    ]
-    largest = max(entries, key=room_needed, default=None)
-    if largest is None or 4 * room_needed(largest) <= budget(statuses):
+def _advice_on_room(statuses: list[dict[str, Any]]) -> str:
+    """That of the largest object that has any, if it takes a good part of the budget."""
+    advising = [each for status in statuses for each in objects_in(status) if each.advice_on_room()]
+    largest = max(advising, key=lambda each: each.room_needed(), default=None)
+    if largest is None or 4 * (size := largest.room_needed()) <= budget(statuses):
         return ""
-    advice = advice_on_room(largest["stats"], largest["settings"])
-    return f"The weights {shown(largest['name'])} may take {amount(room_needed(largest))}. {advice}"
+    return f"The {largest.title} may take {amount(size)}. {largest.advice_on_room()}"
 
 
 def _infos(server: Server) -> dict[Node, dict[str, str]]:
@@ -139,12 +130,12 @@ def _persistence(info: dict[str, str]) -> Result:
 
 
 def memory(server: Server, statuses: list[dict[str, Any]]) -> Result:
-    infos, advice = _infos(server), _advice_on_weights(statuses)
+    infos, advice = _infos(server), _advice_on_room(statuses)
     share = budget(statuses) // len(infos)
     return _worst({node: _memory(info, share, advice) for node, info in infos.items()})
 
 
-def _memory(info: dict[str, str], budget: int, advice_on_weights: str) -> Result:
+def _memory(info: dict[str, str], budget: int, advice: str) -> Result:
     if "maxmemory" not in info:
         return result("memory cap", "warning", "unknown", "see that maxmemory is set")
     used, cap = int(info["used_memory"]), int(info["maxmemory"])
@@ -156,11 +147,11 @@ def _memory(info: dict[str, str], budget: int, advice_on_weights: str) -> Result
     finding = f"{amount(used)} of {amount(cap)} in use"
     if used > 0.9 * cap:
         fix = f"{raise_it}, or remove old runs with `rl-transport delete`"
-        fix += f". {advice_on_weights}" if advice_on_weights else ""
+        fix += f". {advice}" if advice else ""
         return result("memory cap", "problem", f"{finding}; at the cap, writes raise Full", fix)
-    if budget > cap and advice_on_weights:
+    if budget > cap and advice:
         finding += f", and the objects may need {amount(budget)}"
-        return result("memory cap", "warning", finding, f"{raise_it}. {advice_on_weights}")
+        return result("memory cap", "warning", finding, f"{raise_it}. {advice}")
     if budget > cap:
         finding += f", and the objects' max_bytes allow {amount(budget)}"
         return result("memory cap", "warning", finding, f"lower max_bytes, or {raise_it}")
@@ -209,9 +200,7 @@ def leftovers(epochs: dict[str, str], statuses: dict[str, dict[str, Any]]) -> It
     deserted = [
         epoch
         for epoch, run in epochs.items()
-        if epoch in sizes
-        and run in statuses
-        and all(each["state"] != "alive" or is_silent(each) for each in statuses[run]["members"])
+        if epoch in sizes and run in statuses and not any(map(is_present, statuses[run]["members"]))
     ]
     if strangers:
         size = amount(sum(sizes[epoch] for epoch in strangers))

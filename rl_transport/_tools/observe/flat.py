@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from rl_transport._run.activity import ACTIVITIES, is_silent
+from rl_transport._objects.episodes.activity import ACTIVITIES
+from rl_transport._run.conditions import is_silent
+from rl_transport._run.object_status import objects_in
 
 _STATES = ("alive", "silent", "closed", "failed", "dead")
 
@@ -18,10 +20,7 @@ def flat_stats(status: dict[str, Any]) -> dict[str, float]:
     activities = Counter(worker["activity"] for worker in status["workers"])
     flat: dict[str, float] = {f"members/{state}": states[state] for state in _STATES}
     flat.update((f"workers/{activity}", activities[activity]) for activity in ACTIVITIES)
-    for entry in status["objects"]:
-        stats = dict(entry["stats"])
-        if entry["kind"] == "weights":
-            lags = (member["lag"].get(entry["name"], 0) for member in status["members"])
-            stats["max_lag"] = max(lags, default=0)
-        flat.update((f"{entry['kind']}/{entry['name']}/{key}", stats[key]) for key in stats)
+    for each in objects_in(status):
+        for key, value in each.flat_stats().items():
+            flat[f"{each.kind}/{each.name}/{key}"] = value
     return flat

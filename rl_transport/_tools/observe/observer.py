@@ -10,7 +10,7 @@ from rl_transport._server import names
 from rl_transport._server.address import parse_address
 from rl_transport._server.server import Server
 from rl_transport._tools.observe import checks, cuda, peek
-from rl_transport._tools.observe.onlooker import Onlooker
+from rl_transport._tools.observe.client import ObserverClient
 
 
 class Observer:
@@ -30,7 +30,7 @@ class Observer:
 
     def status(self, run: str = "default") -> dict[str, Any]:
         """What `Run.status()` gives a member of that run."""
-        return run_status(Onlooker(self._server, run).checked(), run)
+        return run_status(ObserverClient(self._server, run).checked(), run)
 
     def peek(
         self, run: str, name: str, key: int | None = None, *, kind: str | None = None
@@ -41,7 +41,7 @@ class Observer:
         objects of several kinds have that name. Nothing is unpickled, and no class is imported.
         """
         key = None if key is None else integer("key", key, -(2**53))
-        return peek.peek(Onlooker(self._server, run).checked(), name, key, kind)
+        return peek.peek(ObserverClient(self._server, run).checked(), name, key, kind)
 
     def check(self, run: str | None = None) -> list[dict[str, str]]:
         """Checks the server and this host, against the budgets of one run or of all.
@@ -57,10 +57,10 @@ class Observer:
         for name in dict.fromkeys(runs if run is None else [*runs, run]):
             # One that has gone meanwhile, or that a later version wrote, has nothing to add.
             with contextlib.suppress(*(() if name == run else (Gone, ConfigMismatch))):
-                onlooker = Onlooker(self._server, name)
-                epochs[onlooker.epoch] = name
+                client = ObserverClient(self._server, name)
+                epochs[client.epoch] = name
                 if run in (None, name):
-                    statuses[name] = run_status(onlooker.checked(), name)
+                    statuses[name] = run_status(client.checked(), name)
         budget = checks.budget(statuses.values())
         return [
             *results,

@@ -1,4 +1,4 @@
-"""What the scripts of an observer answer. Each script says what its fields mean."""
+"""What the scripts of an observer answer."""
 
 from typing import Any
 
@@ -6,15 +6,21 @@ from rl_transport._server.replies import Reply
 
 
 class Found(Reply, ok="epoch format scopes"):
+    """A run and its objects. The epoch is None if there is no such run."""
+
     epoch: bytes | None
     format: bytes
     scopes: list[bytes]
 
 
 class Where(Reply, ok="location"):
-    location: bytes
+    """A payload's present location, or None if it has been freed."""
+
+    location: bytes | None
 
 
 class Peeked(Reply, ok="key parts"):
+    """From any kind's peek.lua. Each part is a name, a record and, in a bundle, a length."""
+
     key: int
     parts: list[Any]

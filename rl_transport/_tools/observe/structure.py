@@ -8,15 +8,11 @@ import numpy as np
 
 from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
-from rl_transport._objects.trajectories.layout import Layout
-from rl_transport._objects.weights import manifest as m
 from rl_transport._values.codec import Bytes
 from rl_transport._values.codec.blame import blame_reader
-from rl_transport._values.codec.builder import dtype_of
 from rl_transport._values.codec.compression import is_packed, unpacked
 from rl_transport._values.codec.decoder import header_end, read
 from rl_transport._values.codec.frame import MAX_DEPTH
-from rl_transport._values.codec.outline import LEFT_OUT
 from rl_transport._values.codec.sketch import NOTHING, Sketch, StandIn, dtype_name
 
 _MOST_ELEMENTS, _MOST_FIELDS, _MOST_CHARACTERS = 8, 1000, 60
@@ -41,58 +37,13 @@ def structure(header: bytes) -> dict[str, Any]:
     """
     value = read(header, Sketch(None))
     try:
-        return _node(value, 0)
+        return describe(value)
     except unless_interrupt(Exception) as error:
         blame_reader(error, "describing the value in this process")
 
 
-def structure_of_fields(fields: list[m.Field]) -> dict[str, Any]:
-    """The same for a version of weights that is in pieces."""
-    dicts: dict[tuple[str, ...], dict[Any, Any]] = {}
-    for field in fields:
-        keys = read(field.path, Sketch(None))
-        path, value = tuple(map(repr, keys)), _sketch_of(field)
-        if field.form == m.DICT:
-            dicts[path] = value
-        if keys:
-            dicts[path[:-1]][keys[-1]] = value
-        else:
-            whole = value
-    return _node(whole, 0)
-
-
-def structure_of_steps(layout: Layout) -> dict[str, Any]:
-    leaves = [
-        StandIn(
-            "Tensor" if each.is_tensor else "ndarray", {"dtype": each.dtype, "shape": [*each.shape]}
-        )
-        for each in layout.fields
-    ]
-    return _node(layout.nested(dict(enumerate(leaves))), 0)
-
-
-def _sketch_of(field: m.Field) -> Any:
-    class Completed(Sketch):
-        def registered(self, name: Any, state: Any) -> Any:
-            is_leaf = name == LEFT_OUT
-            return _stand_in(field.leaves[state]) if is_leaf else super().registered(name, state)
-
-    if field.form == m.LEAF:
-        return _stand_in(field.leaves[0])
-    if field.form == m.LONG_OUTLINE:
-        return StandIn("value", {"bytes": sum(leaf.size for leaf in field.leaves)})
-    return read(field.outline, Completed(None))
-
-
-def _stand_in(leaf: m.Leaf) -> StandIn:
-    if leaf.type == m.ARRAY:
-        dtype = "structured" if isinstance(leaf.dtype, bytes) else dtype_name(dtype_of(leaf.dtype))
-        return StandIn("ndarray", {"dtype": dtype, "shape": list(leaf.shape)})
-    details = {"dtype": leaf.dtype, "shape": list(leaf.shape), "gpu": leaf.gpu is not None}
-    return StandIn("Tensor" if leaf.type == m.TENSOR else "Parameter", details)
-
-
-def _node(value: Any, depth: int) -> dict[str, Any]:
+def describe(value: Any, depth: int = 0) -> dict[str, Any]:
+    """The node for a value that has a `StandIn` for each array."""
     kind = type(value).__name__
     if isinstance(value, StandIn):
         if value.content is NOTHING:
@@ -119,12 +70,12 @@ def _node(value: Any, depth: int) -> dict[str, Any]:
 
 def _container(kind: str, length: int, children: Iterable[Any], depth: int) -> dict[str, Any]:
     shown = children if depth < MAX_DEPTH else ()
-    nodes = [{"key": key, **_node(child, depth + 1)} for key, child in shown]
+    nodes = [{"key": key, **describe(child, depth + 1)} for key, child in shown]
     return {"type": kind, "length": length, "children": nodes}
 
 
 def _key(key: Any, depth: int) -> str:
     if type(key) is str:
         return repr(key)
-    found = _node(key, depth + 1)
+    found = describe(key, depth + 1)
     return str(found.get("value") or f"<{found['type']}>")

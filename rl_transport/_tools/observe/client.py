@@ -1,6 +1,4 @@
-"""The identity under which an observer calls scripts. The run never hears of it."""
-
-from typing import Any
+"""How an observer calls the scripts of a run."""
 
 from rl_transport._base.errors import Gone
 from rl_transport._base.text import shown
@@ -9,8 +7,6 @@ from rl_transport._run.scripts import Scripts
 from rl_transport._run.upgrade import check_format
 from rl_transport._run.upkeep import Upkeep
 from rl_transport._server import names
-from rl_transport._server.replies import R
-from rl_transport._server.script import Script
 from rl_transport._server.server import Server
 from rl_transport._tools.observe import replies
 
@@ -28,21 +24,20 @@ class _NoUpkeep:
     def retire(self) -> None: ...
 
 
-class Onlooker(Member):
+class ObserverClient(Member):
+    """Calls a run's scripts as a member does, but never joins, so the run does not hear of it."""
+
     def __init__(self, server: Server, run: str) -> None:
         keys = names.RunKeys(names.checked_name("run", run))
         super().__init__(server, keys, Upkeep(lambda: False))
         self.payloads = _NoUpkeep()
         self.run = run
-        found = self.read(_FIND)
+        found = self.call(_FIND)
         epoch, self._format, self.scopes = found.epoch, found.format, found.scopes
         if epoch is None:
             raise Gone(f"{server.address} has no run {shown(run)}")
         self.epoch = names.escape(epoch.decode())
 
-    def checked(self) -> "Onlooker":
+    def checked(self) -> "ObserverClient":
         check_format(self.run, self._format)
         return self
-
-    def read(self, script: Script[R], scope: str = "", **named: Any) -> R:
-        return self.call(script, scope=scope, **named)

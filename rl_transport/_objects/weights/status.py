@@ -1,0 +1,130 @@
+"""The part that weights have in a run's status."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rl_transport._base.text import amount, shown
+from rl_transport._objects.weights import peek, room
+from rl_transport._run.conditions import Data
+from rl_transport._run.object_status import Clause, ObjectStatus, Row, Topic
+from rl_transport._run.scripts import fields_of
+
+_MOST_VERSIONS, _MOST_HOSTS = 8, 4
+
+
+class WeightsStatus(ObjectStatus, kind="weights"):
+    """Adds the stored `versions`, and tells which one each member has and how far it lags."""
+
+    item_noun = "version"
+    stores_items = False
+    seat_numbers = ("version", "ordinal")
+    member_keys = ("weights", "lag")
+    preview = staticmethod(peek.preview)
+
+    def complete(self, contents: list[Any]) -> None:
+        members = {member["id"]: member for member in self.status["members"]}
+        self.entry["versions"] = _versions(contents, self.entry["handles"], members)
+        self._add_lags(members)
+
+    def _add_lags(self, members: dict[str, Data]) -> None:
+        """Notes for each member the version that it has, and how many have been published since.
+
+        That is the newest version of any of its handles, since others may read on the side.
+        """
+        readers = []
+        for handle in self.entry["handles"]:
+            ordinal = handle.pop("ordinal", None)
+            if "version" in handle and handle["member"] in members:
+                if ordinal is None:  # a seat need not have one, and then only labels compare
+                    lag = self.stats.get("version", handle["version"]) - handle["version"]
+                else:
+                    lag = self.stats["produced"] - ordinal
+                readers.append((max(0, lag), handle))
+        for lag, handle in sorted(readers, key=lambda reader: reader[0]):
+            member = members[handle["member"]]
+            member["weights"].setdefault(self.name, handle["version"])
+            member["lag"].setdefault(self.name, lag)
+
+    def _max_lag(self) -> int:
+        lags: list[int] = [member["lag"].get(self.name, 0) for member in self.status["members"]]
+        return max(lags, default=0)
+
+    def is_pending(self, wait: Data) -> bool:
+        stats = self.stats
+        return not stats["items"] or ("number" in wait and stats["version"] < wait["number"])
+
+    def clauses(self) -> Iterator[Clause]:
+        for wait in self.pending_waits():
+            if self.stats["items"]:
+                wanted = f"v{wait['number']} of {self.title}, which are at v{self.stats['version']}"
+                yield Topic.READERS_WAIT, f"a reader waits for {wanted}"
+            else:
+                yield Topic.READERS_WAIT, f"a reader finds no {self.title} to read"
+
+    @staticmethod
+    def run_clauses(status: Data) -> Iterator[Clause]:
+        """Names the one worker that is furthest behind, of those that are storing episodes."""
+        behind = [
+            (lag, name, worker)
+            for worker in status["workers"]
+            for name, lag in worker["lag"].items()
+            if lag and worker["activity"] in ("advancing", "slow")
+        ]
+        if behind:
+            _, name, worker = max(behind, key=lambda each: each[0])
+            stats = {o["name"]: o["stats"] for o in status["objects"] if o["kind"] == "weights"}
+            has = f"{shown(name)} v{worker['weights'][name]} (latest v{stats[name]['version']})"
+            yield Topic.WORKERS_BEHIND, f"worker {worker['worker']} is behind, on {has}"
+
+    def cells(self) -> Row:
+        return {"LAG": f"{lag} behind" if (lag := self._max_lag()) else ""}
+
+    def detail_rows(self) -> Iterator[Row]:
+        return map(_version_row, self.entry["versions"][-_MOST_VERSIONS:])
+
+    def flat_stats(self) -> Data:
+        return {**self.stats, "max_lag": self._max_lag()}
+
+    def room_needed(self) -> int:
+        return room.room_needed(self.entry)
+
+    def advice_on_room(self) -> str:
+        return room.advice_on_room(self.stats, self.entry["settings"])
+
+
+def _versions(contents: list[Any], handles: list[Data], members: dict[str, Data]) -> list[Data]:
+    """The stored versions of weights. A member's id starts with the tag of its host."""
+    listed, flat = contents
+    hosts = {key[:8]: each["host"] for key, each in members.items() if each["state"] == "alive"}
+    on_hosts = {tag: set(serials.split()) for tag, serials in fields_of(flat).items()}
+    versions = []
+    for serial, is_retained, entry in sorted(listed):
+        label, size, _, *of_pieces = entry.decode().split()
+        size, cost, writers_host = of_pieces or (size, size, "-")
+        if of_pieces:
+            tags = {tag for tag in on_hosts if serial.decode() in on_hosts[tag]} | {writers_host}
+        else:  # a single record is kept only by the processes that have read it
+            tags = {each["member"][:8] for each in handles if each.get("version") == int(label)}
+        versions.append(
+            {
+                "version": int(label),
+                "bytes": int(size),
+                "cost": int(cost),
+                "retained": bool(is_retained),
+                "hosts": sorted(hosts[tag] for tag in tags & hosts.keys()),
+            }
+        )
+    return versions
+
+
+def _version_row(version: Data) -> Row:
+    notes = [f"cost {amount(version['cost'])}", *["retained"] * version["retained"]]
+    if hosts := version["hosts"]:
+        names = ", ".join(map(shown, hosts)) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
+        notes.append(f"on {names}")
+    return {
+        "OBJECT": f"  v{version['version']}",
+        "KIND": "version",
+        "BYTES": amount(version["bytes"]),
+        "NOTE": ", ".join(notes),
+    }
