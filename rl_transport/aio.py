@@ -34,7 +34,7 @@ from rl_transport._awaiting.calls import awaited, in_background, is_time
 from rl_transport._awaiting.gates import likeness, through_gate
 from rl_transport._awaiting.joining import ALONE, write_joined
 from rl_transport._awaiting.loops import LoopState, state_of
-from rl_transport._awaiting.threads import Pool, Submit, on_a_thread_of_its_own
+from rl_transport._awaiting.threads import Submit, ThreadPool, on_a_thread_of_its_own
 from rl_transport._objects.queue.slots import Slot
 from rl_transport._objects.trajectories.writer import TrajectoryWriter
 from rl_transport._objects.weights.opened import OpenVersion
@@ -71,7 +71,7 @@ __all__ = [
 
 # Loading a model takes seconds, so those calls must not use up the threads of the short ones.
 # Environments run the user's code and watch a connection of their own, so they share no thread.
-_COMMON, _FOR_WEIGHTS = Pool(8), Pool(4)
+_COMMON, _FOR_WEIGHTS = ThreadPool(8), ThreadPool(4)
 _GATED = ("get", "take", "reserve", "sample")
 _END = object()
 
@@ -129,7 +129,7 @@ class _Entering(Coroutine[Any, Any, Any]):
 
 
 class _Iteration:
-    """After a cancelled step it starts over, with what is still unacknowledged."""
+    """An awaited iterator. After a cancellation it starts over, with what is unacknowledged."""
 
     def __init__(self, owner: "_Wrapper", start: Callable[[], Iterator[Any]], timeout: Any) -> None:
         self._owner, self._start, self._timeout = owner, start, timeout
@@ -148,13 +148,13 @@ class _Iteration:
         running = self._running
         await self._owner
 
-        def step() -> Any:
+        def advance() -> Any:
             running[:] = running or [self._start()]
             return next(running[0], _END)
 
         try:
             result = await awaited(
-                self._submit, step, self._timeout, lambda _: running.pop().close()
+                self._submit, advance, self._timeout, lambda _: running.pop().close()
             )
         except (asyncio.CancelledError, Unavailable):
             self._running = []
@@ -171,19 +171,19 @@ class _Iteration:
 
 
 class _ResumedIteration(_Iteration):
-    """For one that claims nothing. A cancelled step goes on, and the next one gets its result."""
+    """For an iterator that claims nothing. A cancelled `anext` goes on, for the next to await."""
 
-    _step: "asyncio.Task[Any] | None" = None
+    _advancing: "asyncio.Task[Any] | None" = None
 
     async def _advance(self) -> Any:
-        step = self._step = self._step or asyncio.ensure_future(super()._advance())
-        await asyncio.wait([step])
-        self._step = None
-        return step.result()
+        task = self._advancing = self._advancing or asyncio.ensure_future(super()._advance())
+        await asyncio.wait([task])
+        self._advancing = None
+        return task.result()
 
     async def aclose(self) -> None:
-        if self._step is not None:
-            await asyncio.gather(self._step, return_exceptions=True)
+        if self._advancing is not None:
+            await asyncio.gather(self._advancing, return_exceptions=True)
         await super().aclose()
 
 
@@ -245,6 +245,8 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
 
 
 class _Wrapper:
+    """The awaited form of a synchronous class. A subclass gets that class's docstring."""
+
     _opened: "concurrent.futures.Future[Any]"
     _wraps: Any
     _submit: Any
@@ -302,7 +304,7 @@ class _Wrapper:
         try:
             leave = functools.partial(self._opened.result().__exit__, *outcome)
             if outcome[0] is GeneratorExit and self._loop_state and self._loop_state.is_closed:
-                return  # the desk has left the block, and there is no loop to wait on
+                return  # closing the loop has left the block, and there is no loop to wait on
             await awaited(self._submit, leave)
         finally:
             if self._loop_state is not None:

@@ -1,7 +1,5 @@
 """A PyTorch dataset over episodes, a queue, a table's stage or either kind of buffer."""
 
-import asyncio
-import contextlib
 import itertools
 import logging
 import operator
@@ -9,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import rl_transport as rt
 from rl_transport import aio
-from rl_transport._base.interrupts import ignoring
+from rl_transport._awaiting.own_loop import TaskOnThread
 from rl_transport._values.codec import gpu
 from rl_transport._values.collate import stack
 from rl_transport._values.containers import Path, fields_of, is_jax_array, rebuild, tensor_dict_in
@@ -122,31 +120,8 @@ def _positive(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-class _Read:
-    """One batch being read and prepared on a thread. It is a task so that it can be cancelled."""
-
-    def __init__(self, work: Coroutine[Any, Any, _Prepared]) -> None:
-        self._loop = asyncio.new_event_loop()
-        self.task = self._loop.create_task(work)
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rl_transport-prefetch", daemon=True)
-        self._thread.start()
-
-    def _run(self) -> None:
-        # The task keeps its error for whoever asks for the result.
-        with contextlib.closing(self._loop), contextlib.suppress(BaseException):
-            self._loop.run_until_complete(self.task)
-        self._ended.set()
-
-    def wait(self, timeout: float | None) -> bool:
-        """Returns whether there is an outcome. If there is none in time, the read is undone."""
-        if not self._ended.wait(timeout):
-            with ignoring(RuntimeError):  # the loop has closed just now
-                self._loop.call_soon_threadsafe(self.task.cancel)
-            # The garbage collector may get here on the thread itself, or in a forked child.
-            if self._thread is not threading.current_thread():
-                self._thread.join()
-        return self.task.done() and not self.task.cancelled()
+class _Read(TaskOnThread[_Prepared]):
+    """One batch being read and prepared on a thread. Cancelling it undoes the read."""
 
     def undo(self) -> None:
         has_batch = self.wait(0) and self.task.exception() is None
@@ -346,7 +321,7 @@ class RolloutDataset(IterableDataset[Any]):
             with like_the_trainer:
                 return await self._prepare(timeout)
 
-        return _Read(prepare())
+        return _Read("prefetch", prepare())
 
     async def _prepare(self, timeout: float | None) -> _Prepared:
         batch = aio.unwrap(await self._take(timeout))

@@ -51,8 +51,8 @@ def run_on_a_loop(main):
 
 def calls_in_progress():
     """Those that are queued, running or parked."""
-    calls = [each for each in gc.get_objects() if type(each) is awaiting.Call]
-    return sum(bool(call._steps or call.runner) for call in calls)
+    calls = [each for each in gc.get_objects() if type(each) is awaiting.AwaitedCall]
+    return sum(bool(call._to_run or call.stack) for call in calls)
 
 
 async def cancel(task, gate=None):

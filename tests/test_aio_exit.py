@@ -5,9 +5,9 @@ import sys
 
 PROGRAM = """
 import sys, threading, time, types
-from rl_transport._awaiting.threads import Job, Pool
+from rl_transport._awaiting.threads import Runnable, ThreadPool
 
-class Nap(Job):
+class Nap(Runnable):
     def __init__(self, seconds):
         super().__init__()
         self.seconds, self.begun = seconds, threading.Event()
@@ -20,7 +20,7 @@ class SlowToFree:
     def __del__(self, sleep=time.sleep):
         sleep(1)
 
-pool = Pool(1)
+pool = ThreadPool(1)
 for seconds in (0, 0, 0.5):
     pool.submit(nap := Nap(seconds))
     nap.begun.wait()

@@ -1,1 +1,1 @@
-"""Running the library's blocking calls for event loops, on a few threads."""
+"""The bridge to asyncio: blocking calls that a loop awaits, and coroutines for blocking code."""

@@ -4,15 +4,15 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from rl_transport._awaiting.loops import state_of
-from rl_transport._awaiting.threads import Job, Submit
+from rl_transport._awaiting.threads import Runnable, Submit
 from rl_transport._base.errors import Closed, Timeout, TransportError, Unavailable
+from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import Operation, operation, pass_result_on
 from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
 from rl_transport._values.codec import gpu
@@ -34,44 +34,47 @@ def not_begun() -> Timeout:
 
 
 class _Shared:
+    """The lines of equal calls that wait, and the lock on those and on each call's progress."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.lines: dict[Hashable, dict[Call, None]] = {}
+        self.lines: dict[Hashable, dict[AwaitedCall, None]] = {}
 
 
-_shared = _Shared()
-os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
+_shared = PerProcess(_Shared)
 
 
-class Call(Job, Cancellation):
+class AwaitedCall(Runnable, Cancellation):
+    """Runs `work` on a thread, then `then`. It parks while it waits, and can be cancelled."""
+
     is_awaited = True
 
     def __init__(
-        self, work: Callable[[], Any], then: Callable[["Call"], object], task: Any = None
+        self, work: Callable[[], Any], then: Callable[["AwaitedCall"], object], task: Any = None
     ) -> None:
-        Job.__init__(self)
+        Runnable.__init__(self)
         Cancellation.__init__(self, task)
         self.result: Any = None
         self.finished: Operation | None = None
         """It has the undo steps of the work, in case nobody takes the result."""
         self.error: BaseException | None = None
-        self._steps: list[Any] = [then, work]
+        self._to_run: list[Any] = [then, work]
         self._line: Hashable = None
         self._on_gpu = gpu.like_this_thread()
         self._is_blocking = False
 
     def withdraw(self) -> bool:
         """Returns whether it had not begun, and now never will."""
-        with _shared.lock:
-            if has_not_begun := len(self._steps) == 2:
-                self._steps.clear()
+        with _shared.here.lock:
+            if has_not_begun := len(self._to_run) == 2:
+                self._to_run.clear()
         return has_not_begun
 
     def run(self) -> None:
-        with _shared.lock:
-            if not self._steps:
+        with _shared.here.lock:
+            if not self._to_run:
                 return
-            work = self._steps.pop()
+            work = self._to_run.pop()
         cancellation.set(self)
         try:
             self._on_gpu.__enter__()
@@ -83,12 +86,12 @@ class Call(Job, Cancellation):
             self.error = error
         cancellation.set(None)
         self._stand_in(None)
-        self._steps.pop()(self)
+        self._to_run.pop()(self)
 
     def request(self) -> None:
         self.requested = True
         self.wake()
-        if self.signal is not None and (self._is_blocking or self.runner is None):
+        if self.signal is not None and (self._is_blocking or self.stack is None):
             self.signal.ring()
 
     def wait(self, signal: Signal, seen: int, deadline: float, line: Hashable) -> None:
@@ -110,23 +113,23 @@ class Call(Job, Cancellation):
     def is_first_in_line(self) -> bool:
         if self._line is None:
             return True
-        with _shared.lock:
-            return next(iter(_shared.lines[self._line])) is self
+        with _shared.here.lock:
+            return next(iter(_shared.here.lines[self._line])) is self
 
     def _stand_in(self, line: Hashable) -> None:
         if line == self._line:
             return
-        with _shared.lock:
+        with _shared.here.lock:
             if self._line is not None:
-                was_first, others = self.is_first_in_line(), _shared.lines[self._line]
+                was_first, others = self.is_first_in_line(), _shared.here.lines[self._line]
                 del others[self]
                 if not others:
-                    del _shared.lines[self._line]
+                    del _shared.here.lines[self._line]
                 elif was_first:
                     next(iter(others)).wake()
             self._line = line
             if line is not None:
-                _shared.lines.setdefault(line, {})[self] = None
+                _shared.here.lines.setdefault(line, {})[self] = None
 
     def take_outcome(self) -> Any:
         """The call may be referred to for a while yet, and must not keep these alive."""
@@ -151,13 +154,13 @@ def in_background(submit: Submit, work: Callable[[], Any]) -> "concurrent.future
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
-    def then(call: Call) -> None:
+    def then(call: AwaitedCall) -> None:
         try:
             future.set_result(call.take_outcome())
         except BaseException as error:
             future.set_exception(error)
 
-    submit(Call(work, then))
+    submit(AwaitedCall(work, then))
     return future
 
 
@@ -171,8 +174,8 @@ class _Awaited:
         self._has_ended = False
         self._afterwards: Callable[[], object] | None = None
 
-    def note_end(self, call: Call) -> None:
-        with _shared.lock:
+    def note_end(self, call: AwaitedCall) -> None:
+        with _shared.here.lock:
             self._has_ended = True
         if self._afterwards is None:
             self.loop_state.tell(self.ended)
@@ -180,13 +183,13 @@ class _Awaited:
             self._afterwards()
 
     def after_the_end(self, action: Callable[[], object]) -> None:
-        with _shared.lock:
+        with _shared.here.lock:
             if not self._has_ended:
                 self._afterwards = action
                 return
         action()
 
-    def check_overdue(self, call: Call) -> None:
+    def check_overdue(self, call: AwaitedCall) -> None:
         """A call watches its own timeout, but not while other calls keep it from running."""
         now = time.monotonic()
         error: TransportError | None = None
@@ -221,20 +224,20 @@ async def awaited(
     interrupt just before it returns. `discard` then gets the result."""
     loop = asyncio.get_running_loop()
     state = _Awaited(loop)
-    call = Call(work, state.note_end, asyncio.current_task())
+    call = AwaitedCall(work, state.note_end, asyncio.current_task())
     if is_time(timeout):
         delay = timeout + OVERDUE_SECONDS
         state.timer = loop.call_later(delay, state.check_overdue, call)
 
-    def give_up(then: Callable[[Call], object] = lambda _: None) -> None:
-        def clean_up() -> None:
+    def give_up(then: Callable[[AwaitedCall], object] = lambda _: None) -> None:
+        def undo() -> None:
             if call.finished is not None:
                 with contextlib.suppress(TransportError, Closed):  # its lease ends anyway
                     call.finished.undo()
                     discard(call.take_outcome())
 
         call.request()
-        state.after_the_end(lambda: submit(Call(clean_up, then)))
+        state.after_the_end(lambda: submit(AwaitedCall(undo, then)))
 
     state.loop_state.on_close(loop, state, give_up)
     state.loop_state.start(loop, functools.partial(submit, call))

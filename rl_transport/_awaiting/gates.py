@@ -15,6 +15,8 @@ _LONGEST_SECONDS = 5.0
 
 
 class _Gate:
+    """Counts the equal reads of one loop that have begun, and queues the others."""
+
     def __init__(self) -> None:
         self.inside = 0
         self.waiting: deque[asyncio.Future[None]] = deque()

@@ -10,16 +10,21 @@ import contextlib
 import copy
 import functools
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from rl_transport._awaiting.calls import GIVING_BACK_SECONDS, OVERDUE_SECONDS, Call, not_begun
+from rl_transport._awaiting.calls import (
+    GIVING_BACK_SECONDS,
+    OVERDUE_SECONDS,
+    AwaitedCall,
+    not_begun,
+)
 from rl_transport._awaiting.loops import LoopState, state_of
 from rl_transport._awaiting.threads import Submit
 from rl_transport._base.errors import Closed, TransportError, Unavailable
+from rl_transport._base.fork import PerProcess
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._values.codec import gpu
@@ -40,6 +45,8 @@ class Joinable(Protocol):
 
 
 class _Write:
+    """One task's value on its way to a joint commit, and its outcome."""
+
     __slots__ = (
         "deadline",
         "ended",
@@ -65,6 +72,8 @@ class _Write:
 
 
 class _Lines:
+    """The writes that wait for a commit, with one line for all that can be sent together."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.waiting: dict[Hashable, dict[_Write, None]] = {}
@@ -75,8 +84,7 @@ class _Lines:
             return self.waiting.get(key, {}).pop(write, True) is None
 
 
-_lines = _Lines()
-os.register_at_fork(after_in_child=_lines.__init__)  # type: ignore[misc]
+_lines = PerProcess(_Lines)
 
 
 async def write_joined(
@@ -87,9 +95,9 @@ async def write_joined(
     write, timer, cuda = _Write(handle, value, options, deadline), None, gpu.started_cuda()
     # GPU tensors must be copied on their own caller's stream.
     key = handle._writer, timeout, cuda and cuda.current_stream()
-    with _lines.lock:
-        is_first = key not in _lines.waiting
-        _lines.waiting.setdefault(key, {})[write] = None
+    with _lines.here.lock:
+        is_first = key not in _lines.here.waiting
+        _lines.here.waiting.setdefault(key, {})[write] = None
     if is_first:
         _send_soon(submit, key)
     if timeout is not None:
@@ -97,8 +105,8 @@ async def write_joined(
     try:
         await write.ended
     except asyncio.CancelledError:
-        with _lines.lock:
-            is_being_sent = not (_lines.withdraw(key, write) or write.has_ended)
+        with _lines.here.lock:
+            is_being_sent = not (_lines.here.withdraw(key, write) or write.has_ended)
             write.ended = asyncio.get_running_loop().create_future()
         if is_being_sent:  # its value is still being read
             await asyncio.wait([write.ended], timeout=GIVING_BACK_SECONDS)
@@ -112,18 +120,18 @@ async def write_joined(
 
 
 def _expire(key: Hashable, write: _Write) -> None:
-    if not write.ended.done() and _lines.withdraw(key, write):
+    if not write.ended.done() and _lines.here.withdraw(key, write):
         write.ended.set_exception(not_begun())
 
 
 def _send_soon(submit: Submit, key: Hashable) -> None:
-    submit(Call(functools.partial(_send_some, submit, key), lambda call: None))
+    submit(AwaitedCall(functools.partial(_send_some, submit, key), lambda call: None))
 
 
 def _send_some(submit: Submit, key: Hashable) -> None:
     writes: list[_Write] = []
-    with _lines.lock:
-        for write in (line := _lines.waiting[key]):
+    with _lines.here.lock:
+        for write in (line := _lines.here.waiting[key]):
             is_later = writes and write.deadline > writes[0].deadline + _SAME_DEADLINE_SECONDS
             if is_later or len(writes) == _MOST_WRITES:
                 break
@@ -133,12 +141,12 @@ def _send_some(submit: Submit, key: Hashable) -> None:
     try:
         _send(writes)
     finally:
-        with _lines.lock:
+        with _lines.here.lock:
             for write in writes:
                 write.has_ended = True
                 write.loop_state.tell(write.ended)
             if not (has_more := bool(line)):
-                del _lines.waiting[key]
+                del _lines.here.waiting[key]
         if has_more:
             _send_soon(submit, key)
 

@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from rl_transport._base.fork import PerProcess
+
 _AT_ONCE = 32
 _WATCH_SECONDS = 60.0
 
@@ -22,7 +24,10 @@ class _Token:
 
 
 class LoopState:
-    """One for each loop. It must not refer to its loop, which it would keep alive."""
+    """The calls that one loop has yet to start or to hear the end of, and what its closing undoes.
+
+    It must not refer to its loop, which it would keep alive.
+    """
 
     def __init__(self) -> None:
         self._to_start: deque[Callable[[], object]] = deque()
@@ -64,6 +69,7 @@ class LoopState:
         self.is_closed = True
         self._ended.clear()
         self._to_start.clear()
+        # A forked child may free the loop of another thread before any `_after_fork` has run.
         while self._on_close and pid == os.getpid() and not sys.is_finalizing():
             self._on_close.popitem()[1]()
 
@@ -106,9 +112,10 @@ class LoopState:
             loop.call_soon(self._deliver, loop)
 
 
-_desks: weakref.WeakKeyDictionary[Any, LoopState] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_desks.clear)
+_states: PerProcess[weakref.WeakKeyDictionary[Any, LoopState]] = PerProcess(
+    weakref.WeakKeyDictionary
+)
 
 
 def state_of(loop: asyncio.AbstractEventLoop) -> LoopState:
-    return _desks.get(loop) or _desks.setdefault(loop, LoopState())
+    return _states.here.get(loop) or _states.here.setdefault(loop, LoopState())

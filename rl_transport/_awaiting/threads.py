@@ -1,7 +1,7 @@
 """A bounded pool of threads, on which a call that waits gives its thread to other calls.
 
 Each call runs in a greenlet, which is a stack of its own that can be set aside. The library waits
-for data in one place only, `Wait.rounds`. There the call is *parked*: its thread goes on with other
+for data in one place only, `sleep_on`. There the call is *parked*: its thread goes on with other
 calls, and comes back to it when its signal rings or its time is up. So the same code serves both
 interfaces. A greenlet cannot change threads, so each thread keeps its own parked calls.
 """
@@ -27,12 +27,13 @@ _EXIT_SECONDS = 2.0
 _SPARE_GREENLETS = 256
 
 
-class Job:
-    """Work for a pool. It is also the `Waiter` that parks it."""
+class Runnable:
+    """What a `ThreadPool` runs. It is also the `Waiter` that parks it."""
 
     def __init__(self) -> None:
         self.thread: _Thread | None = None
-        self.runner: Any = None
+        self.stack: Any = None
+        """Its greenlet, from its start to its end."""
         self.operation: operations.Operation | None = None
         self.parked_until: float | None = None
         self._is_woken = False
@@ -42,7 +43,7 @@ class Job:
         raise NotImplementedError
 
     def can_park(self) -> bool:
-        return self.runner is getcurrent()
+        return self.stack is getcurrent()
 
     def wake(self) -> None:
         """Wake it, from any thread. If it is not parked now, its next `sleep` returns at once."""
@@ -58,7 +59,9 @@ class Job:
         self.parked_until, self._is_woken = None, False
 
 
-class Pool:
+class ThreadPool:
+    """Starts threads as calls come, up to a limit, and ends those that are idle."""
+
     def __init__(self, most_threads: int) -> None:
         self._most_threads = most_threads
         self._after_fork()
@@ -67,8 +70,8 @@ class Pool:
         atexit.register(self._end_threads)
 
     def _after_fork(self) -> None:
-        self.lock = threading.RLock()  # a finalizer may submit a job at any moment
-        self.new_jobs: deque[Job] = deque()
+        self.lock = threading.RLock()  # a finalizer may submit a call at any moment
+        self.queued: deque[Runnable] = deque()
         self.idle: set[_Thread] = set()
         self.threads = 0
         self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -83,12 +86,12 @@ class Pool:
         for thread in threads:
             thread.join(max(0, limit - time.monotonic()))
 
-    def submit(self, job: Job) -> None:
-        self.new_jobs.append(job)
+    def submit(self, runnable: Runnable) -> None:
+        self.queued.append(runnable)
         self.wake_a_thread()
 
     def wake_a_thread(self) -> None:
-        """A long job delays the calls that are parked on its thread, so it picks one with few."""
+        """A long call delays the calls that are parked on its thread, so it picks one with few."""
         with self.lock:
             thread = min(self.idle, key=lambda each: each.parked, default=None)
             if (thread is None or thread.parked) and self.threads < self._most_threads:
@@ -104,67 +107,69 @@ class Pool:
 
 
 class _Thread:
-    def __init__(self, pool: Pool) -> None:
+    """One thread of a pool. It switches between new calls and those that are parked on it."""
+
+    def __init__(self, pool: ThreadPool) -> None:
         self.wakeup = Wakeup()
         self.parked = 0
         self.busy_since: float | None = None
         self._pool = pool
-        self._woken: deque[Job] = deque()
-        self._alarms: list[tuple[float, int, Job]] = []
+        self._woken: deque[Runnable] = deque()
+        self._alarms: list[tuple[float, int, Runnable]] = []
         self._serials = itertools.count()
         self._spare: list[Any] = []
 
-    def resume(self, job: Job) -> None:
-        self._woken.append(job)
+    def resume(self, runnable: Runnable) -> None:
+        self._woken.append(runnable)
         self.wakeup.wake()
 
-    def park(self, job: Job, until: float) -> None:
-        heapq.heappush(self._alarms, (until, next(self._serials), job))
+    def park(self, runnable: Runnable, until: float) -> None:
+        heapq.heappush(self._alarms, (until, next(self._serials), runnable))
         self.parked += 1
-        job.runner.parent.switch(False)
+        runnable.stack.parent.switch(False)
         self.parked -= 1
 
     def run(self) -> None:
         current = operations.current
-        while (job := self._next_job()) is not None:
-            if job.runner is None:
+        while (runnable := self._next()) is not None:
+            if runnable.stack is None:
                 if not self._spare:
                     self._spare.append(greenlet(_serve))
                     self._spare[0].switch()
-                job.thread, job.runner = self, self._spare.pop()
-            self.busy_since, current.operation = time.monotonic(), job.operation
-            has_ended = job.runner.switch([job])
-            job.operation, current.operation, self.busy_since = current.operation, None, None
+                runnable.thread, runnable.stack = self, self._spare.pop()
+            self.busy_since, current.operation = time.monotonic(), runnable.operation
+            has_ended = runnable.stack.switch([runnable])
+            runnable.operation, current.operation, self.busy_since = current.operation, None, None
             if has_ended:
                 if len(self._spare) < _SPARE_GREENLETS:
-                    self._spare.append(job.runner)
-                job.runner = None
-            del job
+                    self._spare.append(runnable.stack)
+                runnable.stack = None
+            del runnable
 
-    def _due_job(self) -> Job | None:
-        """A parked job that has been woken, or whose time is up."""
+    def _next_due(self) -> Runnable | None:
+        """A parked call that has been woken, or whose time is up."""
         while self._alarms and (not self.parked or self._alarms[0][0] <= time.monotonic()):
-            until, _, job = heapq.heappop(self._alarms)
-            if job.parked_until == until:
-                return job
+            until, _, runnable = heapq.heappop(self._alarms)
+            if runnable.parked_until == until:
+                return runnable
         while self._woken:
-            if (job := self._woken.popleft()).parked_until is not None:
-                return job
+            if (runnable := self._woken.popleft()).parked_until is not None:
+                return runnable
         return None
 
-    def _next_job(self) -> Job | None:
+    def _next(self) -> Runnable | None:
         pool, idle_since = self._pool, time.monotonic()
         while True:
-            if (job := self._due_job()) is not None:
-                if pool.new_jobs and pool.idle:  # this thread may have been woken for those
+            if (runnable := self._next_due()) is not None:
+                if pool.queued and pool.idle:  # this thread may have been woken for those
                     pool.wake_a_thread()
-                return job
+                return runnable
             with ignoring(IndexError):
-                return pool.new_jobs.popleft()
+                return pool.queued.popleft()
             with pool.lock:
                 ends_at = idle_since + pool.idle_seconds
                 until = self._alarms[0][0] if self.parked else ends_at
-                if pool.new_jobs:
+                if pool.queued:
                     continue
                 if not self.parked and time.monotonic() >= ends_at:
                     pool.threads -= 1
@@ -176,17 +181,17 @@ class _Thread:
 
 
 def _serve() -> None:
-    """A greenlet does one job after another, since making one costs more than a short job.
+    """A greenlet runs one call after another, since making one costs more than a short call.
 
-    It must take no arguments. If a job is still running when Python ends its thread at exit,
+    It must take no arguments. If a call is still running when Python ends its thread at exit,
     greenlet frees them without holding the GIL, which crashes the process.
     """
     while True:
         getcurrent().parent.switch(True).pop().run()
 
 
-def on_a_thread_of_its_own(job: Job) -> None:
-    threading.Thread(target=job.run, name="rl_transport-aio", daemon=True).start()
+def on_a_thread_of_its_own(runnable: Runnable) -> None:
+    threading.Thread(target=runnable.run, name="rl_transport-aio", daemon=True).start()
 
 
-Submit = Callable[[Job], None]
+Submit = Callable[[Runnable], None]

@@ -1,19 +1,18 @@
-"""For hosts that pop items from a queue, await it, and never acknowledge anything."""
+"""For hosts that pop items from a queue and never acknowledge anything."""
 
-import asyncio
 import atexit
 import collections
 import contextlib
 import logging
 import multiprocessing.util
-import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import rl_transport as rt
 from rl_transport._base.errors import Closed
+from rl_transport._base.fork import PerProcess
 from rl_transport._base.interrupts import unless_interrupt
 
 T = TypeVar("T")
@@ -24,27 +23,18 @@ SLICE_SECONDS = 0.1
 _EXIT_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
-_shared: dict[tuple[Any, ...], Any] = {}
-_lock = threading.RLock()
+_made = PerProcess[dict[tuple[Any, ...], Any]](dict)
+_lock = PerProcess(threading.RLock)
 
 
 def shared(make: Callable[..., T], run: rt.Run, *arguments: Any) -> T:
     """`make(run, *arguments)`, once in a process, however many copies of a client it unpickles."""
-    key = (os.getpid(), make, run, arguments)
-    if key not in _shared:
-        with _lock:
-            if key not in _shared:
-                _shared[key] = make(run, *arguments)
-    made: T = _shared[key]
-    return made
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+    key, made = (make, run, arguments), _made.here
+    if key not in made:
+        with _lock.here:
+            if key not in made:
+                made[key] = make(run, *arguments)
+    return cast(T, made[key])
 
 
 class InUse:
@@ -82,16 +72,3 @@ class InUse:
             except RuntimeError:  # Python 3.12 starts none this late
                 acknowledge()
         self._batches.clear()
-
-
-async def on_thread(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """Await a short blocking call. A cancellation waits for it, and has its result undone."""
-    future = asyncio.get_running_loop().run_in_executor(None, call)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        with contextlib.suppress(Exception):
-            result = await future
-            if undo is not None:
-                undo(result)
-        raise

@@ -10,10 +10,11 @@ import concurrent.futures
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Coroutine, Generator
 from types import SimpleNamespace
 from typing import Any
+
+from rl_transport._awaiting.own_loop import TaskOnThread
 
 
 class Reply(concurrent.futures.Future[Any]):
@@ -86,20 +87,13 @@ def _start(coroutine: Coroutine[Any, Any, Any]) -> Reply:
     """Run it on a loop of its own, as the caller's loop may be the one that waits for it."""
     reply = Reply()
 
-    async def follow() -> Any:
-        task, loop = asyncio.ensure_future(coroutine), asyncio.get_running_loop()
-        reply.add_done_callback(
-            lambda _: loop.is_closed() or loop.call_soon_threadsafe(task.cancel)
-        )
-        return await task
-
-    def run() -> None:
-        try:
-            settle = functools.partial(reply.set_result, asyncio.run(follow()))
-        except BaseException as error:
-            settle = functools.partial(reply.set_exception, error)
+    def settle(task: "asyncio.Task[Any]") -> None:
         if reply.set_running_or_notify_cancel():
-            settle()
+            try:
+                reply.set_result(task.result())
+            except BaseException as error:
+                reply.set_exception(error)
 
-    threading.Thread(target=run, name="rl_transport-remote", daemon=True).start()
+    running = TaskOnThread("remote", coroutine, settle)
+    reply.add_done_callback(lambda _: running.cancel())
     return reply

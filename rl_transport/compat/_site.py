@@ -1,4 +1,4 @@
-"""Where an adapter's objects live, and the one connection that a process has to that place."""
+"""Where an adapter's objects live, and the one `Run` that a process has there."""
 
 import dataclasses
 import os
@@ -6,6 +6,7 @@ import threading
 
 import rl_transport as rt
 from rl_transport._base.environment import run_name
+from rl_transport._base.fork import PerProcess
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Site:
 
     def connect(self) -> rt.Run:
         """This process's member of the run. It is shared, so close handles and not the run."""
-        with _lock:
+        with _lock.here:
             if self not in _runs:
                 _runs[self] = rt.connect(
                     self.url,
@@ -41,7 +42,7 @@ class Site:
 
     def disconnect(self) -> None:
         """Close this process's member with all its handles. The next `connect` joins anew."""
-        with _lock:
+        with _lock.here:
             run = _runs.pop(self, None)
         if run is not None:
             run.close()
@@ -49,15 +50,7 @@ class Site:
 
 # A run stays usable in a forked child, where it becomes a new member by itself. A lock does not.
 _runs: dict[Site, rt.Run] = {}
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_lock = PerProcess(threading.Lock)
 
 
 @dataclasses.dataclass

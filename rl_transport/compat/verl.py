@@ -8,8 +8,9 @@ import functools
 from typing import Any
 
 import rl_transport as rt
+from rl_transport._awaiting.blocking import on_thread
 from rl_transport.compat._host import patch
-from rl_transport.compat._popping import on_thread, shared
+from rl_transport.compat._popping import shared
 from rl_transport.compat._remote import Remotable, RemoteHandle, local
 from rl_transport.compat._site import Installation, Site
 from rl_transport.compat._verl_channel import NAME, Channel
@@ -72,7 +73,7 @@ class _Methods:
         wait = functools.partial(channel.wait_and_take, wanted, self.max_queue_size)
         try:
             while (found := channel.pop()) is None:
-                channel.keep(channel.take(wanted) or await on_thread(wait, undo=rt.Batch.release))
+                channel.keep(channel.take(wanted) or await on_thread(wait, rt.Batch.release))
         except rt.Finished:
             return channel.last_answer()
         return found

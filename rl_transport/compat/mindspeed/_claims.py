@@ -7,11 +7,11 @@ its claims end row by row, and only with their responses.
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import rl_transport as rt
+from rl_transport._base.fork import reset_in_children
 from rl_transport.compat.mindspeed._batches import Cells
 from rl_transport.compat.mindspeed._board import Board
 from rl_transport.compat.mindspeed._layout import View, index_list
@@ -42,7 +42,12 @@ class _Claim(NamedTuple):
 class Claims:
     def __init__(self, board: Board) -> None:
         self.board = board
-        self._held: dict[tuple[int, str], dict[int, _Claim]] = {}
+        self._held: dict[str, dict[int, _Claim]] = {}
+        """For each consumer, by index."""
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self._held = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Claims, (self.board,)  # a copy holds nothing
@@ -94,10 +99,8 @@ class Claims:
         """Store the cells, and return their rows: None for a negative index or a lost claim."""
         answered = {
             consumer: held
-            for (pid, consumer), held in list(self._held.items())
-            if pid == os.getpid()
-            and (consumer != ROLLOUT or RESPONSES in cells)
-            and not held.keys().isdisjoint(indexes)
+            for consumer, held in list(self._held.items())
+            if (consumer != ROLLOUT or RESPONSES in cells) and not held.keys().isdisjoint(indexes)
         }
         view = self.board.view() if answered else View(self.board.layout(), {})
         view.layout.known_columns(cells)
@@ -127,7 +130,7 @@ class Claims:
 
     def move_on(self, consumer: str) -> None:
         """The caller has come back, so it is done with what it had."""
-        if consumer != ROLLOUT and (held := self._held.pop((os.getpid(), consumer), None)):
+        if consumer != ROLLOUT and (held := self._held.pop(consumer, None)):
             view = self.board.view()
             rows = [c.row for c in list(held.values()) if not c.is_lost(view, consumer)]
             leased = [row for row in rows if consumer in view.rows[row].leased]
@@ -145,7 +148,7 @@ class Claims:
             below = sum(counted) + room
         if not self.board.table.claim(consumer, rows.values(), below=below):
             return False
-        held = self._held.setdefault((os.getpid(), consumer), {})
+        held = self._held.setdefault(consumer, {})
         for index, row in rows.items():
             held[index] = _Claim(row, view.rows[row].returns.get(consumer, 0))
         return True
@@ -155,7 +158,7 @@ class Claims:
             return self.board.read(view.layout, columns, indexes)
         except BaseException:
             for index in indexes:
-                self._held.get((os.getpid(), consumer), {}).pop(index, None)
+                self._held.get(consumer, {}).pop(index, None)
             rows = [view.layout.rows[index] for index in indexes]
             self.board.change(functools.partial(self.board.table.redo, consumer), rows)
             raise

@@ -1,11 +1,11 @@
 """Where the adapter's tables are, and each process's handles on them."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import rl_transport as rt
+from rl_transport._base.fork import PerProcess
 from rl_transport.compat._site import Installation, Site
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ class _Installation(Installation):
 
 
 installation = _Installation()
-_opened: dict[tuple[Any, ...], tuple[rt.Run, Any]] = {}
+_opened = PerProcess[dict[tuple[Any, ...], tuple[rt.Run, Any]]](dict)
 
 
 def open_table(run: rt.Run, name: str, consumers: Iterable[str] = ()) -> rt.Table:
@@ -29,15 +29,15 @@ def open_table(run: rt.Run, name: str, consumers: Iterable[str] = ()) -> rt.Tabl
 
 
 def per_process(site: Site, name: str, make: Callable[[rt.Run, str], T]) -> T:
-    """What `make` returned in this process, for as long as its connection lasts."""
-    run, key = site.connect(), (os.getpid(), site, name, make)
-    found = _opened.get(key)
+    """What `make` returned in this process, for as long as it stays in the run."""
+    run, key = site.connect(), (site, name, make)
+    found = _opened.here.get(key)
     if found is not None and found[0] is not run:
         let_go(site, name, make)
         found = None
-    handles: T = (found or _opened.setdefault(key, (run, make(run, name))))[1]
+    handles: T = (found or _opened.here.setdefault(key, (run, make(run, name))))[1]
     return handles
 
 
 def let_go(site: Site, name: str, make: Callable[[rt.Run, str], Any]) -> None:
-    _opened.pop((os.getpid(), site, name, make), None)
+    _opened.here.pop((site, name, make), None)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from rl_transport._awaiting.blocking import on_thread
 from rl_transport.compat._remote import RemoteHandle, local
 
 
 class AwaitedHandle(RemoteHandle):
-    """On an event loop, `handle.method.remote(...)` starts a task, which `ray.get` cannot take."""
+    """On an event loop, `handle.method.remote(...)` gives a future, which `ray.get` cannot take."""
 
     def __getattr__(self, name: str) -> Any:
         blocking = super().__getattr__(name)
@@ -30,10 +31,10 @@ def _start(method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> A
     def call() -> Any:
         try:
             return method(*arguments, **keywords)
-        except StopIteration:  # a future cannot hold this one
+        except StopIteration:  # a coroutine cannot raise this one
             raise StopAsyncIteration from None
 
-    return asyncio.ensure_future(asyncio.to_thread(call))
+    return asyncio.shield(on_thread(call))  # a cancelled caller does not wait for a long read
 
 
 def awaiting(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import rl_transport as rt
-from rl_transport.compat._popping import on_thread, shared
+from rl_transport._awaiting.blocking import on_thread
+from rl_transport.compat._popping import shared
 from rl_transport.compat._remote import RemoteHandle
 from rl_transport.compat.trinity import _experience
 from rl_transport.compat.trinity._database import URL_PREFIXES, Rows
 from rl_transport.compat.trinity._file import SUFFIXES, Lines
 from rl_transport.compat.trinity._handle import AwaitedHandle
 from rl_transport.compat.trinity._place import budget, default_path, installation, object_name
-from rl_transport.compat.trinity._pool import Pool
 from rl_transport.compat.trinity._priorities import priority_function
+from rl_transport.compat.trinity._read_ahead import ReadAhead
 from rl_transport.compat.trinity._stores import Fifo, Prioritized, Store
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class _Plan:
     budget: Mapping[str, Any] = dataclasses.field(hash=False)
 
 
-def _open(run: rt.Run, plan: _Plan) -> tuple[Store, Pool]:
+def _open(run: rt.Run, plan: _Plan) -> tuple[Store, ReadAhead]:
     _experience.register_experience_types()
     store: Store
     if (replay := plan.replay) is None:
@@ -46,7 +47,7 @@ def _open(run: rt.Run, plan: _Plan) -> tuple[Store, Pool]:
     else:
         priority = priority_function(replay.function, replay.arguments, replay.default_decay)
         store = Prioritized(run, plan.name, plan.capacity, priority, replay.cooldown, **plan.budget)
-    return store, Pool(store)
+    return store, ReadAhead(store)
 
 
 class _Queue:
@@ -72,7 +73,7 @@ class _Queue:
         """How many groups wait."""
         return self._opened()[0].length()
 
-    def _opened(self) -> tuple[Store, Pool]:
+    def _opened(self) -> tuple[Store, ReadAhead]:
         return shared(_open, self._site.connect(), self._plan)
 
     def _mirror_to_file(self, path: str) -> None:

@@ -9,14 +9,15 @@ import time
 from typing import Any
 
 import rl_transport as rt
-from rl_transport.compat._popping import InUse, on_thread
+from rl_transport._awaiting.blocking import on_thread
+from rl_transport.compat._popping import InUse
 from rl_transport.compat.trinity._experience import is_stale
 from rl_transport.compat.trinity._stores import Store
 
 _log = logging.getLogger(__name__)
 
 
-class Pool:
+class ReadAhead:
     """What this process has read ahead. A group stays stored until all of it is trained on."""
 
     def __init__(self, store: Store) -> None:
@@ -33,7 +34,7 @@ class Pool:
         min_version = math.ceil(min_model_version) if min_model_version > 0 else None
         deadline = time.monotonic() + timeout
         await on_thread(self._in_use.acknowledge)  # to ask again is to be done with the last batch
-        # Experiences leave the pool with no await before the return, so cancelling loses none.
+        # Experiences are taken out with no await before the return, so cancelling loses none.
         while (batch := self._pop(batch_size, min_version)) is None:
             try:
                 await on_thread(lambda: self._fill(batch_size, min_version))
