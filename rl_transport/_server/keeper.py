@@ -1,25 +1,29 @@
-"""The process behind a LocalServer. It outlives its owner just long enough to clean up."""
+"""The process behind a `LocalServer`, and the only code that starts a server.
+
+It outlives its owner just long enough to stop the server and to remove the runs' files.
+"""
 
 import contextlib
 import json
 import os
 import re
-import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
 from rl_transport._base.errors import TransportError, Unavailable
+from rl_transport._base.parent import wait_for_end_of
 from rl_transport._server import names
 from rl_transport._server.address import Node, parse_address
-from rl_transport._server.connection import Connection
 from rl_transport._server.directory import PRIVATE_UMASK, claimed
+from rl_transport._server.local import KEEPER_ARGUMENTS
 from rl_transport._server.server import Server
 from rl_transport._server.topology import OLDEST_SERVER
 
@@ -30,55 +34,70 @@ def _is_recent(program: str) -> bool:
     return version is not None and (int(version[1]), int(version[2])) >= OLDEST_SERVER
 
 
-def _answers(url: str) -> bool:
-    address = parse_address(url)
-    try:
-        with contextlib.closing(Connection(address, address.nodes[0], 5.0)) as connection:
-            return bool(connection.call("PING") == b"PONG")
-    except OSError:
-        return False
-
-
 @contextlib.contextmanager
-def _server(program: str | None, directory: str | None) -> Iterator[str]:
-    """Yields the URL of a socket in a directory that only this user can enter."""
+def _server(
+    program: str | None, directory: str | None, url: str | None, settings: dict[str, str]
+) -> Iterator[str]:
+    """Yields the URL. By default that is a socket in a directory that only this user can enter."""
     # A socket's path has room for about 100 bytes, which a deep TMPDIR would use up.
     parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="rlt-", dir=parent) as private:
+    with contextlib.ExitStack() as stack:
+        private = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlt-", dir=parent))
         path = Path(private, "redis.sock")
-        with _real_server(program, path, directory) if program else _fake_server(path):
-            yield _url_of(path)
-
-
-def _url_of(path: Path) -> str:
-    return f"unix://{quote(str(path))}"
+        if program is not None:
+            if directory:
+                stack.enter_context(claimed(Path(directory)))
+            listening = settings or {"port": "0", "unixsocket": str(path)}
+            keeping = {"save": "", "appendonly": "yes" if directory else "no"}
+            stack.enter_context(_real_server(program, listening | keeping, directory or private))
+        elif url is None:
+            stack.enter_context(_fake_server(path))
+        else:
+            raise Unavailable("--url needs redis-server or valkey-server (7.0 or later) on PATH")
+        yield url or f"unix://{quote(str(path))}"
 
 
 @contextlib.contextmanager
-def _real_server(program: str, path: Path, directory: str | None) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if directory:
-            stack.enter_context(claimed(Path(directory)))
-        log_path = path.with_name("log")
-        options = ["--port", "0", "--unixsocket", str(path), "--save", ""]
-        # A scheduler sends SIGTERM to every process of a job, and the owner then needs the server
-        # to save its work. Redis inherits the blocked signal, and also shuts down on SIGINT.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        process = subprocess.Popen(
-            [program, *options, "--appendonly", "yes" if directory else "no"],
-            cwd=directory or path.parent,
-            umask=PRIVATE_UMASK,
-            stdin=subprocess.DEVNULL,
-            stdout=stack.enter_context(log_path.open("w")),
-            stderr=subprocess.STDOUT,
-        )
-        stack.callback(process.wait)
-        stack.callback(process.send_signal, signal.SIGINT)
-        while not _answers(_url_of(path)):
-            if process.poll() is not None:
-                raise Unavailable(f"{program} ended: {log_path.read_text()[-400:].strip()}")
-            time.sleep(0.01)
+def _real_server(program: str, settings: dict[str, str], directory: str) -> Iterator[None]:
+    # A scheduler sends SIGTERM to every process of a job, and the owner then needs the server to
+    # save its work. Redis inherits the blocked signal, and also shuts down on SIGINT.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    process = subprocess.Popen(
+        [program, "-"],  # on the command line, every user could read the password
+        cwd=directory,
+        umask=PRIVATE_UMASK,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        # If it has ended already, its log says why.
+        with contextlib.suppress(BrokenPipeError), process.stdin as configuration:
+            for name, value in settings.items():
+                raw = os.fsencode(value) if name == "unixsocket" else value.encode(errors="replace")
+                escaped = "".join(f"\\x{byte:02x}" for byte in raw)
+                configuration.write(f'{name} "{escaped}"\n')
+        _await_start(program, process.stdout)
+        # Discard the rest of the log, or the server would block once the pipe is full.
+        threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
         yield
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait()
+
+
+def _await_start(program: str, log: Iterable[str]) -> None:
+    """Goes by the server's own log, since whatever answers on the port may be another server."""
+    lines = ["it gave no reason"]
+    for line in log:
+        if "ready to accept connections" in line.lower():
+            return
+        lines.append(re.sub(r"^\d+:\w .*? [#*] ", "", line.strip()))
+    causes = [line for line in lines if "bind:" in line] or lines
+    raise Unavailable(f"{program} ended: {causes[-1]}")
 
 
 @contextlib.contextmanager
@@ -102,21 +121,16 @@ def _remove_run_files(url: str) -> None:
                 names.remove_files(epoch.decode(), names.run_files(epoch.decode()))
 
 
-def _wait_for_end_of(owner: int) -> None:
-    # The owner's forked children hold the pipe open too, so its closing is not sign enough.
-    while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.25)[0]:
-        pass
-
-
-def main(programs: list[str], directory: str | None) -> None:
+def main(directory: str | None, url: str | None, settings: dict[str, str]) -> None:
     owner = os.getppid()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when its owner does
     try:
-        program = next(filter(_is_recent, programs), None)
-        with _server(program, directory) as url:
+        found = filter(None, map(shutil.which, ("redis-server", "valkey-server")))
+        program = next(filter(_is_recent, found), None)
+        with _server(program, directory, url, settings) as url:
             try:
                 print(json.dumps({"url": url, "is_real": program is not None}), flush=True)
-                _wait_for_end_of(owner)
+                wait_for_end_of(owner, sys.stdin.fileno())
             finally:
                 if not (program and directory):
                     _remove_run_files(url)
@@ -125,4 +139,4 @@ def main(programs: list[str], directory: str | None) -> None:
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**json.loads(os.environ.pop(KEEPER_ARGUMENTS)))

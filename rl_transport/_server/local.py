@@ -1,15 +1,18 @@
-"""A private server for trying things out and for runs on one machine."""
+"""A server that this process starts, for trying things out and for runs on one machine."""
 
 import atexit
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from rl_transport._base.errors import Unavailable
+from rl_transport._base.fork import reset_in_children
 from rl_transport._base.text import log
+
+KEEPER_ARGUMENTS = "RL_TRANSPORT_KEEPER_ARGUMENTS"
+"""They go in the keeper's environment, as every user could read a password on its command line."""
 
 
 class LocalServer:
@@ -19,19 +22,23 @@ class LocalServer:
     is_real: bool
 
     def __init__(self, directory: "str | os.PathLike[str] | None" = None) -> None:
-        programs = [
-            path for name in ("redis-server", "valkey-server") if (path := shutil.which(name))
-        ]
+        self._start(directory, None, {})
+
+    def _start(
+        self, directory: "str | os.PathLike[str] | None", url: str | None, settings: dict[str, str]
+    ) -> None:
         if directory is not None:
             directory = Path(directory).expanduser().absolute()
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._owner = os.getpid()
-        orders = {"programs": programs, "directory": directory and str(directory)}
+        arguments = {"directory": directory and str(directory), "url": url, "settings": settings}
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._is_owner = True
+        reset_in_children(self)
         self._keeper = subprocess.Popen(
-            [sys.executable, "-m", "rl_transport._server.keeper", json.dumps(orders)],
+            [sys.executable, "-m", "rl_transport._server.keeper"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, "PYTHONPATH": search_path, KEEPER_ARGUMENTS: json.dumps(arguments)},
             start_new_session=True,  # Ctrl-C must not take the server from those still closing
         )
         atexit.register(self.close)
@@ -48,8 +55,11 @@ class LocalServer:
                 "which is slow and keeps nothing. Install one with apt, dnf or conda."
             )
 
+    def _after_fork(self) -> None:
+        self._is_owner = False
+
     def close(self) -> None:
-        if os.getpid() == self._owner and self._keeper.returncode is None:
+        if self._is_owner and self._keeper.returncode is None:
             atexit.unregister(self.close)
             self._keeper.communicate(b"stop\n")
 
@@ -61,6 +71,13 @@ class LocalServer:
 
     def __repr__(self) -> str:
         return f"<LocalServer {self.url}>"
+
+
+class ServerAtUrl(LocalServer):
+    """A real server that answers at `url`, given the Redis `settings` that make it do so."""
+
+    def __init__(self, url: str, settings: dict[str, str], directory: Path | None) -> None:
+        self._start(directory, url, settings)
 
 
 def local_server(directory: "str | os.PathLike[str] | None" = None) -> LocalServer:

@@ -15,17 +15,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rl_transport._base.errors import LeaseLost
 from rl_transport._base.interrupts import undisturbed, unless_interrupt
+from rl_transport._base.parent import wait_for_end_of
 
 STOPPING_SECONDS = 5.0
 """How long a server that is stopping may take over each of its environments."""
-_WATCHING_SECONDS = 0.25
 _UNLIMITED_STACK_BYTES = 2**30
 
 
@@ -152,7 +151,8 @@ class _Stopping:
         self._is_requested = self._is_postponing = self._is_pending = False
 
     def request(self, *details: Any) -> None:
-        if os.getpid() != self._pid:  # a process that an environment has forked
+        # An environment's fork inherits this handler, and may run it before any `_after_fork`.
+        if os.getpid() != self._pid:
             raise SystemExit
         if not self._is_requested:
             self._is_requested, self._is_pending = True, self._is_postponing
@@ -176,22 +176,13 @@ class _Stopping:
 
 
 def _end_with_trainer(stopping: _Stopping) -> None:
+    """Ask the main thread to stop. If it is stuck, as in compiled code, exit without it."""
     trainer = multiprocessing.parent_process()
     assert trainer is not None and trainer.pid is not None
-    # multiprocessing watches a pipe, which stays open for as long as any fork of the trainer lives.
-    while trainer.is_alive() and _is_running(trainer.pid):
-        trainer.join(_WATCHING_SECONDS)
+    wait_for_end_of(trainer.pid, trainer.sentinel)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     progress = None
     while progress != stopping.progress:
         progress = stopping.progress
         time.sleep(STOPPING_SECONDS)
     os._exit(1)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2]
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    return not after_name.startswith(b"Z")

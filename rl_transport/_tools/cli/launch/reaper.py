@@ -2,7 +2,8 @@
 
 Each process of a job has a mark in its environment, which its descendants inherit. Run as a
 program, this file ends them all once its input closes, so that they do not outlive a supervisor
-that was killed. It imports only the standard library, since it starts without the package.
+that was killed. It imports only the standard library, since it starts without the package. It has
+no need of `wait_for_end_of`: the supervisor keeps no forks that could hold the input open.
 """
 
 import contextlib
