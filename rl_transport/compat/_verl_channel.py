@@ -19,6 +19,8 @@ _COUNTS_LAST_SECONDS = 0.01
 
 
 class Counts(NamedTuple):
+    """The queue's statistics as verl counts them, in which what is read ahead still waits."""
+
     waiting: int
     produced: int
     consumed: int
@@ -26,6 +28,8 @@ class Counts(NamedTuple):
 
 
 class Channel:
+    """The queue's handles in this process, with the samples that are unsent or read ahead."""
+
     def __init__(self, run: rt.Run) -> None:
         self._run = run
         self._in_use = InUse()

@@ -78,6 +78,8 @@ class DeepRacerRedisPubSubMemoryBackendParameters:
 
 
 class _BackEnd:
+    """What the trainer's and the workers' memory back ends have in common."""
+
     def __init__(self, params: Any) -> None:
         self.params = params
         register_coach_types()

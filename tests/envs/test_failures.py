@@ -313,7 +313,7 @@ def test_stepping_goes_on_after_redis_restarts(start_redis, started, join, backg
 def test_a_reply_that_a_failover_has_undone_is_awaited_again(join, server):
     run = join()
     connection, inbox, _ = open_mail(run, "envs", {"role": POOL}, "redis")
-    bell = inbox.open_doorbell(POOL)
+    bell = inbox.open_signal(POOL)
     limit_time(20)
     channel = connection.channel(f"mail:{POOL}")
     inbox.collect(bell, Reading())

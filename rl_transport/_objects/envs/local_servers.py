@@ -20,6 +20,8 @@ from rl_transport._run.waiting import Cancellation, Cancelled, cancellation
 
 
 class _InThread:
+    """A server on a thread of the trainer, with the same methods as `ServerProcess`."""
+
     def __init__(self, work: Callable[..., None]) -> None:
         self._cancel = Cancellation()
         self._error: BaseException | None = None

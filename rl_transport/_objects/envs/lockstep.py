@@ -19,10 +19,14 @@ class MissingAttribute(WorkerFailed, AttributeError):
 
 
 class _VectorPool(EnvPool):
+    """A pool whose servers send results that are ready for a batch of arrays."""
+
     _is_for_vector = True
 
 
 class Lockstep:
+    """The part that Gymnasium's and Stable-Baselines3's vector environments have in common."""
+
     def __init__(self, run: Run, size: int, timeout: float | None, **options: Any) -> None:
         self.pool: EnvPool = _VectorPool(run, size, **options)
         self.timeout = timeout

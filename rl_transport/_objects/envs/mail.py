@@ -12,7 +12,7 @@ from rl_transport._base.errors import Closed, Fenced, Gone, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import on_failure
 from rl_transport._objects.envs import replies
-from rl_transport._objects.envs.doorbell import Doorbell
+from rl_transport._objects.envs.mail_signal import MailSignal
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, Reading
@@ -37,12 +37,16 @@ ROSTER = _kind.repeatable("roster", "cursor").replying(replies.RosterPage)
 
 
 class News(NamedTuple):
+    """The state of the pool and its servers, as of the last read of the stored mailbox."""
+
     finished_at: int
     roster_version: bytes
     silent_servers: list[bytes]
 
 
 class Mail(NamedTuple):
+    """What one `Inbox.collect` has found."""
+
     messages: list[tuple[bytes, Item | TransportError]]
     """Each with its request's ticket, which is kept outside the value, as that may be damaged."""
     news: News | None
@@ -59,8 +63,8 @@ class Inbox(Part):
         self._client = client
         self._is_pool = client.fields["role"] == POOL
         self._reader = Reader(client)
-        self._next_look = 0.0
-        self._doubted = 0
+        self._next_read = 0.0
+        self._rechecked_up_to = 0
         client.attach(self)
         reset_in_children(self)
 
@@ -70,34 +74,34 @@ class Inbox(Part):
     def mark(self, seat: Seat) -> dict[str, Any]:
         return {"reader": POOL if self._is_pool else seat.id, "serial": self.serial}
 
-    def open_doorbell(self, owner: str) -> Doorbell:
+    def open_signal(self, owner: str) -> MailSignal:
         """It takes the place of any earlier one."""
         client = self._client
         channels = client.channel("data"), client.channel(f"mail:{owner}")
-        bell = Doorbell(client.membership, *channels)
-        client.adopt_signal(bell, "reader_wait_us" if self._is_pool else "server_wait_us", "mail")
-        return bell
+        signal = MailSignal(client.membership, *channels)
+        client.adopt_signal(signal, "reader_wait_us" if self._is_pool else "server_wait_us", "mail")
+        return signal
 
     def _read(self, seat: Seat) -> replies.Collected:
         return self._client.call_from(seat, COLLECT, **self.mark(seat))
 
-    def collect(self, bell: Doorbell, how: Reading) -> Mail:
-        """New messages. Asks the server only now and then, or if `bell` is stale.
+    def collect(self, signal: MailSignal, how: Reading) -> Mail:
+        """New messages. Asks the server only now and then, or if `signal` is stale.
 
         There is news only if it has asked, and no older messages are left to read.
         """
-        on_failure(bell, bell.start_afresh, unless=TransportError)
+        on_failure(signal, signal.resubscribe, unless=TransportError)
         try:
-            lines, news, now = bell.take(), None, time.monotonic()
-            if bell.is_stale or now >= self._next_look or now >= operations.deadline():
-                bell.is_stale, self._next_look = False, now + POLL_SECONDS / 2
+            lines, news, now = signal.take(), None, time.monotonic()
+            if signal.is_stale or now >= self._next_read or now >= operations.deadline():
+                signal.is_stale, self._next_read = False, now + POLL_SECONDS / 2
                 reply = self._client.with_seat(self._read)
                 lines = reply.messages
                 if reply.has_more:
-                    bell.ring()
+                    signal.ring()
                 else:
                     news = News(reply.finished_at, reply.roster_version, reply.silent)
-                bell.listen()
+                signal.listen()
             parts = [line.split(b" ", 4) for line in lines]
             parts = [part for part in parts if int(part[0]) > self.serial]
             if not parts:
@@ -105,24 +109,24 @@ class Inbox(Part):
             tickets = [part[3] for part in parts]
             items = self._reader.try_to_load(tickets, [part[4] for part in parts], how)
             serials = [int(part[0]) for part in parts]
-            if (count := self._believed(serials, items)) < len(parts):
-                bell.ring()
+            if (count := self._count_deliverable(serials, items)) < len(parts):
+                signal.ring()
                 news = None
             last = serials[count - 1] if count else self.serial
             return Mail(list(zip(tickets, items, strict=True))[:count], news, last)
         except TransportError:
-            bell.is_stale = True  # what was taken from it is still stored
+            signal.is_stale = True  # what was taken from it is still stored
             raise
 
-    def _believed(self, serials: list[int], items: list[Item | TransportError]) -> int:
+    def _count_deliverable(self, serials: list[int], items: list[Item | TransportError]) -> int:
         """How many of these messages to hand on before the server must be asked again.
 
         A master announces a message before its replicas have it. If it dies just then, the new
         master knows nothing of the payload, and the sender posts the message again.
         """
         for at, (serial, item) in enumerate(zip(serials, items, strict=True)):
-            if isinstance(item, Gone) and serial > self._doubted:
-                self._doubted = serials[-1]
+            if isinstance(item, Gone) and serial > self._rechecked_up_to:
+                self._rechecked_up_to = serials[-1]
                 return at
         return len(items)
 

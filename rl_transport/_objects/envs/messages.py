@@ -20,6 +20,8 @@ _STACKED_BYTES = 4096  # stacking larger arrays would cost more than it saves
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One reset, step or call for environment `id`."""
+
     id: int
     kind: int
     argument: Any

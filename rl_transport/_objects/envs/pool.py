@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import choice, integer, integers, text
-from rl_transport._base.errors import CodecError, TransportError, WorkerFailed
+from rl_transport._base.errors import CodecError, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import dismiss, limit_time, on_failure, operation
-from rl_transport._base.text import listing, log, printable
-from rl_transport._objects.envs.doorbell import Doorbell
+from rl_transport._base.text import listing, log
 from rl_transport._objects.envs.local_servers import LocalServers
 from rl_transport._objects.envs.mail import MAX_ENVS, POOL, ROSTER, News, message_for, open_mail
+from rl_transport._objects.envs.mail_signal import MailSignal
 from rl_transport._objects.envs.messages import (
     CALL,
     RESET,
@@ -29,8 +29,9 @@ from rl_transport._objects.envs.messages import (
     unpack_replies,
 )
 from rl_transport._objects.envs.roster import Roster
+from rl_transport._objects.envs.seeds import Seeds, each_seed
 from rl_transport._objects.envs.spaces import register_spaces
-from rl_transport._objects.envs.tracker import Failure, RequestTracker, Step
+from rl_transport._objects.envs.tracker import Failure, RequestTracker, Step, worker_failed
 from rl_transport._payload.reader import Reading, reading
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
@@ -40,8 +41,6 @@ from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
 
 _CHECK_SERVERS_SECONDS = 0.1
-_MAX_SEED = 2**256  # Gymnasium gives an unseeded environment a seed of 128 bits
-_Seeds = int | Iterable[int | None] | Mapping[int, int | None] | None
 
 
 class EnvPool(Handle):
@@ -96,7 +95,7 @@ class EnvPool(Handle):
             run, name, {"role": POOL}, via, compress
         )
         self._title = self._client.title
-        self._start_process(local)
+        self._set_up_for_this_process(local)
         reset_in_children(self)
         if local is not None:
             self._client.attach(local)
@@ -108,15 +107,15 @@ class EnvPool(Handle):
                 raise
 
     def _after_fork(self) -> None:
-        self._start_process(None)
+        self._set_up_for_this_process(None)
 
-    def _start_process(self, local: LocalServers | None) -> None:
+    def _set_up_for_this_process(self, local: LocalServers | None) -> None:
         """Set up all that a forked child must not inherit."""
         self._local = local
         self._guard = Mutex()
         self._roster = Roster(self._size, own_servers=local is not None)
         self._tracker = RequestTracker()
-        self._doorbell: Doorbell | None = None
+        self._opened_signal: MailSignal | None = None
         self._next_server_check = 0.0
         self._silent_servers: frozenset[bytes] = frozenset()
         self._ticket_stem = secrets.token_hex(6).encode()  # unlike that of an earlier pool
@@ -131,7 +130,7 @@ class EnvPool(Handle):
         self,
         ids: Iterable[int] | None = None,
         *,
-        seeds: _Seeds = None,
+        seeds: Seeds = None,
         options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -145,7 +144,7 @@ class EnvPool(Handle):
         more = {} if options is None else {"options": dict(options)}
         requests = [
             Request(number, RESET, {"seed": seed, **more})
-            for number, seed in zip(numbers, _each_seed(seeds, numbers), strict=True)
+            for number, seed in zip(numbers, each_seed(seeds, numbers), strict=True)
         ]
         self._request_once_served(requests)
 
@@ -197,12 +196,12 @@ class EnvPool(Handle):
 
         def describe(elapsed: str) -> str:
             due = listing(sorted(tracker.due))
-            awaited = f"environments {due} have yet to answer{self._silence()}"
+            awaited = f"environments {due} have yet to answer{self._note_on_silent_servers()}"
             return f"{self._title} has {len(tracker.steps)} replies after {elapsed}; " + (
                 awaited if due else "no more have been asked for"
             )
 
-        for _ in rounds(self._bell, describe):
+        for _ in rounds(self._signal, describe):
             with self._guard.take():
                 self._read_mail(how)
                 self._raise_failures(tracker.failures)
@@ -238,12 +237,12 @@ class EnvPool(Handle):
         def describe(elapsed: str) -> str:
             which = listing(silent())
             late = f"environments {which} of {self._title} have not answered in {elapsed}"
-            return late + self._silence()
+            return late + self._note_on_silent_servers()
 
         try:
             calls.update(dict.fromkeys(requests))
             self._request_once_served(requests)
-            for _ in rounds(self._bell, describe):
+            for _ in rounds(self._signal, describe):
                 with self._guard.take():
                     self._read_mail(Reading())
                 if not silent():
@@ -251,10 +250,10 @@ class EnvPool(Handle):
         finally:
             outcomes: dict[int, Any] = {each.id: calls.pop(each, None) for each in requests}
         if failures := {n: each for n, each in outcomes.items() if isinstance(each, Failure)}:
-            raise self._failure(failures)
+            raise worker_failed(self._title, failures)
         return [result for (result,) in outcomes.values()]
 
-    def _silence(self) -> str:
+    def _note_on_silent_servers(self) -> str:
         """Words to add to a timeout's message."""
         with self._guard.take():
             silent = self._roster.served_by(self._silent_servers)
@@ -271,11 +270,11 @@ class EnvPool(Handle):
         return numbers
 
     @property
-    def _bell(self) -> Doorbell:
-        if self._doorbell is None:  # most forked children never need one
+    def _signal(self) -> MailSignal:
+        if self._opened_signal is None:  # most forked children never need one
             with self._guard.take():
-                self._doorbell = self._doorbell or self._inbox.open_doorbell(POOL)
-        return self._doorbell
+                self._opened_signal = self._opened_signal or self._inbox.open_signal(POOL)
+        return self._opened_signal
 
     def _start_servers(self, ids: Iterable[int]) -> None:
         if self._local is not None:
@@ -290,19 +289,21 @@ class EnvPool(Handle):
             return f"nobody serves environments {absent} of {self._title} after {elapsed}"
 
         with self._guard.take():
-            self._bell.is_stale = True  # read the roster now, as a new server may have come
+            self._signal.is_stale = True  # read the roster now, as a new server may have come
             self._read_mail(Reading())
             if self._silent_servers:
                 self._replace_silent_servers(requests)
             self._start_servers(roster.vacant(numbers))
-        for _ in rounds(self._bell, describe):
+        for _ in rounds(self._signal, describe):
             with self._guard.take():
                 self._read_mail(Reading())
                 self._raise_failures(roster.vacant(numbers))
                 if not roster.unserved(numbers):
                     resets = [request.id for request in requests if request.kind == RESET]
                     if unreported := self._tracker.take_failures(resets):
-                        log.warning("%s\nIt is being reset.", self._failure(unreported))
+                        log.warning(
+                            "%s\nIt is being reset.", worker_failed(self._title, unreported)
+                        )
                     self._request(requests)
                     return
 
@@ -321,7 +322,7 @@ class EnvPool(Handle):
                 if not (is_known and each.confirmed):
                     self._tracker.withdraw(each.ticket, is_unsent=is_known)
 
-        # By the time that this step runs, the server has said which messages it has taken.
+        # By the time that this undo step runs, the server has said which messages it has taken.
         on_failure(withdraw, functools.partial(withdraw, True), self._client.upkeep)
         try:
             for server, each in messages.items():
@@ -354,11 +355,11 @@ class EnvPool(Handle):
 
     def _read_mail(self, how: Reading) -> None:
         self._client.seat()
-        bell, roster, ended = self._bell, self._roster, {}
-        if self._local and (bell.is_stale or time.monotonic() >= self._next_server_check):
+        signal, roster, ended = self._signal, self._roster, {}
+        if self._local and (signal.is_stale or time.monotonic() >= self._next_server_check):
             self._next_server_check = time.monotonic() + _CHECK_SERVERS_SECONDS
             if ended := self._local.ended():  # first, so that their last replies are read below
-                bell.is_stale = True
+                signal.is_stale = True
         news = self._file_replies(how)
         if news is not None and (ended or news.roster_version != roster.version):
             self._follow_servers(news.roster_version, ended, how)
@@ -367,7 +368,7 @@ class EnvPool(Handle):
 
     def _file_replies(self, how: Reading) -> News | None:
         tracker = self._tracker
-        messages, news, serial = self._inbox.collect(self._bell, how)
+        messages, news, serial = self._inbox.collect(self._signal, how)
         for ticket, message in messages:
             if not isinstance(message, Item):
                 tracker.unreadable(ticket, f"its reply cannot be read: {message}")
@@ -379,7 +380,7 @@ class EnvPool(Handle):
         if news is not None:
             self._silent_servers = frozenset(news.silent_servers)
         if messages:
-            self._bell.wake()  # it may be what another thread waits for
+            self._signal.wake()  # it may be what another thread waits for
         return news
 
     def _follow_servers(self, version: bytes, ended: Mapping[range, str], how: Reading) -> None:
@@ -390,10 +391,10 @@ class EnvPool(Handle):
             ended = self._local.ended()
         news = None
         while news is None:  # what a server has sent before it ended must not count as lost
-            self._bell.is_stale = True
+            self._signal.is_stale = True
             news = self._file_replies(how)
         if news.roster_version != version:
-            self._bell.is_stale = True
+            self._signal.is_stale = True
         if self._local is not None and self._local.is_stopped:  # another thread is closing the pool
             return
         self._roster.update(version, entries, int(self._client.seat().fields["opened"]))
@@ -401,7 +402,7 @@ class EnvPool(Handle):
             assert self._local is not None
             self._roster.dismiss(share, note)
             self._local.discard(share)
-        self._bell.wake()
+        self._signal.wake()
 
     def _act_on_departures(self) -> None:
         def ask_again(request: Request) -> None:
@@ -412,38 +413,10 @@ class EnvPool(Handle):
 
     def _raise_failures(self, ids: Iterable[int]) -> None:
         if self._tracker.failures and (failures := self._tracker.take_failures(ids)):
-            raise self._failure(failures)
-
-    def _failure(self, failures: Mapping[int, Failure]) -> WorkerFailed:
-        by_note = defaultdict(list)
-        for number in sorted(failures):
-            by_note[failures[number].note].append(number)
-        error = WorkerFailed(
-            "\n".join(
-                f"environment {listing(numbers)} of {self._title} failed: {printable(note)}"
-                for note, numbers in itertools.islice(by_note.items(), 8)
-            )
-        )
-        error.ids = sorted(failures)
-        error.lost = [number for number in error.ids if failures[number].lost]
-        return error
+            raise worker_failed(self._title, failures)
 
     def _take_back(self, steps: list[Step]) -> None:
         with self._guard.take():
             tracker = self._tracker
             current = {step.id: step for step in steps if step.id not in tracker.due}
             tracker.steps = current | tracker.steps
-
-
-def _each_seed(seeds: _Seeds, ids: list[int]) -> list[int | None]:
-    if seeds is None:
-        return [None] * len(ids)
-    if isinstance(seeds, Mapping):
-        each = [seeds.get(number) for number in ids]
-    elif isinstance(seeds, Iterable):
-        each = list(seeds)
-    else:
-        each = [integer("seeds", seeds, 0, _MAX_SEED) + number for number in ids]
-    if len(each) != len(ids):
-        raise ValueError(f"there are {len(each)} seeds for {len(ids)} environments")
-    return [None if seed is None else integer("seeds", seed, 0, _MAX_SEED) for seed in each]

@@ -92,6 +92,8 @@ def takes_id(make_env: Callable[..., Any]) -> bool:
 
 
 class _Server(Handle):
+    """The handle with which `serve` reads its mailbox and posts the replies."""
+
     def __init__(
         self, run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool
     ) -> None:
@@ -105,10 +107,10 @@ class _Server(Handle):
 
         while True:
             seat = self._client.seat()
-            bell, opened = self._inbox.open_doorbell(seat.id), int(seat.fields["opened"])
+            signal, opened = self._inbox.open_signal(seat.id), int(seat.fields["opened"])
             while seat is self._client.last_seat:
-                for _ in rounds(bell, describe):
-                    messages, news, self._inbox.serial = self._inbox.collect(bell, Reading())
+                for _ in rounds(signal, describe):
+                    messages, news, self._inbox.serial = self._inbox.collect(signal, Reading())
                     if news is not None and news.finished_at >= opened:
                         return
                     for ticket, message in messages:
@@ -143,12 +145,12 @@ class _Server(Handle):
         for request in requests:
             if (result := results.pop(request.id, None)) is not None:
                 try:
-                    results[request.id] = self._able_to_travel(envs[request.id], request, result)
+                    results[request.id] = self._encodable(envs[request.id], request, result)
                 except Exception as error:
                     failures[request.id] = f"its reply cannot travel: {error}"
         return self._writer.encode(pack_replies(list(results.values()), failures))
 
-    def _able_to_travel(self, env: Any, request: Request, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _encodable(self, env: Any, request: Request, row: tuple[Any, ...]) -> tuple[Any, ...]:
         """An observation of a type that cannot travel goes as the arrays that its space names."""
         try:
             self._writer.encode(row)

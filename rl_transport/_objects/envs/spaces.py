@@ -60,11 +60,15 @@ def _build(cls: type, arguments: dict[str, Any]) -> Any:
 
 @dataclasses.dataclass
 class _Generator:
+    """A NumPy generator in the form in which it travels."""
+
     state: Any
 
 
 @dataclasses.dataclass
 class _Spec:
+    """A Gymnasium `EnvSpec` in the form in which it travels."""
+
     fields: dict[str, Any]
 
 

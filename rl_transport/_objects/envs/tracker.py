@@ -1,12 +1,15 @@
 """What a pool has asked of its environments, and what has come of it."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import TransportError
+from rl_transport._base.errors import TransportError, WorkerFailed
 from rl_transport._base.operations import on_failure
+from rl_transport._base.text import listing, printable
 from rl_transport._objects.envs.messages import CALL, RESET, STEP, Request
 
 _NOTHING: tuple[str, list[Request]] = "", []
@@ -26,13 +29,33 @@ class Step:
 
 
 class Failure(NamedTuple):
+    """Why an environment has given no result."""
+
     note: str
     lost: bool = False
     """Whether the server has gone."""
 
 
+def worker_failed(title: str, failures: Mapping[int, Failure]) -> WorkerFailed:
+    by_note = defaultdict(list)
+    for number in sorted(failures):
+        by_note[failures[number].note].append(number)
+    error = WorkerFailed(
+        "\n".join(
+            f"environment {listing(numbers)} of {title} failed: {printable(note)}"
+            for note, numbers in itertools.islice(by_note.items(), 8)
+        )
+    )
+    error.ids = sorted(failures)
+    error.lost = [number for number in error.ids if failures[number].lost]
+    return error
+
+
 class RequestTracker:
-    """An interrupt may end any method midway, so each of them is safe to repeat."""
+    """Matches replies to requests, and keeps the outcomes until the pool hands them out.
+
+    An interrupt may end any method midway, so each of them is safe to repeat.
+    """
 
     def __init__(self) -> None:
         self.running: set[int] = set()

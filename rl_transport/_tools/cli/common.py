@@ -54,6 +54,8 @@ def connect(url: str | None, run_name: str, **options: Any) -> rt.Run:
 
 
 class _Notices(logging.Handler):
+    """Prints the library's warnings on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looks sys.stderr up each time, as a live display replaces it to keep lines above itself.
         print(self.format(record), file=sys.stderr, flush=True)

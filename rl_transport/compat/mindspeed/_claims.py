@@ -30,6 +30,8 @@ def put_indexes(indexes: Any) -> list[int]:
 
 
 class _Claim(NamedTuple):
+    """One claimed row, and how often its consumer had given it back before."""
+
     row: int
     returns: int
     answered: bool = False
@@ -40,6 +42,8 @@ class _Claim(NamedTuple):
 
 
 class Claims:
+    """Takes rows for consumers, and completes them as the puts arrive."""
+
     def __init__(self, board: Board) -> None:
         self.board = board
         self._held: dict[str, dict[int, _Claim]] = {}

@@ -17,6 +17,8 @@ _Tallies = dict[str, tuple[float, int]]
 
 
 class _Handles:
+    """This process's tables of one directory, and its own totals of the timers."""
+
     def __init__(self, run: rt.Run, name: str) -> None:
         self.topics = open_table(run, f"manager/{name}/topics")
         # Each process logs its own running totals, so nobody has to read in order to add.
@@ -28,6 +30,8 @@ class _Handles:
 
 @dataclasses.dataclass(frozen=True)
 class Directory:
+    """A manager's topics and timers. It holds no connection, so it pickles."""
+
     site: Site
     name: str
 

@@ -35,6 +35,8 @@ def index_list(indexes: Any) -> list[int]:
 
 @dataclasses.dataclass
 class Layout:
+    """A dock's shape, and which row of its table stands behind each of the host's indexes."""
+
     prompts_num: int
     group_size: int
     columns: list[str]
@@ -111,6 +113,8 @@ class Layout:
 
 
 class View:
+    """The state of a dock's rows at one moment, by the host's indexes."""
+
     def __init__(self, layout: Layout, rows: Mapping[int, Any]) -> None:
         self.layout = layout
         self.rows = rows

@@ -16,6 +16,8 @@ _NO_LIMIT = 10**15 - 1  # the rows bound a dock; a full byte budget could only m
 
 @dataclasses.dataclass
 class _Installation(Installation):
+    """Also holds the timeout that `install` was given."""
+
     timeout: float = 300
 
 

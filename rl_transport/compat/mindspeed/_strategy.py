@@ -30,6 +30,8 @@ _STRATEGIES = {
 
 @dataclasses.dataclass
 class TransferDocks:
+    """The docks that the host's workers are given, under the host's names."""
+
     td: Any = None
     mm_td: Any = None
     sampling_td: Any = None

@@ -301,6 +301,8 @@ def is_partial(data_status: str) -> bool:
 
 @dataclasses.dataclass
 class _Request:
+    """One consumer's read of some columns, by index or by count."""
+
     claims: Claims
     consumer: str
     columns: list[str]

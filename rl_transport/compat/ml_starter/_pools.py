@@ -38,6 +38,8 @@ def clear_queue(q: Any) -> None:
 
 
 class WorkerPool(abc.ABC, Generic[State, Action]):
+    """Several workers behind one interface. Subclasses decide the order of their states."""
+
     def __init__(self, workers: _Workers[State, Action]) -> None:
         if not workers:
             raise ValueError("a pool needs at least one worker")

@@ -56,6 +56,8 @@ def serve(env: Any, name: str) -> None:
 
 
 class _GymnasiumStyle:
+    """Gives the host's environment the `reset` and `step` that a pool calls."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
 
@@ -78,6 +80,8 @@ def _plain(action: Any) -> Any:
 
 
 class BaseEnvironmentWorker(abc.ABC, Generic[State, Action]):
+    """Holds one environment: send it an action, then get its state."""
+
     seed: int | None = 1337
     _stream: int | None = None
     """Which sequence of seeds is this worker's: its rank, or else its place in its pool."""

@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Replay:
+    """The host's settings for priorities and reuse."""
+
     function: str
     arguments: Mapping[str, Any] = dataclasses.field(hash=False)
     default_decay: float
@@ -33,6 +35,8 @@ class _Replay:
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
+    """All that a process needs to open the queue. Equal plans share their handles."""
+
     name: str
     capacity: int
     replay: _Replay | None
@@ -51,7 +55,7 @@ def _open(run: rt.Run, plan: _Plan) -> tuple[Store, ReadAhead]:
 
 
 class _Queue:
-    """It holds no connection, so it pickles."""
+    """What the queues of both versions have in common. It holds no connection, so it pickles."""
 
     _mirror: Lines | Rows | None = None
 

@@ -19,6 +19,8 @@ _PRIORITY_OFFSET = 2.0**24  # the host's priorities may be negative, and a repla
 
 
 class Store(abc.ABC):
+    """Where a queue keeps its groups of experiences."""
+
     users: Users
 
     @abc.abstractmethod
@@ -34,6 +36,8 @@ class Store(abc.ABC):
 
 
 class Fifo(Store):
+    """Gives each group once, oldest first."""
+
     def __init__(self, run: rt.Run, name: str, capacity: int, **budget: Any) -> None:
         self._queue = rt.Queue(
             run, name, max_waiting=capacity, max_attempts=None, groups=["default"], **budget

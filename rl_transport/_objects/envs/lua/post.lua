@@ -1,5 +1,5 @@
 -- Puts messages into mailboxes, and also publishes them in full, which saves the receiver a round trip. An entry's
--- extras are the mailbox's owner and the ticket. A message for an owner that has left is dropped. There is no budget,
+-- arguments are the mailbox's owner and the ticket. A message whose owner has left is dropped. There is no budget,
 -- since an environment has at most one step under way. Also frees the caller's own messages up to `serial`.
 
 local Mail = require('envs.mail')

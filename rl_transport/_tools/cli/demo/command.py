@@ -57,14 +57,16 @@ def run_demo(
         if worker is not None:
             roles.work(run, worker, workers)
             return
-        crew = None
+        supervisor = None
         if role != "trainer":
-            crew = stack.enter_context(Supervisor(url, run_name, {"OMP_NUM_THREADS": "1"}))
+            supervisor = stack.enter_context(Supervisor(url, run_name, {"OMP_NUM_THREADS": "1"}))
             program = [sys.executable, "-m", "rl_transport", "demo", "--role", "worker"]
             for index in range(workers):  # without restarts, to show how the others take over
-                crew.add_worker([*program, f"--workers={workers}", f"--worker={index}"], index, 0)
+                supervisor.add_worker(
+                    [*program, f"--workers={workers}", f"--worker={index}"], index, 0
+                )
             if role == "worker":
-                _supervise(crew)
+                _supervise(supervisor)
                 return
         start = time.monotonic()
         with display.progress() as show:
@@ -74,11 +76,11 @@ def run_demo(
                 seed=seed,
                 max_episodes=max_episodes,
                 on_update=show,
-                on_stall=functools.partial(_stalled, crew),
+                on_stall=functools.partial(_stalled, supervisor),
             )
         click.echo(display.summary(record, workers, time.monotonic() - start))
-        if crew is not None:
-            crew.wait(seconds=_LEAVING_SECONDS)
+        if supervisor is not None:
+            supervisor.wait(seconds=_LEAVING_SECONDS)
     if not record.solved:
         raise click.ClickException(f"CartPole is not solved after {max_episodes} episodes")
 
@@ -94,14 +96,14 @@ def _check(url: str | None, workers: int, role: str | None, worker: int | None) 
         raise click.ClickException("the demo needs Gymnasium; install the extra [demo]")
 
 
-def _supervise(crew: Supervisor) -> None:
-    crew.wait()
-    if all(child.status for child in crew.children):
+def _supervise(supervisor: Supervisor) -> None:
+    supervisor.wait()
+    if all(child.status for child in supervisor.children):
         raise click.ClickException("every worker has ended before the trainer finished")
 
 
-def _stalled(crew: Supervisor | None, record: roles.Record, error: rt.TransportError) -> None:
-    if crew is not None and not crew.is_running:
+def _stalled(supervisor: Supervisor | None, record: roles.Record, error: rt.TransportError) -> None:
+    if supervisor is not None and not supervisor.is_running:
         raise click.ClickException("every worker has ended before CartPole was solved")
     if isinstance(error, rt.Timeout):
         print(f"Still waiting: {error}", file=sys.stderr)

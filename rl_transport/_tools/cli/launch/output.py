@@ -15,6 +15,8 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 @dataclass
 class _Stream:
+    """One pipe from a child, and the part of a line that has come so far."""
+
     pipe: IO[bytes]
     prefix: bytes
     target: int
@@ -22,6 +24,8 @@ class _Stream:
 
 
 class Output:
+    """Copies the children's output to ours on a thread, with its role before each line."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._is_closing = False

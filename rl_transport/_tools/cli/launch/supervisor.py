@@ -21,6 +21,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
 @dataclass(eq=False)
 class Child:
+    """One command of the job, through all its restarts."""
+
     role: str
     command: Sequence[str]
     environment: Mapping[str, str]
@@ -44,7 +46,7 @@ def _how(code: int) -> str:
 
 
 class Supervisor:
-    """No process that it has started outlives it, however it ends."""
+    """Runs the children of a job. None of their processes outlives it, however it ends."""
 
     def __init__(self, url: str, run_name: str, more: Mapping[str, str] | None = None) -> None:
         self.children: list[Child] = []

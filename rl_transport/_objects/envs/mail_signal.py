@@ -21,8 +21,11 @@ _RECONNECT_PAUSE = 0.25
 _SOCKET_SECONDS = 2.0
 
 
-class Doorbell(Signal):
-    """Any thread may wait. Only one at a time may call `listen` and `take`."""
+class MailSignal(Signal):
+    """A subscription to one mailbox, on a connection of its own.
+
+    Any thread may wait. Only one at a time may call `listen` and `take`.
+    """
 
     def __init__(self, membership: Membership, news: bytes, mail: bytes) -> None:
         super().__init__(membership.listener, [news])
@@ -57,7 +60,7 @@ class Doorbell(Signal):
         """Subscribe if need be. Call it just after the server has answered, so it cannot hang."""
         node = self._server.topology.node_for(self._mail)
         if self._connection is not None and self._connection.node != node:
-            self._hang_up()
+            self._disconnect()
         if (
             self._connection is None
             and not self._is_closed
@@ -69,7 +72,7 @@ class Doorbell(Signal):
                 self._watch(connection)
                 connection.send(pack(b"SSUBSCRIBE", self._mail))
             except unless_interrupt(ConnectionLost, TransportError):
-                self._hang_up()
+                self._disconnect()
 
     def take(self) -> list[bytes]:
         """The messages that have arrived, without waiting."""
@@ -95,7 +98,7 @@ class Doorbell(Signal):
                         self.is_stale = True
                 is_readable = bool(self._connection_alone.poll(0))
         except unless_interrupt(ConnectionLost, TransportError):
-            self._hang_up()
+            self._disconnect()
         return messages
 
     def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
@@ -113,15 +116,15 @@ class Doorbell(Signal):
                 os.read(self._wake_reader, 4096)
             self.waited += time.monotonic() - started
 
-    def start_afresh(self) -> None:
+    def resubscribe(self) -> None:
         """After an interrupt, which may have cut a message in half."""
         self._next_attempt = 0.0
-        self._hang_up()
+        self._disconnect()
 
     def close(self) -> None:
         self._is_closed = True
         super().close()
-        self._hang_up()
+        self._disconnect()
 
     def _watch(self, connection: Connection | None) -> None:
         alone, both = select.poll(), select.poll()
@@ -132,7 +135,7 @@ class Doorbell(Signal):
         self._connection_alone, self._both, self._connection = alone, both, connection
         self.ring()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection = self._connection
         self._watch(None)
         if connection is not None:
