@@ -36,6 +36,7 @@ class TaskOnThread(Generic[T]):
                 left_over.cancel()
                 with contextlib.suppress(BaseException):
                     loop.run_until_complete(left_over)
+            loop.run_until_complete(loop.shutdown_asyncgens())
         self._ended.set()
         then(self.task)
 

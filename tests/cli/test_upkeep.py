@@ -10,7 +10,7 @@ import pytest
 import rl_transport as rt
 from tests.cli.support import as_json, command
 from tests.cluster import Cluster
-from tests.support import free_port
+from tests.support import eventually, free_port
 
 SERVE = (sys.executable, "-m", "rl_transport", "serve")
 
@@ -145,6 +145,16 @@ def test_serve_listens_at_a_url_and_leaves_nothing(launch, shm):
     assert "in use" in second.errors and list(shm.iterdir())
     serving.process.terminate()
     serving.ends(143)
+    assert not list(shm.iterdir())
+
+
+def test_a_killed_serve_takes_its_server_along(launch, tmp_path, shm):
+    path = tmp_path / "socket"
+    serving = launch(*SERVE, "--url", f"unix://{path}")
+    serving.until("Serving")
+    leave_a_file(f"unix://{path}", "a")
+    serving.process.kill()
+    eventually(lambda: not path.exists())
     assert not list(shm.iterdir())
 
 

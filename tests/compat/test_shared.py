@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 import rl_transport as rt
+from rl_transport._awaiting.blocking import on_thread
 from rl_transport.compat._host import host_module, patch
 from rl_transport.compat._remote import Remotable, local
 from rl_transport.compat._site import Installation, Site
+from tests.support import eventually
 
 
 class Counter(Remotable):
@@ -119,6 +121,27 @@ def test_cancelling_a_reply_cancels_its_method():
     assert started.wait(20)
     assert reply.cancel()
     assert ended.wait(20)
+
+
+def test_cancelled_work_runs_to_its_end_and_keeps_what_it_has_read(join):
+    queue, begun, discarded = rt.Queue(join(), "queue"), threading.Event(), []
+
+    def read():
+        begun.set()
+        return queue.get(timeout=20)
+
+    async def scenario():
+        reading = asyncio.create_task(on_thread(read, discarded.append))
+        await asyncio.to_thread(begun.wait)
+        reading.cancel()
+        await asyncio.sleep(0)
+        queue.put("late")
+        await asyncio.wait([reading])
+        assert reading.cancelled()
+
+    asyncio.run(scenario())
+    eventually(lambda: discarded)
+    assert discarded[0].values == ["late"] and queue.stats()["in_flight"] == 1
 
 
 def test_with_a_stand_in_for_ray_a_call_gives_its_kind_of_reference(monkeypatch):
