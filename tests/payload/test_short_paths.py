@@ -1,4 +1,4 @@
-"""The short paths of write scripts, bundles, and large writes in one round trip."""
+"""The short paths of scripts, bundles, and large writes in one round trip."""
 
 import contextlib
 import random
@@ -10,7 +10,7 @@ import pytest
 import rl_transport as rt
 from rl_transport._objects.episodes.scripts import STORE
 from rl_transport._objects.queue.scripts import PUT
-from rl_transport._objects.weights.scripts import PIN, PUBLISH, UNPIN
+from rl_transport._objects.weights.scripts import PIN
 from rl_transport._server.script import Script
 from tests.proxy import AFTER, BEFORE, Proxy, calls
 
@@ -81,7 +81,7 @@ def play_weights(run, via, choose):
 @pytest.mark.parametrize("via", ["redis", "shm"])
 @pytest.mark.parametrize(
     ("play", "scripts"),
-    [(play_queue, [PUT]), (play_episodes, [STORE]), (play_weights, [PUBLISH, PIN, UNPIN])],
+    [(play_queue, [PUT]), (play_episodes, [STORE]), (play_weights, [PIN])],
 )
 def test_a_short_path_does_what_the_general_script_does(
     start_redis, monkeypatch, play, scripts, via
@@ -96,8 +96,9 @@ def test_a_short_path_does_what_the_general_script_does(
             del handles  # until now, or their seats would be given up in the background
         for name in [key for key in found if key.endswith((b"stats", b"areas", b"payloads"))]:
             found[name] = [each for each in found[name] if b"wait_us" not in each]
-        # Only the general scripts read whole hashes.
-        return results, found, server.client.info("commandstats")["cmdstat_hgetall"]["calls"]
+        # Only the general scripts read whole hashes, or look a version up by its place.
+        command = "zrange" if play is play_weights else "hgetall"
+        return results, found, server.client.info("commandstats")[f"cmdstat_{command}"]["calls"]
 
     results, found, reads = outcome()
     monkeypatch.setattr(Script, "_short_path", lambda self: ())
