@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from rl_transport._base.errors import Closed, Fenced, TransportError
@@ -16,14 +16,10 @@ from rl_transport._payload.record import Location, parse_location
 from rl_transport._payload.shm import Mappings, finds_token, leave_token
 from rl_transport._run.member import UNKNOWN, Member, member_of
 from rl_transport._run.membership import Membership
-from rl_transport._run.scripts import PAGE, READERS, fields_of, pages, scan
+from rl_transport._run.scripts import KINDS, PAGE, READERS, fields_of, pages, scan
 from rl_transport._server import bulk, names
 from rl_transport._server.replies import Reply
 from rl_transport._values.codec import Frame, buffers, gpu
-
-BEFORE_MOVES: dict[str, Callable[[Member, str, Location, Frame, bool], None]] = {}
-"""What a kind of object does before one of its payloads is moved into Redis. It gets the scope, the
-payload, and whether a reader has asked for the move."""
 
 
 class Payloads:
@@ -153,8 +149,9 @@ class Payloads:
     @operation
     def _move(self, old: Location, frame: Frame | None, scope: str, is_asked: bool = False) -> None:
         """If `old` is freed and its slot reused meanwhile, the ledger refuses the copy."""
-        if frame is not None and (prepare := BEFORE_MOVES.get(scope.partition(":")[0])):
-            prepare(self.member, scope, old, frame, is_asked)
+        kind = KINDS.get(scope.partition(":")[0])
+        if frame is not None and kind is not None and kind.before_move is not None:
+            kind.before_move(self.member, scope, old, frame, is_asked)
         copies = [] if frame is None else [(self.chunk_location(old.size, old.id), frame)]
 
         is_sent = False

@@ -77,9 +77,12 @@ class Scripts:
 class Kind(Scripts):
     """A kind of object: its own scripts, and the common ones joined with its modules."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, before_move: Callable[..., None] | None = None) -> None:
         super().__init__(name, name)
         self.name = name
+        self.before_move = before_move
+        """Called before one of its payloads is moved from a slot into Redis. It gets the member,
+        the scope, the payload's location and frame, and whether a reader has asked for the move."""
         common = Scripts("run", name)
         self.open = common.unguarded(
             "open", "settings fields previous #forked #reads #last_seat"

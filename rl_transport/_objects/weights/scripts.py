@@ -1,16 +1,16 @@
 """The scripts of weights."""
 
 from rl_transport._objects.weights import replies
+from rl_transport._objects.weights.moves import before_move
 from rl_transport._run.scripts import Kind
 
-KIND = Kind("weights")
+KIND = Kind("weights", before_move=before_move)
 
 PUBLISH = KIND.write("publish", "").replying(replies.Publication)
 BEGIN = KIND.repeatable("begin", "draft").replying(replies.Begun)
 UPLOAD = KIND.write("upload", "draft").replying(replies.Uploaded)
 REUSE = KIND.once("reuse", "draft id")
 ABANDON = KIND.repeatable("abandon", "draft")
-NOTE_MOVE = KIND.repeatable("note_move", "id checksum")
 
 MEET = KIND.repeatable(
     "meet", "#rank #world_size token #has_met #attempt #call #stage message"

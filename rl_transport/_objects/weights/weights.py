@@ -17,16 +17,16 @@ from rl_transport._objects.weights.downloading import Downlink
 from rl_transport._objects.weights.fill import Torn, device_for, fill
 from rl_transport._objects.weights.handover import Handover
 from rl_transport._objects.weights.last_read import LastRead
-from rl_transport._objects.weights.moves import before_move, move_retained
 from rl_transport._objects.weights.opened import OpenVersion
 from rl_transport._objects.weights.publishing import Publisher
 from rl_transport._objects.weights.reading import UNREADABLE, Read, Wanted
 from rl_transport._payload.carriers import checked_via
-from rl_transport._payload.payloads import BEFORE_MOVES
+from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.reader import Lost, Reader, reading
+from rl_transport._payload.record import NO_LABELS, pack_record, parse_location
 from rl_transport._payload.writer import warn_once
 from rl_transport._run.block import CUT_SHORT
-from rl_transport._run.client import ObjectClient, ObjectType
+from rl_transport._run.client import ObjectClient, ObjectType, Seat
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.settings import Setting, positive
@@ -37,7 +37,6 @@ T = TypeVar("T")
 
 _SETTINGS = {"keep": Setting(2, positive), "delta": Setting(False, flag)}
 _WEIGHTS = ObjectType(scripts.KIND, _SETTINGS, "Weights", "versions")
-BEFORE_MOVES[scripts.KIND.name] = before_move
 
 
 class Weights(Handle):
@@ -209,7 +208,7 @@ class Weights(Handle):
         if self._client.call(scripts.RETAIN, label=label).status != b"ok":
             raise self._gone(label)
         try:
-            move_retained(self._client, self._reader, label)
+            self._client.with_seat(lambda seat: self._move_into_redis(seat, label))
         except Lost as error:
             self.release(label)
             raise Gone(f"v{label} of {self._title} is lost: {error}") from None
@@ -219,6 +218,14 @@ class Weights(Handle):
         """Undo `retain`, from any handle. It does nothing if the label is not retained."""
         limit_time(timeout)
         self._client.call(scripts.RELEASE, label=_label(version))
+
+    def _move_into_redis(self, seat: Seat, label: int) -> None:
+        """A retained version must outlast the processes of its writer's host."""
+        listed = self._client.call_from(seat, scripts.IN_SLOTS, label=label)
+        payloads = Payloads.of(seat.member)
+        for text in map(bytes.decode, listed.locations):
+            if not payloads.move_if_reached(parse_location(text), self._client.scope):
+                self._reader.await_move(pack_record(NO_LABELS, text))
 
     def _gone(self, label: int) -> Gone:
         stored = listing(sorted(labels)) if (labels := self.versions()) else "none"
