@@ -75,6 +75,48 @@ def test_reading_an_old_version_on_the_side_changes_nothing(run, trainer, worker
     assert standing(run) == (1, 4)
 
 
+def stream(worker, version):
+    with worker.open(version) as opened:
+        list(opened.tensors())
+
+
+@pytest.mark.parametrize("way", ["into", "open", "get"])
+def test_a_worker_that_goes_back_shows_the_old_version(run, trainer, worker, way):
+    publish(trainer, 1)
+    trainer.retain(1)
+    publish(trainer, 2, 3, 4)
+    array, items = np.zeros(1), []  # the items keep each dict alive, so that no id is reused
+    for version, lag in [(4, 0), (1, 3)]:
+        if way == "open":
+            stream(worker, version)
+        else:
+            items.append(worker.get(version, into={"w": array} if way == "into" else None))
+        assert standing(run) == (worker.version, lag) == (version, lag)
+
+
+def test_new_dicts_around_other_arrays_are_other_targets(run, trainer, worker):
+    policy, opponent = np.zeros(1), np.zeros(1)
+    publish(trainer, 1, 2)
+    worker.poll(into={"w": policy})
+    worker.get(1, into={"w": opponent})
+    assert (worker.version, standing(run)) == (1, (2, 0))
+
+
+@pytest.mark.parametrize("form", ["module", "state_dict", "TensorDict"])
+def test_a_module_is_known_by_its_tensors(run, trainer, worker, form):
+    torch = pytest.importorskip("torch")
+    target_of = {"module": lambda model: model, "state_dict": torch.nn.Module.state_dict}.get(form)
+    target_of = target_of or pytest.importorskip("tensordict").TensorDict.from_module
+    policy, opponent = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    for _ in range(2):
+        trainer.publish(policy.state_dict())
+    worker.poll(into=policy)
+    worker.get(1, into=target_of(opponent))
+    assert standing(run) == (2, 0)
+    worker.get(1, into=target_of(policy))
+    assert standing(run) == (1, 1)
+
+
 def test_readers_that_have_ended_do_not_count(join, run, trainer, worker):
     publish(trainer, 1)
     with pytest.raises(MemoryError), join() as failing:

@@ -1,10 +1,15 @@
 """What a handle has read last, and what the run's status is told about that."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rl_transport._base.operations import on_failure
+from rl_transport._objects.weights.addresses import addresses_in
 from rl_transport._objects.weights.reading import Read
 from rl_transport._run.client import ObjectClient
+
+_ADDRESSES_KEPT = 4
+"""A few are enough to recognize a target, and every read that fills one has to find them."""
 
 
 class _State(NamedTuple):
@@ -12,12 +17,15 @@ class _State(NamedTuple):
     serial: int = 0
     """`poll` looks for a later one."""
     shown: tuple[int, int] | None = None
-    """The label and the ordinal that status shows. A read on the side leaves them alone."""
-    target: int | None = None
-    """The id of what was filled with the version that status shows."""
+    """The label and the ordinal that status shows."""
+    filled: frozenset[int] = frozenset()
+    """Some addresses in the target that holds the version that status shows, if there is one."""
 
 
 class LastRead:
+    """The version that a handle has read last. Status shows the same, except after a read *on the
+    side*: one that asks for an older version and leaves a filled target with the newer one."""
+
     def __init__(self, client: ObjectClient) -> None:
         self._client = client
         self._fields = dict(client.fields)
@@ -35,14 +43,15 @@ class LastRead:
 
     def note_taken(self, read: Read, into: Any = None) -> None:
         """The caller has this version, though its call may yet fail. Safe to repeat."""
-        state, target = self._state, None if into is None else id(into)
+        state = self._state
         if self._before is None or self._before[0] != read.number:
             self._before = read.number, state
-        is_older = state.shown is not None and read.ordinal < state.shown[1]
-        if read.is_by_label and is_older and (target is None or target != state.target):
+        goes_back = read.is_by_label and state.shown is not None and read.ordinal < state.shown[1]
+        if goes_back and state.filled and state.filled.isdisjoint(addresses_in(into)):
             self._set(state._replace(label=read.label, serial=0))
         else:
-            self._set(_State(read.label, 0, (read.label, read.ordinal), target))
+            filled = frozenset(islice(addresses_in(into), _ADDRESSES_KEPT))
+            self._set(_State(read.label, 0, (read.label, read.ordinal), filled))
 
     def note_returned(self, read: Read) -> None:
         """`poll` need not offer the version again, unless the caller never gets this result."""
