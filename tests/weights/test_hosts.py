@@ -44,7 +44,7 @@ def far(shm):
 
 
 def serve_reads(pipe, url, name):
-    load = downloading.Downlink.load
+    load = downloading.Downloader.load
 
     def halting_load(self, record, wait, how):
         loaded = load(self, record, wait, how)
@@ -57,7 +57,7 @@ def serve_reads(pipe, url, name):
         weights = rt.Weights(run)
         pipe.send("ready")
         while (order := pipe.recv()) != "close":
-            downloading.Downlink.load = halting_load if order == "halt" else load
+            downloading.Downloader.load = halting_load if order == "halt" else load
             item = weights.latest(min_version=(weights.version or 0) + 1, timeout=PATIENCE)
             pipe.send((item.via, bits_of(item.value)))
 

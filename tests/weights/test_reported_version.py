@@ -21,7 +21,7 @@ def versions_in(target):
 
 
 def is_waiting_for_its_loop(worker):
-    return worker._handover.here._errand is not None
+    return worker._handover.here._job is not None
 
 
 async def start_and_hold_the_loop(worker, target):

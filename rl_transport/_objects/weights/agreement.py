@@ -23,6 +23,8 @@ class Proposal(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """The first rank's answer to the proposals."""
+
     problem: str = ""
     late_ranks: tuple[int, ...] = ()
     """Those whose call the others have given up waiting for."""

@@ -16,7 +16,7 @@ import numpy as np
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights.cutting import PIECE_BYTES, start_of
 from rl_transport._objects.weights.downloading import Download
-from rl_transport._objects.weights.mapping import Mapped, Patchwork
+from rl_transport._objects.weights.mapping import Mapped, OverlaidMemory
 from rl_transport._objects.weights.parallel import in_parallel
 from rl_transport._objects.weights.shards import Region, Scattered
 from rl_transport._values.codec import Bytes, buffers, gpu, loads
@@ -55,6 +55,8 @@ class _OnPeer(Scattered):
 
 
 class Assembler:
+    """Makes the values of a manifest's fields from downloaded pieces, with few copies."""
+
     def __init__(self, download: Download, use: Use, device: Any, allow_pickle: bool) -> None:
         self._download, self._use, self._device = download, use, device
         self._allow_pickle = allow_pickle
@@ -186,11 +188,11 @@ class Assembler:
 
     def _joined(self, leaf: m.Leaf, maps: bool = False) -> Bytes:
         if maps and leaf.size > PIECE_BYTES and all(_is_stretch(leaf, box) for box in leaf.boxes):
-            patchwork = Patchwork(leaf.size)
+            memory = OverlaidMemory(leaf.size)
             for box in leaf.boxes:
                 piece, size = self._download.pieces[box.piece], len(self._bytes(leaf, box))
-                patchwork.place(start_of(leaf, box.corner), piece, box.offset, size)
-            return patchwork.data
+                memory.place(start_of(leaf, box.corner), piece, box.offset, size)
+            return memory.data
         flat = self._allocate(leaf.size)
         for box in leaf.boxes:
             _region(leaf, flat, box)[...] = self._bytes(leaf, box).reshape(*box.shape, -1)

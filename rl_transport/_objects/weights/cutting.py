@@ -48,6 +48,8 @@ class Offer(NamedTuple):
 
 
 class _OpenPiece:
+    """A piece to which regions are still being added."""
+
     def __init__(self, number: int, padding: int = 0) -> None:
         self.number = number
         self.frame = Frame([bytes(padding)], padding, [], padding)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_transport._base.errors import Damaged, Gone
+from rl_transport._base.errors import Damaged
 from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.operations import this_operation
 from rl_transport._objects.weights import scripts
@@ -38,8 +38,8 @@ def _empty(size: int) -> Bytes:
 _UNPOOLED = Reading(allocate=_empty)
 
 
-class _Step(NamedTuple):
-    """An upload: the whole piece, or a patch for the piece with the checksum `base`."""
+class _Upload(NamedTuple):
+    """The whole piece, or a patch for the piece with the checksum `base`."""
 
     base: bytes
     record: bytes
@@ -59,8 +59,8 @@ def _undecoded(data: Any, *, gpu_data: Any = None, **options: Any) -> Any:
     return np.frombuffer(data, np.uint8) if gpu_data is None else gpu_data
 
 
-class Downlink:
-    """What a handle keeps from one read to the next."""
+class Downloader:
+    """Loads a handle's uploads as raw bytes, and keeps the bases that later patches may need."""
 
     def __init__(self, client: ObjectClient, warn: Callable[[str], None]) -> None:
         self.client, self.warn = client, warn
@@ -80,10 +80,13 @@ class Downlink:
 
 
 class Download:
-    """Its methods raise `Gone`, `Lost` or `Damaged` if the version cannot be had."""
+    """The pieces of one version, as one read gathers them from slots, this host's files and Redis.
+
+    Its methods raise `Gone`, `Lost` or `Damaged` if the version cannot be had.
+    """
 
     def __init__(
-        self, downlink: Downlink, serial: int, manifest: Manifest, retained: Collection[int]
+        self, downloader: Downloader, serial: int, manifest: Manifest, retained: Collection[int]
     ) -> None:
         self.pieces: dict[int, Mapped] = {}
         self.private: set[int] = set()
@@ -92,12 +95,11 @@ class Download:
         """Once it is closed, the serials of the versions that lie whole in shared memory."""
         self.trusts_slots = False
         """Whether pieces in the writer's own shared memory go unchecked, as a record's bytes do."""
-        """Limits the time for fetching a piece anew, if its writer ends while it is being read."""
         self.is_by_label = self._has_made_room = False
-        self._downlink, self._listed = downlink, manifest.pieces
+        self._downloader, self._listed = downloader, manifest.pieces
         self._serial, self._retained = serial, retained
-        self._payloads = Payloads.of(downlink.client.seat().member)
-        self._host = HostStore(self._payloads.member, downlink.client.scope)
+        self._payloads = Payloads.of(downloader.client.seat().member)
+        self._host = HostStore(self._payloads.member, downloader.client.scope)
         self._marker = self._host.marker(serial)
         self._needed: set[str] = set()
         self._carriers: set[str] = set()
@@ -125,8 +127,8 @@ class Download:
         self._marker.set_patching(False)
         if may_be_private:
             wanted = {piece.checksum for piece in self._listed}
-            bases = self._downlink.bases
-            self._downlink.bases = {key: bases[key] for key in wanted & bases.keys()}
+            bases = self._downloader.bases
+            self._downloader.bases = {key: bases[key] for key in wanted & bases.keys()}
 
     def bring_alone(self, number: int) -> None:
         """Into private memory, for a reader that will soon drop the piece again."""
@@ -159,7 +161,7 @@ class Download:
             return True
 
         def describe(elapsed: str) -> str:
-            title = self._downlink.client.title
+            title = self._downloader.client.title
             return f"another reader on this host is still downloading {title} after {elapsed}"
 
         def await_neighbour(number: int) -> None:
@@ -198,7 +200,7 @@ class Download:
             return
         if not found.path and carrier != "cuda":
             if piece.is_patched and keeps_base:
-                self._downlink.bases[piece.checksum] = found.data
+                self._downloader.bases[piece.checksum] = found.data
             else:
                 self.private.add(number)
         self._note(number, found, carrier)
@@ -232,20 +234,19 @@ class Download:
             self._marker.note_verified(number, started)
         return is_intact
 
-    def _chain(self, piece: Piece, most: int) -> tuple[list[_Step], list[_Step], bytes]:
+    def _chain(self, piece: Piece, most: int) -> tuple[list[_Upload], list[_Upload], bytes]:
         """The uploads from the newest back to the whole piece; the shortcut; a late checksum."""
         named: dict[str, Any] = {"upload": piece.upload, "shortcut": piece.shortcut, "most": most}
-        reply = self._downlink.client.call(scripts.CHAIN, **named)
-        if reply.status != b"ok":
-            raise Gone("it was freed while it was being read")
+        reply = self._downloader.client.call(scripts.CHAIN, **named)
+        self._downloader.client.check(reply)
         chain, shortcut = (
-            [_Step(bytes.fromhex(base.decode()), record) for base, record in steps]
-            for steps in (reply.chain, reply.shortcut)
+            [_Upload(bytes.fromhex(base.decode()), record) for base, record in uploads]
+            for uploads in (reply.chain, reply.shortcut)
         )
         return chain, shortcut, bytes.fromhex(reply.checksum.decode())
 
-    def _routes(self, piece: Piece) -> Iterator[list[_Step]]:
-        """The ways to make a piece, shortest first, each from its last step to its first."""
+    def _routes(self, piece: Piece) -> Iterator[list[_Upload]]:
+        """The ways to make a piece, shortest first, each from its last upload to its first."""
         chain, shortcut, _ = self._chain(piece, 1)
         yield from [shortcut] if shortcut else []
         for length in itertools.count(1):
@@ -260,18 +261,18 @@ class Download:
         piece = self._listed[number]
         chain, _, checksum = self._chain(piece, 1)
         if not checksum:
-            self._downlink.await_move(chain[0].record)
+            self._downloader.await_move(chain[0].record)
             _, _, checksum = self._chain(piece, 1)
         self._marker.name_piece(number, checksum)
         return piece._replace(checksum=checksum)
 
     def _download(self, number: int, piece: Piece, may_be_private: bool) -> Mapped | None:
-        own = self._downlink.bases.get(piece.checksum) if may_be_private else None
+        own = self._downloader.bases.get(piece.checksum) if may_be_private else None
         if own is not None and checksum_of([own]) == piece.checksum:
             return Mapped(own)
-        for steps in self._routes(piece):
-            base = steps[-1].base
-            if base and base not in self._downlink.bases and not self._host.has(base):
+        for uploads in self._routes(piece):
+            base = uploads[-1].base
+            if base and base not in self._downloader.bases and not self._host.has(base):
                 continue
             new = self._host.take(base, piece.size) if self._is_spare(base) else None
             is_copied = new is None
@@ -279,10 +280,10 @@ class Download:
                 return None
             try:
                 data = np.empty(piece.size, np.uint8) if new is None else new.data
-                if is_copied and not self._start_from(steps[-1], data):
+                if is_copied and not self._start_from(uploads[-1], data):
                     continue
-                for step in reversed(steps if base else steps[:-1]):
-                    apply_patch(self._downlink.load(step.record, _UNPOOLED), data)
+                for upload in reversed(uploads if base else uploads[:-1]):
+                    apply_patch(self._downloader.load(upload.record, _UNPOOLED), data)
                 started = time.monotonic()
                 if checksum_of([data]) != piece.checksum:
                     continue  # The copy that it started from may have been at fault.
@@ -309,17 +310,17 @@ class Download:
         try:
             return self._host.create(size)
         except unless_interrupt(OSError) as error:
-            self._downlink.warn(f"{self._host.lacks_room(error)}. Each reader downloads the rest")
+            self._downloader.warn(f"{self._host.lacks_room(error)}. Each reader downloads the rest")
             return None
 
-    def _start_from(self, step: _Step, data: Bytes) -> bool:
-        """Fill `data` with the whole piece that is `step`, or with the one that it patches."""
-        if not step.base:
+    def _start_from(self, upload: _Upload, data: Bytes) -> bool:
+        """Fill `data` with the whole piece that is `upload`, or with the one that it patches."""
+        if not upload.base:
             size = len(data)
             how = Reading(False, None, lambda wanted: data if wanted == size else _empty(wanted))
-            source = self._downlink.load(step.record, how)
-        elif (source := self._downlink.bases.pop(step.base, None)) is None:
-            source = (self._host.find(step.base, len(data)) or Mapped(())).data
+            source = self._downloader.load(upload.record, how)
+        elif (source := self._downloader.bases.pop(upload.base, None)) is None:
+            source = (self._host.find(upload.base, len(data)) or Mapped(())).data
         if len(source) != len(data):
             return False
         if not np.may_share_memory(source, data):

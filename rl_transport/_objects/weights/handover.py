@@ -17,7 +17,9 @@ from rl_transport._run.waiting import Cancellation, Cancelled, Signal, cancellat
 T = TypeVar("T")
 
 
-class _Errand:
+class _Job:
+    """Work that waits to be run on the thread of the caller's event loop."""
+
     def __init__(self, work: Callable[[], Any], call: Cancellation) -> None:
         self.thread = call.calling_thread
         self.ended = Signal()
@@ -40,32 +42,32 @@ class _Errand:
 
 
 class Handover:
-    """For one handle, whose reads take turns."""
+    """Passes a handle's fills to the caller's thread. Reads take turns, so at most one waits."""
 
     def __init__(self) -> None:
-        self._errand: _Errand | None = None
+        self._job: _Job | None = None
 
     def in_callers_thread(self, work: Callable[[], T]) -> T:
-        """The result of `work`. For an awaited call, it runs between two steps of the tasks."""
+        """The result of `work`. For an awaited call, it runs on the loop, between its tasks."""
         call = cancellation.get()
         if call is None or not call.is_awaited or call.task is None:
             return work()
-        loop, errand = call.task.get_loop(), _Errand(work, call)
-        self._errand = errand
+        loop, job = call.task.get_loop(), _Job(work, call)
+        self._job = job
         try:
             # This wait has no timeout, since the caller could not be told of one without its loop.
             is_first = True
-            while not errand.outcome:
+            while not job.outcome:
                 if loop.is_closed():
                     raise Cancelled
                 if is_first or loop.is_running():
                     with contextlib.suppress(RuntimeError):  # the loop has just been closed
-                        loop.call_soon_threadsafe(errand.run, context=contextvars.Context())
+                        loop.call_soon_threadsafe(job.run, context=contextvars.Context())
                 is_first = False
-                sleep_on(errand.ended, 0, math.inf)
+                sleep_on(job.ended, 0, math.inf)
         finally:
-            self._errand = errand.work = None
-        result, error = errand.outcome.pop()
+            self._job = job.work = None
+        result, error = job.outcome.pop()
         try:
             if error is not None:
                 raise error
@@ -75,5 +77,5 @@ class Handover:
 
     def stand_in_for_loop(self) -> None:
         """A synchronous read on the loop's thread keeps the loop from running, so it must help."""
-        if (errand := self._errand) is not None and errand.thread == threading.get_ident():
-            errand.run()
+        if (job := self._job) is not None and job.thread == threading.get_ident():
+            job.run()

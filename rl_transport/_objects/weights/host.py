@@ -46,7 +46,10 @@ def _is_locked(file: io.FileIO, offset: int) -> bool:
 
 
 class Marker:
-    """Without usable shared memory it does nothing, and every reader works alone."""
+    """One reader's or publisher's hold on the marker of a version.
+
+    Without usable shared memory it does nothing, and every reader works alone.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -141,6 +144,8 @@ class _Listed(NamedTuple):
 
 
 class Kept(NamedTuple):
+    """What an eviction has left on this host."""
+
     files: set[str]
     """Those that the versions on this host need."""
     whole_versions: set[int]
@@ -155,6 +160,8 @@ class NewFile:
 
 
 class HostStore:
+    """The pieces and markers of one series of weights in this host's shared memory."""
+
     def __init__(self, member: Member, scope: str) -> None:
         self.tag = member.id[:8]
         self._member = member

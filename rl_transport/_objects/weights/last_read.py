@@ -13,6 +13,8 @@ _ADDRESSES_KEPT = 4
 
 
 class _State(NamedTuple):
+    """It is replaced as a whole, so that an interrupt cannot leave it half changed."""
+
     label: int | None = None
     serial: int = 0
     """`poll` looks for a later one."""

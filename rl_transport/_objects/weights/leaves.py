@@ -42,6 +42,8 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class Splitter:
+    """Lists the fields of a value that is being published."""
+
     def __init__(self, allow_pickle: bool, takes_shards: bool) -> None:
         self._allow_pickle = allow_pickle
         self._takes_shards = takes_shards

@@ -35,6 +35,8 @@ class Mapped(NamedTuple):
 
 
 class _Memory:
+    """A mapping that NumPy can view. It is unmapped with its last view."""
+
     def __init__(self, address: int, size: int) -> None:
         when_collected(self, functools.partial(_libc.munmap, address, size))
         self.keeps: list[Any] = []
@@ -81,7 +83,7 @@ def copy_on_write(path: str, size: int) -> Mapped:
         return Mapped(np.asarray(_Memory(_map(size, mmap.MAP_PRIVATE, file.fileno()), size)), path)
 
 
-class Patchwork:
+class OverlaidMemory:
     """Private memory in which stretches of files stand in for copies, until they are written to."""
 
     def __init__(self, size: int) -> None:

@@ -4,15 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import (
-    ConfigMismatch,
-    Finished,
-    LeaseLost,
-    Overdue,
-    Timeout,
-    TransportError,
-    WorkerFailed,
-)
+from rl_transport._base.errors import Overdue, Timeout
 from rl_transport._base.text import listing, printable
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
@@ -21,16 +13,14 @@ from rl_transport._objects.weights.manifest import pack, unpack
 from rl_transport._objects.weights.replies import Met
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.waiting import rounds
+from rl_transport._server.script import Script
 
 ARRIVING, PROPOSING, SENDING = range(3)
-_ASKING_WHO, _GIVING_UP = -1, -2
-
-
-class Again(TransportError):
-    """The meeting begins anew: a rank that did not belong has left, or the server lost steps."""
 
 
 class Published(NamedTuple):
+    """A version that the server has stored."""
+
     label: int
     serial: int
 
@@ -52,7 +42,7 @@ class Rank:
 
 
 class Meeting:
-    """Its waits raise if the meeting has ended without a version."""
+    """One rank's part in one publication. Its waits raise if that has ended without a version."""
 
     def __init__(self, client: ObjectClient, rank: Rank) -> None:
         self._client, self._rank, self._ranks = client, rank, rank.ranks
@@ -66,24 +56,28 @@ class Meeting:
         self._attempt = next(self._rank.attempts)
         self.ticket = f"{self._client.token} {self._attempt}"
 
-    def _meet(self, stage: int, message: bytes = b"") -> Met:
+    def _attend(self, script: Script[Met], **named: Any) -> Met:
         reply = self._client.call(
-            scripts.MEET,
+            script,
             rank=self._ranks.rank,
             world_size=self._ranks.world_size,
             token=self._client.token,
             has_met=self._rank.has_met,
             attempt=self._attempt,
             call=self._call,
-            stage=stage,
-            message=message,
+            **named,
         )
         self._rank.has_met = True
         return reply
 
+    def missing_ranks(self) -> list[int]:
+        """Those for which the meeting waits. Once all have posted, that is the first."""
+        rank, size = self._ranks.rank, self._ranks.world_size
+        return self._client.call(scripts.MISSING_RANKS, rank=rank, world_size=size).ranks or [0]
+
     def _await(self, stage: int, message: bytes, is_done: Callable[[Met], bool]) -> Met:
         def describe(elapsed: str) -> str:
-            missing = list(map(int, getattr(self._meet(_ASKING_WHO), "ranks", ()))) or [0]
+            missing = self.missing_ranks()
             who = f"rank{'s' if len(missing) > 1 else ''} {listing(missing)}"
             return (
                 f"after {elapsed}, {self._client.title} still lack the share of {who}. All "
@@ -92,7 +86,7 @@ class Meeting:
 
         has_posted = False
         for _ in rounds(self._signal, describe):
-            reply = self._meet(stage, b"" if has_posted else message)
+            reply = self._attend(scripts.MEET, stage=stage, message=b"" if has_posted else message)
             if reply.status == b"over":
                 if _published(reply) is None:
                     raise self._error_for(reply.outcome)
@@ -148,29 +142,15 @@ class Meeting:
     def give_up(self) -> Published | None:
         """End the meeting for all ranks, unless it is over. Safe to repeat."""
         with self._client.briefly():
-            return _published(self._meet(_GIVING_UP, self._failure.encode(errors="replace")))
+            failure = self._failure.encode(errors="replace")
+            return _published(self._attend(scripts.GIVE_UP, failure=failure))
 
     def _error_for(self, outcome: bytes) -> Exception:
         """An outcome is a word, a number and perhaps a text."""
         word, number, text = [*outcome.decode(errors="replace").split(" ", 2), ""][:3]
-        title, text = self._client.title, printable(text)
-        return {
-            "again": Again(),
-            "late": Timeout(f"the other ranks have given up waiting for this version of {title}"),
-            "timeout": Timeout(f"rank {number} has given up on this version, with {text}"),
-            "error": WorkerFailed(f"rank {number} could not publish its share of {title}: {text}"),
-            "closed": Finished(f"rank {number} has closed its handle on {title}"),
-            "failed": WorkerFailed(f"rank {number}, which publishes {title} too, failed: {text}"),
-            "dead": WorkerFailed(f"rank {number}, which publishes {title} too, has died"),
-            "resized": ConfigMismatch(
-                f"another rank publishes {title} with world_size={number}, not "
-                f"{self._ranks.world_size}"
-            ),
-            "displaced": LeaseLost(
-                f"a later launch of the trainer publishes {title} now, so this handle no longer can"
-            ),
-            "refused": ValueError(f"the ranks cannot publish {title} together: {text}"),
-        }[word]
+        return self._client.error(
+            word.encode(), number=number, text=printable(text), world_size=self._ranks.world_size
+        )
 
 
 def _published(reply: Met) -> Published | None:

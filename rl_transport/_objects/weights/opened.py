@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rl_transport._base.errors import Closed, Gone
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.weights.reading import UNREADABLE, Read
 from rl_transport._payload.reader import reading
 from rl_transport._run.block import Block, End
@@ -28,11 +28,13 @@ class OpenVersion(Block):
         Nested names are joined by dots. Unlike other reads, this may fail midway.
         """
         self._check_open()
+        limit_time(timeout)
         try:
-            for pair in self._read.tensors(reading(copy, device), timeout):
+            for pair in self._read.tensors(reading(copy, device)):
                 yield pair
                 del pair  # or two tensors would be alive while the next is made
                 self._check_open()
+                limit_time(timeout)  # each item is an operation of its own
         except UNREADABLE as error:
             self._read.note_failure(error)
             raise Gone(f"{self._read.title} can no longer be read: {error}") from None

@@ -33,26 +33,27 @@ def in_parallel(
     tasks have ended. An interrupt does not wait for them, so each must clean up after itself.
     The pools of the standard library are not used, since an interrupt can leave them locked.
     """
-    crew = _Crew(work)
+    pool = _ThreadPool(work)
     errors: list[BaseException] = []
     try:
         try:
             for task in tasks:
-                if errors := crew.wait_until(_THREADS, meanwhile):
+                if errors := pool.wait_until(_THREADS, meanwhile):
                     break
-                crew.hand_out(task)
+                pool.submit(task)
         except unless_interrupt(Exception) as error:
             errors = [error]
-        errors += crew.wait_until(0, meanwhile)
+        errors += pool.wait_until(0, meanwhile)
     finally:
-        crew.dismiss()
+        pool.shut_down()
     if errors:
         del errors[1:]
         raise errors.pop()  # A list that kept the error would be part of a cycle with its frames.
 
 
-class _Crew:
-    """Its threads last for all its tasks, since a short-lived one stays on its starter's core."""
+class _ThreadPool:
+    """The threads of one `in_parallel`. They last for all its tasks, since a short-lived thread
+    stays on the core of the one that started it."""
 
     def __init__(self, work: Callable[[Any], object]) -> None:
         self._tasks: SimpleQueue[Any] = SimpleQueue()
@@ -62,10 +63,10 @@ class _Crew:
             _serve, in_time_of_this_call(work), self._tasks, self._ended, self._wakeup
         )
         self._threads = self._unfinished = 0
-        # An interrupt may come just before `dismiss`.
+        # An interrupt may come just before `shut_down`.
         when_collected(self, functools.partial(self._tasks.put, _STOP))
 
-    def hand_out(self, task: Any) -> None:
+    def submit(self, task: Any) -> None:
         self._tasks.put(task)
         self._unfinished += 1
         if self._threads < min(_THREADS, self._unfinished):
@@ -88,7 +89,7 @@ class _Crew:
                 errors += [error] if error else []
         return errors
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         self._tasks.put(_STOP)
 
 

@@ -1,13 +1,14 @@
 """Publishing a version: as one record if it is small, and else as a manifest and pieces."""
 
 import contextlib
+import functools
 import itertools
 import secrets
 from collections.abc import Callable, ItemsView, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import Full, NoSlot, TooLarge, TransportError, Unavailable
+from rl_transport._base.errors import Full, NoSlot, TooLarge, Unavailable
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import on_failure
 from rl_transport._delivery.team import Ranks
@@ -19,16 +20,21 @@ from rl_transport._objects.weights.leaves import estimated_size
 from rl_transport._objects.weights.meeting import (
     PROPOSING,
     SENDING,
-    Again,
     Meeting,
     Published,
     Rank,
     is_plain_timeout,
 )
 from rl_transport._objects.weights.parallel import in_parallel
+from rl_transport._objects.weights.refusals import (
+    DraftLost,
+    MeetingOver,
+    MeetingRestarted,
+    WantsDeltas,
+)
 from rl_transport._objects.weights.replies import Publication
 from rl_transport._objects.weights.room import advice_on_room
-from rl_transport._objects.weights.uploading import Draft, DraftLost, Uplink
+from rl_transport._objects.weights.uploading import Draft, Uploader
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
@@ -64,17 +70,6 @@ class _OfPieces(NamedTuple):
     """The one that has all the pieces, if there is one."""
 
 
-class _WantsDeltas(TransportError):
-    """The server has refused a single record, since the setting `delta` is on."""
-
-
-class _MeetingOver(TransportError):
-    """Another rank has given up on the version."""
-
-
-_REFUSALS = {b"delta": _WantsDeltas, b"no_draft": DraftLost, b"over": _MeetingOver}
-
-
 @dataclass(slots=True, eq=False)
 class _VersionEntry(Entry):
     """A version on its way: one record, or the manifest of pieces that are stored already."""
@@ -88,17 +83,15 @@ class _VersionEntry(Entry):
         return label, *(str(part).encode() for part in self.of_pieces or ())
 
 
-def _note_reply(reply: Publication, taken: list[_VersionEntry]) -> None:
-    if reply.status in _REFUSALS:
-        raise _REFUSALS[reply.status]()
+def _note_reply(client: ObjectClient, reply: Publication, taken: list[_VersionEntry]) -> None:
+    client.check(reply)
     for entry in taken:
         entry.result = Published(reply.label, reply.serial)
 
 
-_DESTINATION = Destination(scripts.PUBLISH, on_reply=_note_reply)
-
-
 class Publisher:
+    """The writing side of a handle. It chooses the form of each version, and commits it."""
+
     def __init__(
         self,
         client: ObjectClient,
@@ -108,21 +101,22 @@ class Publisher:
         warn: Callable[[str], None],
     ) -> None:
         self._client, self._warn = client, warn
-        self._writer = Writer(client, _DESTINATION, via, compress)
-        self._manifests = Writer(client, _DESTINATION, "redis")
-        self._uplink = Uplink(client, via)
+        destination = Destination(scripts.PUBLISH, on_reply=functools.partial(_note_reply, client))
+        self._writer = Writer(client, destination, via, compress)
+        self._manifests = Writer(client, destination, "redis")
+        self._uploader = Uploader(client, via)
         self._rank = None if ranks is None else PerProcess(lambda: Rank(ranks))
-        self._turns = PerProcess(lambda: WaitingLock("publishing"))
+        self._lock = PerProcess(lambda: WaitingLock("publishing"))
         self._most_in_a_record = _LARGE_BYTES
 
     def publish(self, value: Any, label: int | None) -> int:
         value = dict(value) if isinstance(value, ItemsView) else value
         try:
             if self._rank is None and not isinstance(value, Iterator):
-                with contextlib.suppress(TooLarge, _WantsDeltas):
+                with contextlib.suppress(TooLarge, WantsDeltas):
                     if (published := self._as_one_record(value, label)) is not None:
                         return published
-            with self._turns.here.take():
+            with self._lock.here.take():
                 self._client.as_writer()
                 if self._rank is None:
                     return self._alone(value, label)
@@ -135,7 +129,7 @@ class Publisher:
         most, size = self._most_in_a_record, estimated_size(value)
         if most == _LARGE_BYTES and most < size <= most * _LOCAL_FACTOR:
             self._client.as_writer()
-            _, all_are_here = self._uplink.find_readers()
+            _, all_are_here = self._uploader.find_readers()
             most *= _LOCAL_FACTOR if all_are_here else 1
         if self._writer.via != "inline" and size > most:
             return None
@@ -153,7 +147,7 @@ class Publisher:
                 client.call(scripts.ABANDON, draft=name)
 
         on_failure(name, abandon, client.upkeep)
-        draft = Draft(self._uplink, name, self._warn)
+        draft = Draft(self._uploader, name, self._warn)
         on_failure(draft, draft.close, client.upkeep)
         self._most_in_a_record = _DELTA_BYTES if draft.has_deltas else _LARGE_BYTES
         return draft
@@ -191,7 +185,8 @@ class Publisher:
         upkeep, meeting = self._client.upkeep, Meeting(self._client, rank)
         on_failure(meeting, meeting.give_up, upkeep)
         draft = self._begin()
-        # Given again, it runs first: the others learn why before they could miss the draft.
+        # Undo steps run newest first. Register this one again, so that the other ranks hear of our
+        # error before our uploads are deleted. Otherwise they would report only missing uploads.
         on_failure(meeting, meeting.give_up, upkeep)
         cutter = Cutter(self._client.membership.allow_pickle, rank.ranks.world_size)
         try:
@@ -201,14 +196,14 @@ class Publisher:
                 try:
                     published = self._meet(meeting, rank, proposal, draft, cutter)
                     break
-                except Again:
+                except MeetingRestarted:
                     meeting.begin_again()
         except Exception as error:
             meeting.note_failure(self._explained(error))
-            # A timeout promises that nothing was published, so the server must have the last word.
-            if not is_plain_timeout(error) or (last_word := meeting.give_up()) is None:
+            # A timeout promises that nothing was published, so ask the server whether that is so.
+            if not is_plain_timeout(error) or (published_anyway := meeting.give_up()) is None:
                 raise
-            published = last_word
+            published = published_anyway
         rank.failed = None
         draft.close(published.serial)
         return published.label
@@ -228,26 +223,22 @@ class Publisher:
         if meeting.leads:
             posts = [m.unpack(post) for post in meeting.gather(SENDING, share)]
             shares = [_Share(m.manifest_from(post[0]), *post[1:]) for post in posts]
-            with contextlib.suppress(_MeetingOver):
+            with contextlib.suppress(MeetingOver):
                 self._commit(shares, proposal.label, meeting.ticket)
         published = meeting.await_outcome(share)
         rank.calls = verdict.call
         return published
 
     def _explained(self, error: Exception) -> Exception:
-        """An error of a publication, in words that fit weights."""
-        title = self._client.title
+        """The error that the caller of `publish` is to get for this one."""
         if isinstance(error, DraftLost):
-            return Unavailable(
-                f"the server has dropped the pieces that were sent for {title}, since it took a "
-                "publisher for dead or has lost writes. Nothing was published"
-            )
+            return Unavailable(str(error))
         if not isinstance(error, Full) or isinstance(error, NoSlot):
             return error
         found = self._client.inspect()
         return Full(
-            f"{str(error).partition(', so ')[0]}, so no new version of {title} was published. "
-            f"Raise maxmemory. {advice_on_room(found.stats, found.settings)}"
+            f"{str(error).partition(', so ')[0]}, so no new version of {self._client.title} was "
+            f"published. Raise maxmemory. {advice_on_room(found.stats, found.settings)}"
         )
 
 

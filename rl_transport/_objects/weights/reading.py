@@ -6,11 +6,10 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import CodecError, Damaged, Gone, TransportError
-from rl_transport._base.operations import limit_time
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Assembler, Use, named_parts, own_copy
-from rl_transport._objects.weights.downloading import Downlink, Download
+from rl_transport._objects.weights.downloading import Download, Downloader
 from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, unreadable
 from rl_transport._values.items import Item
 
@@ -28,12 +27,15 @@ class Wanted(NamedTuple):
 
 
 class Read:
-    """It refers to no handle, so that it can still be ended when that has been collected."""
+    """One read of one version, from its pin to its end.
 
-    def __init__(self, downlink: Downlink, reader: Reader, number: int) -> None:
+    It refers to no handle, so that it can still be ended when that has been collected.
+    """
+
+    def __init__(self, downloader: Downloader, reader: Reader, number: int) -> None:
         self.serial = self.label = self.ordinal = 0
-        self._downlink, self._reader, self.number = downlink, reader, number
-        self._client = downlink.client
+        self._downloader, self._reader, self.number = downloader, reader, number
+        self._client = downloader.client
         self._drop_reason: str | None = None
         self._fields: list[m.Field] = []
         self._downloads: list[Download] = []
@@ -75,22 +77,20 @@ class Read:
         return self.label
 
     def download(self, *, may_be_private: bool, trusts_slots: bool = False) -> Download:
-        data = self._downlink.load(self._pinned.record, Reading())
+        data = self._downloader.load(self._pinned.record, Reading())
         manifest = m.manifest_from(m.unpack(data))
         self._fields, retained = manifest.fields, set(map(int, self._pinned.retained))
         self._downloads.append(
-            download := Download(self._downlink, self.serial, manifest, retained)
+            download := Download(self._downloader, self.serial, manifest, retained)
         )
         download.trusts_slots, download.is_by_label = trusts_slots, self.is_by_label
         download.bring_all(may_be_private=may_be_private)
         return download
 
-    def tensors(self, how: Reading, timeout: float | None) -> Iterator[tuple[str, Any]]:
+    def tensors(self, how: Reading) -> Iterator[tuple[str, Any]]:
         if not self._pinned.in_pieces:
-            limit_time(timeout)
             yield from named_parts((), self.item(how, Use.KEEP).value)
             return
-        limit_time(timeout)
         download = self.download(may_be_private=False)
         needs = [
             {box.piece for leaf in field.leaves for box in leaf.boxes} for field in self._fields
@@ -101,7 +101,6 @@ class Read:
             for use in (Use.STREAM, Use.VIEW)
         )
         for at, (field, pieces) in enumerate(zip(self._fields, needs, strict=True)):
-            limit_time(timeout)
             for piece in pieces - download.pieces.keys():
                 download.bring_alone(piece)
             if field.form != m.DICT:

@@ -1,7 +1,5 @@
 """What the scripts of weights answer. Each script says what its fields mean."""
 
-from typing import Any
-
 from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
@@ -23,13 +21,16 @@ class Uploaded(Written, any="taken id location"):
     location: bytes
 
 
-class Met(Reply, at="stage posted has_posted verdict", over="outcome", missing="ranks"):
+class Met(Reply, at="stage posted has_posted verdict", over="outcome"):
     stage: int
     posted: int
     has_posted: bool
     verdict: bytes
     outcome: bytes
-    ranks: list[Any]
+
+
+class MissingRanks(Reply, ok="ranks"):
+    ranks: list[int]
 
 
 class Posts(Reply, ok="posts"):
@@ -46,8 +47,8 @@ class Pinned(Reply, ok="serial label ordinal record in_pieces retained"):
 
 
 class Chain(Reply, ok="chain shortcut checksum"):
-    chain: list[Any]
-    shortcut: list[Any]
+    chain: list[list[bytes]]
+    shortcut: list[list[bytes]]
     checksum: bytes
 
 

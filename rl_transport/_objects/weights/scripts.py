@@ -12,9 +12,10 @@ UPLOAD = KIND.write("upload", "draft").replying(replies.Uploaded)
 REUSE = KIND.once("reuse", "draft id")
 ABANDON = KIND.repeatable("abandon", "draft")
 
-MEET = KIND.repeatable(
-    "meet", "#rank #world_size token #has_met #attempt #call #stage message"
-).replying(replies.Met)
+_ATTENDEE = "#rank #world_size token #has_met #attempt #call"
+MEET = KIND.repeatable("meet", f"{_ATTENDEE} #stage message").replying(replies.Met)
+GIVE_UP = KIND.repeatable("give_up", f"{_ATTENDEE} failure").replying(replies.Met)
+MISSING_RANKS = KIND.repeatable("missing_ranks", "#rank #world_size").replying(replies.MissingRanks)
 POSTS = KIND.repeatable("posts", "ticket #stage #first").replying(replies.Posts)
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
+from rl_transport._base.errors import NoSlot, OutOfReach
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount
 from rl_transport._objects.weights import scripts
@@ -17,6 +17,7 @@ from rl_transport._objects.weights.cutting import Cut
 from rl_transport._objects.weights.host import HostStore
 from rl_transport._objects.weights.manifest import Piece, checksum_of
 from rl_transport._objects.weights.patches import make_patch
+from rl_transport._objects.weights.refusals import NoBase
 from rl_transport._objects.weights.replies import Uploaded
 from rl_transport._payload.carriers import MAX_INLINE_BYTES
 from rl_transport._payload.entry import Entry
@@ -26,7 +27,6 @@ from rl_transport._payload.shm import finds_token
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import stop_if_cancelled
-from rl_transport._server.replies import Reply
 from rl_transport._values.codec import Bytes, Frame, buffers
 
 # A late reader needs a whole piece and all patches since. So a piece is sent whole again when those
@@ -37,10 +37,6 @@ _SHORTCUT_SHARE = 1 / 8
 _CACHED_BYTES = 2**18
 
 _random = random.SystemRandom()
-
-
-class DraftLost(TransportError):
-    """The server has dropped what this publication had sent so far."""
 
 
 class Base(NamedTuple):
@@ -96,32 +92,25 @@ def _name_draft(seat: Seat, entry: _UploadEntry) -> dict[str, Any]:
     return {"draft": entry.draft}
 
 
-def _check(reply: Reply) -> None:
-    if reply.status in (b"no_draft", b"no_base"):
-        raise DraftLost() if reply.status == b"no_draft" else _NoBase()
-
-
-def _note_reply(reply: Uploaded, taken: list[_UploadEntry]) -> None:
-    _check(reply)
+def _note_reply(client: ObjectClient, reply: Uploaded, taken: list[_UploadEntry]) -> None:
+    client.check(reply)
     for entry in taken:
         entry.result = reply
 
 
-class _NoBase(TransportError):
-    """The upload that a patch builds on is no longer stored."""
-
-
-class Uplink:
-    """What a handle keeps from one publication to the next."""
+class Uploader:
+    """The writers of a handle's pieces, and the bases that its next patches build on."""
 
     def __init__(self, client: ObjectClient, via: str) -> None:
         self.client, self.via = client, via
-        destination = Destination(scripts.UPLOAD, _name_draft, _note_reply)
-        self.writers = {
+        destination = Destination(
+            scripts.UPLOAD, _name_draft, functools.partial(_note_reply, client)
+        )
+        self.slot_writers = {
             carrier: Writer(client, destination, carrier, starts_cuda=via == "cuda")
             for carrier in ("shm", "cuda")
         }
-        self.far = Writer(client, destination, "inline" if via == "inline" else "redis")
+        self.redis_writer = Writer(client, destination, "inline" if via == "inline" else "redis")
         self.bases: dict[int, Base] = {}
         self.losses = 0
         """How many versions the server had found unreadable when the bases were last checked."""
@@ -142,25 +131,25 @@ class Uplink:
 class Draft:
     """One process's pieces of one version. The server holds them until that is published."""
 
-    def __init__(self, uplink: Uplink, name: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, uploader: Uploader, name: str, warn: Callable[[str], None]) -> None:
         self.name = name
         self.pieces: dict[int, Piece] = {}
         self.uploads: list[bytes] = []
-        self._uplink, self._warn = uplink, warn
+        self._uploader, self._warn = uploader, warn
         self._sent: dict[bytes, int] = {}
-        self._twins: dict[int, int] = {}
-        client = uplink.client
+        self._duplicates: dict[int, int] = {}
+        client = uploader.client
         state = client.call(scripts.BEGIN, draft=name)
-        self.has_deltas = bool(state.has_deltas)
-        if state.losses != uplink.losses or not self.has_deltas:
-            uplink.bases, uplink.losses = {}, state.losses
+        self.has_deltas = state.has_deltas
+        if state.losses != uploader.losses or not self.has_deltas:
+            uploader.bases, uploader.losses = {}, state.losses
 
         def reclaim_slots(seat: Seat) -> None:
             if (payloads := Payloads.of(seat.member)).holds_slots:
                 payloads.reclaim()
 
         client.with_seat(reclaim_slots)
-        some_are_here, self._stays_here = uplink.find_readers()
+        some_are_here, self._stays_here = uploader.find_readers()
         self._leaves_copies = some_are_here and not self._stays_here
         self._host = HostStore(client.seat().member, client.scope)
         self._marker = self._host.draft_marker(state.newest)
@@ -171,7 +160,7 @@ class Draft:
     def send(self, cut: Cut) -> None:
         """Several threads may call this at once."""
         stop_if_cancelled()
-        via, carriers = self._uplink.via, []
+        via, carriers = self._uploader.via, []
         if cut.frame.gpu_parts and (via == "cuda" or (via == "auto" and self._stays_here)):
             carriers.append("cuda")
         if self._stays_here:
@@ -187,26 +176,26 @@ class Draft:
 
     def _send_to_slot(self, cut: Cut, carrier: str) -> None:
         frame = _hashed(cut.frame)
-        reply = self._upload(self._uplink.writers[carrier], frame)
+        reply = self._upload(self._uploader.slot_writers[carrier], frame)
         slot = reply.location.decode()
         self.pieces[cut.number] = Piece(frame.checksum, frame.size, reply.id, slot=slot)
-        self._uplink.bases.pop(cut.number, None)
+        self._uploader.bases.pop(cut.number, None)
 
     def _send_to_redis(self, cut: Cut) -> None:
-        frame, bases, size = _hashed(cut.frame), self._uplink.bases, cut.frame.size
-        if self._uplink.via == "inline" and size > MAX_INLINE_BYTES:
+        frame, bases, size = _hashed(cut.frame), self._uploader.bases, cut.frame.size
+        if self._uploader.via == "inline" and size > MAX_INLINE_BYTES:
             raise ValueError(f"via='inline' carries at most {amount(MAX_INLINE_BYTES)}")
         frame.write_into(data := buffers.allocate(size))
         checksum = frame.checksum
-        if (twin := self._sent.setdefault(checksum, cut.number)) != cut.number:
-            self._twins[cut.number] = twin
+        if (original := self._sent.setdefault(checksum, cut.number)) != cut.number:
+            self._duplicates[cut.number] = original
             return
         base, shortcut = None, b""
         if (old := bases.get(cut.number)) is not None and len(old.data) == size:
-            with contextlib.suppress(_NoBase):
+            with contextlib.suppress(NoBase):
                 base, shortcut = self._build_on(old, data, checksum, cut.width)
         if base is None:
-            upload = self._upload(self._uplink.far, Frame.of(data)).id
+            upload = self._upload(self._uploader.redis_writer, Frame.of(data)).id
             base = Base(data, checksum, upload, 0, 0, _random.uniform(0.5, 1))
         if self.has_deltas:
             bases[cut.number] = base
@@ -218,9 +207,8 @@ class Draft:
     ) -> tuple[Base | None, bytes]:
         """The new base if no whole piece is needed, and otherwise perhaps a shortcut."""
         if checksum == old.checksum:
-            client = self._uplink.client
-            reply = client.call(scripts.REUSE, draft=self.name, id=old.upload)
-            _check(reply)
+            client = self._uploader.client
+            client.check(client.call(scripts.REUSE, draft=self.name, id=old.upload))
             self.uploads.append(old.upload)
             return old, b""
         room = len(data) * _CHAIN_SHARE
@@ -230,7 +218,9 @@ class Draft:
         patch = make_patch(old.data, data, width, int(max(room, len(data) * _SHORTCUT_SHARE)))
         if patch is None:
             return None, b""
-        upload = functools.partial(self._upload, self._uplink.far, Frame.of(patch), old.checksum)
+        upload = functools.partial(
+            self._upload, self._uploader.redis_writer, Frame.of(patch), old.checksum
+        )
         if len(patch) > room:
             return None, upload().id
         chain = old.chain_bytes + len(patch), old.chain_length + 1
@@ -258,15 +248,15 @@ class Draft:
 
     def listed(self, count: int) -> list[Piece]:
         """Its pieces in order, once all have been sent."""
-        for number, twin in self._twins.items():
-            self.pieces[number] = self.pieces[twin]
-            if twin in self._uplink.bases:
-                self._uplink.bases[number] = self._uplink.bases[twin]
+        for number, original in self._duplicates.items():
+            self.pieces[number] = self.pieces[original]
+            if original in self._uploader.bases:
+                self._uploader.bases[number] = self._uploader.bases[original]
         return [self.pieces[number] for number in range(count)]
 
     def close(self, serial: int | None = None) -> None:
         """`serial` is that of the version, if it has been published."""
         self._marker.close_draft(serial)
         if serial is not None:
-            bases = self._uplink.bases
-            self._uplink.bases = {number: bases[number] for number in self.pieces.keys() & bases}
+            bases = self._uploader.bases
+            self._uploader.bases = {number: bases[number] for number in self.pieces.keys() & bases}

@@ -13,13 +13,14 @@ from rl_transport._base.text import listing, log
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Use
-from rl_transport._objects.weights.downloading import Downlink
+from rl_transport._objects.weights.downloading import Downloader
 from rl_transport._objects.weights.fill import Torn, device_for, fill
 from rl_transport._objects.weights.handover import Handover
 from rl_transport._objects.weights.last_read import LastRead
 from rl_transport._objects.weights.opened import OpenVersion
 from rl_transport._objects.weights.publishing import Publisher
 from rl_transport._objects.weights.reading import UNREADABLE, Read, Wanted
+from rl_transport._objects.weights.refusals import REFUSALS
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.reader import Lost, Reader, reading
@@ -36,7 +37,7 @@ from rl_transport._values.items import Item
 T = TypeVar("T")
 
 _SETTINGS = {"keep": Setting(2, positive), "delta": Setting(False, flag)}
-_WEIGHTS = ObjectType(scripts.KIND, _SETTINGS, "Weights", "versions")
+_WEIGHTS = ObjectType(scripts.KIND, _SETTINGS, "Weights", "versions", refusals=REFUSALS)
 
 
 class Weights(Handle):
@@ -73,7 +74,7 @@ class Weights(Handle):
             self._client, via, compress, None if rank is None else ranks, warn
         )
         self._reader = Reader(self._client, lambda label: f"v{label} of {title}")
-        self._downlink = Downlink(self._client, warn)
+        self._downloader = Downloader(self._client, warn)
         self._reading = PerProcess(lambda: WaitingLock("reading weights"))
         self._handover = PerProcess(Handover)
         self._read_ids = itertools.count()
@@ -227,9 +228,9 @@ class Weights(Handle):
             if not payloads.move_if_reached(parse_location(text), self._client.scope):
                 self._reader.await_move(pack_record(NO_LABELS, text))
 
-    def _gone(self, label: int) -> Gone:
+    def _gone(self, label: int) -> Exception:
         stored = listing(sorted(labels)) if (labels := self.versions()) else "none"
-        return Gone(f"v{label} of {self._title} is not stored; the stored versions are: {stored}")
+        return self._client.error(b"gone", label=label, stored=stored)
 
     def _await(self, wanted: Wanted, attempt: Callable[[Wanted], T | None]) -> T:
         def describe(elapsed: str) -> str:
@@ -287,7 +288,7 @@ class Weights(Handle):
         self._client.as_reader()
         upkeep = self._client.upkeep
         while True:
-            read, result = Read(self._downlink, self._reader, next(self._read_ids)), None
+            read, result = Read(self._downloader, self._reader, next(self._read_ids)), None
             on_failure(read, read.end, upkeep)
             if not read.pin(wanted, self._last.serial if wanted.only_later else 0):
                 dismiss(read)
@@ -301,7 +302,7 @@ class Weights(Handle):
             if stays_open:
                 return result
             # The target is filled by now, so a failure to unpin must not fail the read.
-            self._client.upkeep.do_or_defer(read.end)
+            upkeep.do_or_defer(read.end)
             dismiss(read)
             if result is not None:
                 return result

@@ -70,6 +70,8 @@ def weights_of_ranks(site: Site) -> None:
         assert set(pool.map(publish, range(count))) == {1}
     ranks[0].retain(1)
     assert len(rt.Weights(site.run).latest(timeout=PATIENCE).value) == count
+    with raises(rt.Timeout):  # the other ranks do not come
+        ranks[0].publish({}, timeout=0.5)
 
 
 def put_in_shared_memory(run: rt.Run, count: int) -> None:

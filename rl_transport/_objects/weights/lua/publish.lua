@@ -1,5 +1,5 @@
--- Adds one version, and frees old ones. The entry's first extra is its label, by default one above the last. For a
--- version in pieces, the entry is the manifest, and further extras are: the size of the values; each draft with its
+-- Adds one version, and frees old ones. The entry's first argument is its label, by default one above the last. For a
+-- version in pieces, the entry is the manifest, and further arguments are: the size of the values; each draft with its
 -- number of uploads; the first rank's ticket, if there are ranks; and the host that has all the pieces, if any.
 -- "delta" asks for pieces instead of one record. "no_draft" means that uploads are gone; "over", that the meeting is.
 

@@ -1,5 +1,5 @@
--- Adds one upload to a draft. The entry's extras are, for a patch, the checksum of the piece that it applies to, and
--- the upload that it keeps stored as its parent. "no_draft" and "no_base" mean that the draft or the parent is gone.
+-- Adds one upload to a draft. The entry's arguments are, for a patch, the checksum of the piece that it applies to,
+-- and the upload that it keeps stored as its parent. "no_draft" and "no_base" mean that the draft or parent is gone.
 
 local Payloads = require('payload.payloads')
 local Uploads = require('weights.uploads')

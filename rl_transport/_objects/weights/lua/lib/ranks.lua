@@ -3,7 +3,7 @@
 -- A meeting has three stages. The ranks arrive. Then each posts a proposal, and the first rank answers with a verdict.
 -- Then each posts its share, and the first rank publishes the version. Nothing is posted before all have arrived, so a
 -- rank that died earlier adds nothing, even if the server does not know of its death yet. The meeting ends with an
--- outcome for each rank that was in it: a word, a number and perhaps a text, which meeting.py explains.
+-- outcome for each rank that was in it: a word, a number and perhaps a text, which refusals.py explains.
 
 local M = ...
 
@@ -11,7 +11,7 @@ M.ARRIVING, M.PROPOSING, M.SENDING = 0, 1, 2
 M.RANKS = OBJECT .. 'ranks' -- rank -> who has that place, as JSON
 M.ABSENT = OBJECT .. 'absent_ranks' -- rank -> the outcome that tells how its seat has ended
 M.DEATHS = OBJECT .. 'rank_deaths' -- rank -> the last handle for it that died or failed without having the place
-M.LAST_WORDS = OBJECT .. 'last_words' -- "token attempt" -> that it has succeeded, for ranks dismissed since
+M.SUCCESSES = OBJECT .. 'last_words' -- "token attempt" -> its outcome, for ranks that published and were then dismissed
 M.INSIDE = OBJECT .. 'meeting' -- rank -> the number of its call, for those in the meeting
 M.POSTS = OBJECT .. 'posts' -- rank -> its message of this stage
 M.OUTCOMES = OBJECT .. 'outcomes' -- rank -> how its latest attempt has ended
@@ -59,13 +59,13 @@ end
 -- Takes their places from the ranks for which `goes` is true. They learn of it as `outcome`, or at their next call.
 local function dismiss(goes, outcome)
   M.end_meeting(function() return 'again 0' end)
-  call('UNLINK', M.LAST_WORDS)
+  call('UNLINK', M.SUCCESSES)
   for rank, stored in pairs(hash(M.RANKS)) do
     local holder = cjson.decode(stored)
     if goes(rank, holder) then
       local last, seat = call('HGET', M.OUTCOMES, rank) or '', PREFIX .. 'seat:' .. holder.seat
       local ticket = holder.token .. ' ' .. holder.attempt
-      if string.find(last, '^published') then call('HSET', M.LAST_WORDS, ticket, last) end
+      if string.find(last, '^published') then call('HSET', M.SUCCESSES, ticket, last) end
       if call('EXISTS', seat) == 1 then call('HSET', seat, 'is_dismissed', 1) end
       for _, key in ipairs({M.RANKS, M.ABSENT, M.OUTCOMES}) do call('HDEL', key, rank) end
     end
@@ -75,7 +75,7 @@ local function dismiss(goes, outcome)
 end
 
 -- The caller as the holder of its place, or nil if a later launch has taken over.
-function M.take_place(rank, world_size, token, has_met)
+local function take_place(rank, world_size, token, has_met)
   local earlier = M.load(rank)
   if earlier and earlier.token == token then return earlier end
   local holder = M.new_holder(ME, hash(PREFIX .. 'seat:' .. ME))
@@ -97,7 +97,43 @@ function M.take_place(rank, world_size, token, has_met)
   return holder
 end
 
-local function has_twin(id, seat)
+local function reason_not_to_arrive(holder, call_number)
+  if call_number <= recall('failed_call') then return state.failure end
+  for _, other in ipairs(call('EXISTS', M.ABSENT) == 1 and call('HRANDFIELD', M.ABSENT, 8) or {}) do
+    if M.was_with(holder, M.load(other)) then return call('HGET', M.ABSENT, other) end
+  end
+end
+
+-- Notes a call of a rank. The first of an `attempt` is its arrival. Returns the attempt's outcome, or nothing while the
+-- rank is in the meeting.
+function M.attend(caller)
+  local rank, attempt = caller.rank, caller.attempt
+  local holder = take_place(rank, caller.world_size, caller.token, caller.has_met == 1)
+  if not holder then
+    return call('HGET', M.SUCCESSES, caller.token .. ' ' .. attempt) or state.dismissal or 'displaced 0'
+  end
+  if attempt < holder.attempt then return 'again 0' end
+
+  local is_new, is_inside = attempt > holder.attempt, call('HEXISTS', M.INSIDE, rank) == 1
+  if is_new or is_inside then
+    holder.attempt, holder.active = attempt, int(now())
+    M.save(rank, holder)
+  end
+  if is_new then
+    if is_inside then M.end_meeting(function() return 'again 0' end) end
+    local reason = reason_not_to_arrive(holder, caller.call)
+    if reason then
+      call('HSET', M.OUTCOMES, rank, reason)
+    else
+      call('HDEL', M.OUTCOMES, rank)
+      call('HSET', M.INSIDE, rank, caller.call)
+      if call('HLEN', M.INSIDE) == caller.world_size then M.move_to(M.PROPOSING) end
+    end
+  end
+  return call('HGET', M.OUTCOMES, rank)
+end
+
+local function has_other_handle(id, seat)
   for _, other in ipairs(call('SRANDMEMBER', OBJECT .. 'seats', PAGE / 4)) do
     local its = call('HMGET', PREFIX .. 'seat:' .. other, 'rank', 'state')
     if other ~= id and its[1] == seat.rank and its[2] == 'open' then return true end
@@ -109,7 +145,7 @@ local function is_missed(id, seat)
   if seat.version or seat.wait or (state.world_size or seat.world_size) ~= seat.world_size then return false end
   if seat.state == 'closed' and call('EXISTS', M.INSIDE) == 0 then return false end
   spend(PAGE / 4)
-  return not has_twin(id, seat)
+  return not has_other_handle(id, seat)
 end
 
 -- A rank's seat has ended. Its peers cannot publish any more, unless it comes back.
