@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rl_transport._base.errors import NoSlot, Timeout
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.operations import on_failure
+from rl_transport._base.text import amount
 from rl_transport._payload.record import Location
 from rl_transport._payload.segment import Segment
 from rl_transport._run.member import Member
@@ -49,12 +52,16 @@ class Area:
 
 
 class Held(NamedTuple):
+    """A slot that has a payload in it, and the object that the payload belongs to."""
+
     location: Location
     area: Area
     scope: str
 
 
 class Arena:
+    """One member's slots in shared memory. Each area has slots of one size."""
+
     carrier = "shm"
 
     def __init__(self, member: Member) -> None:
@@ -66,20 +73,31 @@ class Arena:
         self._lock = threading.Lock()
 
     def take(self, size: int, scope: str, reclaim: Callable[[], None]) -> Held:
-        """A slot for `size` bytes, stamped for a new payload. OSError if there is no room.
+        """A slot for `size` bytes, stamped for a new payload. Raises `NoSlot` if there is no room.
 
         After an interrupt the slot is free again, unless the caller has called `dismiss(arena)`.
         """
         slot_size, owner = self._slot_size(size), self.member.id
         identifier = f"{owner}-{next(self.member.serials)}"
         on_failure(self, functools.partial(self.give_back, identifier))
-        with self._lock:
-            if area := self._reuse(slot_size):
+        try:
+            with self._lock:
+                if area := self._reuse(slot_size):
+                    return self._occupy(area, identifier, size, scope)
+            reclaim()
+            with self._lock:
+                area = self._reuse(slot_size) or self._fresh(slot_size)
                 return self._occupy(area, identifier, size, scope)
-        reclaim()
-        with self._lock:
-            area = self._reuse(slot_size) or self._fresh(slot_size)
-            return self._occupy(area, identifier, size, scope)
+        except Timeout:  # from `reclaim`; it is an OSError too
+            raise
+        except unless_interrupt(OSError) as error:
+            raise self._no_slot(size, error) from None
+
+    def _no_slot(self, size: int, error: OSError) -> NoSlot:
+        return NoSlot(
+            f"{names.shm_directory()} cannot take another {amount(size)} ({error.strerror}); "
+            "under Docker, raise shm_size"
+        )
 
     def _occupy(self, area: Area, identifier: str, size: int, scope: str) -> Held:
         """Takes the last of the area's free slots."""

@@ -1,21 +1,20 @@
 """The choice among carriers, and putting a frame where the choice says."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
 
 from rl_transport._base.arguments import choice
 from rl_transport._base.errors import NoSlot, OutOfReach, TransportError
-from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.operations import dismiss
-from rl_transport._base.text import amount
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.arena import Arena, Held
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.record import Location
 from rl_transport._run.client import Seat
-from rl_transport._server import locks, names
+from rl_transport._server import locks
 from rl_transport._values.codec import Frame, gpu
 
 INLINE_BYTES = 8 * 2**10
@@ -122,11 +121,11 @@ class Carriers:
                 self.payloads.reclaim()
 
         take, held = functools.partial(arena.take, entry.frame.size, self._scope, reclaim), None
-        with ignoring(OSError):
+        with contextlib.suppress(NoSlot):
             held = take()
         if held is None:
             self.payloads.reclaim()
-            with ignoring(OSError):
+            with contextlib.suppress(NoSlot):
                 held = take()
         if held is None:
             arena.trim(idle_seconds=0)
@@ -144,14 +143,8 @@ class Carriers:
         arena = self.payloads.arena
         try:
             arena.write(self._take(arena, entry), entry.frame)
-        except TransportError:
-            raise
-        except unless_interrupt(OSError) as error:
-            problem = (
-                f"{names.shm_directory()} cannot take another {amount(entry.frame.size)} "
-                f"({error.strerror}); under Docker, raise shm_size"
-            )
-            self._fall_back("shm", NoSlot(problem), "What does not fit goes through Redis")
+        except NoSlot as error:
+            self._fall_back("shm", error, "What does not fit goes through Redis")
 
     def _stage_on_gpu(self, entry: Entry) -> None:
         self._uses_gpu = True
@@ -176,12 +169,9 @@ class Carriers:
                 if not (refusal := reach.refusal(readers, held.location.file)):
                     arena.write(held, entry.frame, starts_cuda=self._starts_cuda)
                     return
-            problem: TransportError = OutOfReach(f"a reader cannot open GPU memory: {refusal}")
-        except TransportError:
-            raise
-        except unless_interrupt(OSError) as error:
-            problem = NoSlot(f"there is no GPU slot for {amount(entry.frame.size)}: {error}")
-        if entry.staged is not None:
-            arena.give_back(entry.staged.id)
-            entry.staged = None
-        self._fall_back("cuda", problem, "GPU tensors go through host memory")
+            raise OutOfReach(f"a reader cannot open GPU memory: {refusal}")
+        except (NoSlot, OutOfReach) as error:
+            if entry.staged is not None:
+                arena.give_back(entry.staged.id)
+                entry.staged = None
+            self._fall_back("cuda", error, "GPU tensors go through host memory")

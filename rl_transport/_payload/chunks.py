@@ -26,14 +26,14 @@ def location_of(member: Member, key: bytes) -> bytes:
 
 
 def _cut(frame: Frame) -> Iterator[list[Any]]:
-    """The frame's pieces, grouped into chunks."""
+    """The frame's parts, grouped into chunks."""
     if frame.size <= CHUNK_BYTES and not frame.gpu_parts:
         yield frame.parts
         return
     chunk: list[Any] = []
     room = CHUNK_BYTES
-    for index, piece in enumerate(frame.pieces()):
-        view = memoryview(piece if index < len(frame.parts) else bytes(piece))
+    for index, part in enumerate(frame.pieces()):
+        view = memoryview(part if index < len(frame.parts) else bytes(part))
         while len(view) >= room:
             yield [*chunk, view[:room]]
             view, chunk, room = view[room:], [], CHUNK_BYTES
@@ -48,8 +48,8 @@ def write(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> None:
     window: list[tuple[bytes, list[Any]]] = []
     size = 0
     for location, frame in payloads:
-        for key, pieces in zip(_keys(member, location), _cut(frame), strict=True):
-            window.append((key, pieces))
+        for key, parts in zip(_keys(member, location), _cut(frame), strict=True):
+            window.append((key, parts))
             size += min(location.size, CHUNK_BYTES)
             if size >= _WRITE_WINDOW:
                 bulk.write(member.server, window)

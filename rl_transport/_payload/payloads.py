@@ -1,4 +1,4 @@
-"""One member's share of the work on payloads: its slots and mappings, moving, and sweeping."""
+"""One member's share of the work on payloads."""
 
 import contextlib
 import functools
@@ -23,6 +23,9 @@ from rl_transport._values.codec import Frame, buffers, gpu
 
 
 class Payloads:
+    """Owns a member's slots and mappings. It also moves payloads into Redis when the server asks,
+    and deletes what freed payloads and dead members have left behind."""
+
     def __init__(self, membership: Membership, member: Member, max_gpu_bytes: int) -> None:
         self._membership = membership
         self._max_gpu_bytes = max_gpu_bytes
@@ -198,7 +201,7 @@ class Payloads:
             with self.member.server.briefly():
                 reply = self.member.call(scripts.UPKEEP, deleted, may_sweep=thorough, swept=swept)
             garbage, sweep = reply.garbage, reply.sweep
-            files |= bool(reply.has_files)
+            files |= reply.has_files
             chunks.delete(self.member, [parse_location(entry.decode()) for entry in garbage])
             deleted, swept = garbage, sweep or None
             moves = reply.moves if thorough else ()
@@ -282,9 +285,8 @@ class Payloads:
         names.remove_files(self.member.epoch, [f"{self.member.id}-token"])
         with contextlib.suppress(TransportError, Closed):
             self._sweep_files(self.member.id)
-            if (
-                self._membership.lost or self.may_have_stray_chunks
-            ):  # nobody else would sweep these up
+            # Nobody else would sweep these up.
+            if self._membership.lost or self.may_have_stray_chunks:
                 self._sweep_chunks(b"redis:%b" % self.member.id.encode())
         self.arena, self._gpus = Arena(self.member), {}
 

@@ -71,7 +71,7 @@ def reading(copy: bool, device: Any) -> Reading:
 
 
 class Reader:
-    """`name_of` says what errors call the item with a key."""
+    """Loads and decodes one object's records. `name_of` gives an item's name for errors."""
 
     def __init__(
         self,

@@ -48,6 +48,8 @@ def parse_location(text: str) -> Location:
 
 
 class Labels(NamedTuple):
+    """What a record says about its value, and what the reader's `Item` then shows."""
+
     worker: int | None = None
     version: int | None = None
     steps: int | None = None

@@ -1,7 +1,5 @@
 """What the scripts of the ledger answer. Each script says what its fields mean."""
 
-from typing import Any
-
 from rl_transport._run.replies import Page
 from rl_transport._server.replies import Reply
 
@@ -19,7 +17,7 @@ class PendingWork(Reply, ok="has_more has_files garbage moves sweep questions"):
     has_files: bool
     garbage: list[bytes]
     moves: list[bytes]
-    sweep: Any
+    sweep: int
     questions: list[bytes]
 
 

@@ -61,6 +61,8 @@ def _data_start(slots: int) -> int:
 
 
 class Segment:
+    """One such file, open and mapped in this process."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         when_collected(self, functools.partial(os.close, descriptor))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import Fenced
+from rl_transport._base.errors import Fenced, NoSlot
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import amount, log
 from rl_transport._payload.arena import SEGMENT_BYTES, Area, Arena, Held
@@ -63,6 +63,8 @@ class _GpuArea(Area):
 
 
 class GpuArena(Arena):
+    """One member's slots on one GPU. The host section of each lies in shared memory."""
+
     carrier = "cuda"
 
     def __init__(self, member: Member, uuid: str, device: Any, max_bytes: int) -> None:
@@ -77,13 +79,23 @@ class GpuArena(Arena):
     def take(self, size: int, scope: str, reclaim: Callable[[], None]) -> Held:
         try:
             return super().take(size, scope, reclaim)
-        except unless_interrupt(OSError):
+        except NoSlot:
             if not self._freeing or self._slot_size(size) > self._max_bytes:
                 raise
         self._await_freeing()
         return super().take(size, scope, reclaim)
 
+    def _no_slot(self, size: int, error: OSError) -> NoSlot:
+        return NoSlot(f"there is no GPU slot for {amount(size)}: {error}")
+
     def write(self, held: Held, frame: Frame, *, starts_cuda: bool = True) -> None:
+        """Raises `NoSlot` if the driver refuses, or shared memory cannot take the host section."""
+        try:
+            self._write(held, frame, starts_cuda)
+        except unless_interrupt(OSError) as error:
+            raise self._no_slot(frame.size, error) from None
+
+    def _write(self, held: Held, frame: Frame, starts_cuda: bool) -> None:
         target = self._gpu_section(held, frame.host_size)
         if target is None:  # the member has ended since it took the slot
             raise Fenced(b"fenced")

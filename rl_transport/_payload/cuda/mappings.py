@@ -35,9 +35,8 @@ class _Mapping:
         handle, uuid = NOTE.unpack(segment.note)
         try:
             devices = gpu.visible()
-        except unless_interrupt(
-            Exception
-        ) as error:  # the writer is told why, and sends the bytes another way
+        except unless_interrupt(Exception) as error:
+            # The writer is told why, and sends the bytes another way.
             if isinstance(error, ModuleNotFoundError) and error.name == "torch":
                 raise OSError("it has no torch") from None
             raise OSError(f"it cannot use CUDA: {error}") from error
@@ -48,9 +47,8 @@ class _Mapping:
             undo.callback(self.locks.close)
             try:
                 self.locks.map()
-            except unless_interrupt(
-                BlockingIOError
-            ):  # it is being freed, which says nothing about reach
+            except unless_interrupt(BlockingIOError):
+                # It is being freed, which says nothing about reach.
                 raise FileNotFoundError(path) from None
             if not self.locks.owner_lives:
                 raise OSError("the writer has died")
@@ -117,7 +115,10 @@ def _finish_viewing(pid: int, mapping: _Mapping, pin: object) -> None:
 
 
 class GpuMappings:
-    """Each lasts as long as its segment stays open, or a view of it lives."""
+    """The GPU allocations that one member has open for reading.
+
+    Each lasts as long as its segment stays open, or a view of it lives.
+    """
 
     def __init__(self, member: Member, segments: Mappings) -> None:
         self._member = member
@@ -164,11 +165,11 @@ class GpuMappings:
         host, section = buffers.copy_of(stored[SLOT_HEAD.size : host_end]), GpuSection(sizes)
         address = mapping.address + slot * segment.slot_size
         if on_demand and mapping.is_peer:
-            afar = PeerSection(
+            on_peer = PeerSection(
                 mapping.device, address, len(section), lambda: mapping.locks.owner_lives
             )
-            segment.pin(slot, afar)
-            return (host, afar) if is_intact() else None
+            segment.pin(slot, on_peer)
+            return (host, on_peer) if is_intact() else None
         spans = [(address + start, size) for start, size in section.spans]
         try:
             if copy or mapping.is_peer:
