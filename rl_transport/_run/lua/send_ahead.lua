@@ -1,5 +1,5 @@
--- Stores one piece of the input of a lane's next call, which starts at `offset`. A repeat changes
--- nothing, and neither does a piece that arrives after its call has run or been given up.
+-- Stores one page of the input of a lane's next call, which starts at `offset`. A repeat changes
+-- nothing, and neither does a page that arrives after its call has run or been given up.
 
 local Entry = require('run.entry')
 local Jobs = require('run.jobs')

@@ -1,9 +1,13 @@
 -- An object's limits on items and bytes, and the writers that wait for room under them.
+--
+-- Every object with a budget has the setting max_bytes. Its own module `items` provides:
+--   stored()   how many items are charged for bookkeeping
+--   room()     how many more items its limits allow
 
 local Items = require('kind.items')
 local M = ...
 
--- waiter -> the bytes that it waits to write. A waiter is a handle's token, or a worker's index.
+-- waiter -> the bytes that it waits to write. A waiter is a word that names the writer, such as its token.
 M.BLOCKED = OBJECT .. 'blocked'
 
 -- Beside an item's own bytes, Redis spends up to about this much on listing it, which is far more than a small item
@@ -13,14 +17,11 @@ local BOOKKEEPING, LET_OFF = 512, 128
 -- What the `nth` stored item takes from max_bytes.
 function M.cost(size, nth) return nth > LET_OFF and size + BOOKKEEPING or size end
 
--- How many more items and bytes the limits allow, and how many items are charged for bookkeeping. An object that counts
--- its bookkeeping in another way has no `Items.stored`. A table's limit on items is called max_rows.
+-- How many more items and bytes the limits allow, and how many items are charged for bookkeeping.
 function M.room()
-  local stored = Items.stored and Items.stored() or 0
-  local items = (limit('max_items') or limit('max_rows') or math.huge) - counter('items')
-  if limit('max_waiting') then items = math.min(items, limit('max_waiting') - Items.depth()) end
-  return items, (limit('max_bytes') or math.huge) - counter('bytes') - BOOKKEEPING * math.max(0, stored - LET_OFF),
-    stored
+  local stored = Items.stored()
+  local bytes = (limit('max_bytes') or math.huge) - counter('bytes') - BOOKKEEPING * math.max(0, stored - LET_OFF)
+  return Items.room(), bytes, stored
 end
 
 -- `state.is_full` says that the latest write did not fit, and that nothing has been freed since. A

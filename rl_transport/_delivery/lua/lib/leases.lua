@@ -112,7 +112,7 @@ function M.pages_held(number, holder)
   for i, is_held in ipairs(in_pieces('SMISMEMBER', M.holds(holder), names)) do
     if is_held == 1 then held[#held + 1] = names[i] end
   end
-  local can_time_out = Items.lease_timeout and (settings_json.lease_timeout or 'null') ~= 'null'
+  local can_time_out = Items.lease_timeout and Items.has_lease_timeout()
   return can_time_out and held[1] and is_overdue(held[1]) and {} or held
 end
 
@@ -320,7 +320,7 @@ function M.commit_step(job)
   return is_last and {'ok'}
 end
 
--- What clearing a queue and clearing a table have in common. The caller deletes the object's own keys.
+-- The part of clearing that all objects with leases share. The caller deletes the object's own keys.
 function M.clear_all()
   M.forget_leases()
   count('dropped_discarded', counter('items'))

@@ -1,4 +1,4 @@
--- Keeping samples and inserts in step, for `samples_per_insert`.
+-- Paces samples and inserts against each other. It reads the settings that both buffers share (see buffers.py).
 
 local Budget = require('delivery.budget')
 local M = ...

@@ -5,6 +5,7 @@
 --   present(ids), size(id)        those that are stored; the bytes of one
 --   remove(ids)                   deletes items, and returns their bytes
 --   ready(group), coming(group)   how many items wait; whether more will without a new item
+--   most_ready()                  how many items its limits could ever let wait
 --   page()                        how many items one script may handle
 --   offer(group, ids, failed)     lets leased items wait again
 --   close(group, ids, leased)     the group will not be given these again
@@ -16,6 +17,9 @@
 --   note_end(group)               a reader is being told that the group has finished
 --   tell_of_spent(group)          how many items have run out of attempts since a reader was last told, or nil
 --   lease_timeout(group)          the seconds for which a lease lasts, or nil
+--   has_lease_timeout()           whether any group has one; needed beside lease_timeout
+--   leasing_makes_room()          whether blocked writers may go on once items are leased
+--   expected_producers()          how many `producer()` blocks to expect, or nil; needed if it has such blocks
 
 local Items = require('kind.items')
 local Waiters = require('delivery.waiters')
@@ -24,8 +28,8 @@ local M = ...
 -- id -> "class group=mark ...", for the items that have a mark and are still stored. A mark is "consumed", KEPT (until
 -- a named reader commits), DEAD (a dead letter) or a reason for dropping. The class is the counter that the item is in.
 M.MARKS = OBJECT .. 'marks'
--- Items that every group has marked, and that stay stored only for a KEPT or DEAD mark. The key has an older name.
-M.RETAINED = OBJECT .. 'resting'
+-- Items that every group has marked, and that stay stored only for a KEPT or DEAD mark.
+M.RETAINED = OBJECT .. 'resting' -- the stored format fixes this name
 M.KEPT, M.DEAD = 'kept', 'dropped_dead_lettered'
 
 at_end.wake_ups = Waiters.wake_waiters -- freeing items makes room

@@ -32,8 +32,7 @@ local function without_items(job)
   if job.least == 0 then return 'ok 0' .. string.rep(' -', job.ranks) end
   local need, ready = job.needs or job.least * job.ranks, Items.ready(group)
   if not job.closing and ready < need
-    and (need > math.min(limit('max_items') or limit('max_rows') or need, limit('max_waiting') or need)
-    or (state.is_full and ready == counter('items'))) then return 'full' end
+    and (need > Items.most_ready() or (state.is_full and ready == counter('items'))) then return 'full' end
   if job.give_up then return 'timeout' end
   need = job.fewest or need
   Waiters.wake_at(group, need)

@@ -1,4 +1,4 @@
--- Waking the readers and writers of a queue or a table, once there is enough for them.
+-- Waking the readers and writers of an object with leases, once there is enough for them.
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
@@ -21,7 +21,8 @@ function M.wake_waiters()
     end
   end
   arrivals = {}
-  if (counts.items or 0) < 0 or (counts.bytes or 0) < 0 or ((counts.in_flight or 0) > 0 and limit('max_waiting')) then
+  local has_freed, has_leased = (counts.items or 0) < 0 or (counts.bytes or 0) < 0, (counts.in_flight or 0) > 0
+  if has_freed or (has_leased and Items.leasing_makes_room and Items.leasing_makes_room()) then
     Budget.make_room()
   end
 end

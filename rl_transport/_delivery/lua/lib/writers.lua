@@ -2,6 +2,7 @@
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
+local Items = require('kind.items')
 local Presence = require('run.presence')
 local M = ...
 
@@ -28,7 +29,7 @@ function M.start_over()
 end
 
 local function has_seen_all_producers()
-  return recall('inside') + recall('departed') + call('LLEN', FAILURES) >= (limit('producers') or 1)
+  return recall('inside') + recall('departed') + call('LLEN', FAILURES) >= (Items.expected_producers() or 1)
 end
 
 -- Sets how many `producer()` blocks a seat is inside. If there is a `note`, those that it has left have failed.
@@ -46,8 +47,9 @@ function M.set_producers(seat, inside, note, at)
     for _ = 1, note and math.min(before - inside, KEPT_FAILURES) or 0 do note_failure(at, '=', note) end
   end
   if before > inside and recall('inside') == 0 then
-    local replaced = limit('producers') or call('EXISTS', FAILURES) == 0
-    if replaced and recall('departed') >= (limit('producers') or 1) then Ending.finish() else wake('data') end
+    local expected = Items.expected_producers()
+    local replaced = expected or call('EXISTS', FAILURES) == 0
+    if replaced and recall('departed') >= (expected or 1) then Ending.finish() else wake('data') end
   end
 end
 

@@ -1,5 +1,5 @@
 -- Stores episodes in order, for as long as the budget or a waiting fetch lets them in.
--- Each entry's extras are its number (none: the worker's next), its origin and its steps. The
+-- Each entry's arguments are its number (none: the worker's next), its origin and its steps. The
 -- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
 -- The status "again" means that the search for the worker's next number needs another call.
 

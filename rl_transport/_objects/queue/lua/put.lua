@@ -1,4 +1,4 @@
--- Appends items in order, for as long as the limits let them in. Each entry's extras are its version and its
+-- Appends items in order, for as long as the limits let them in. Each entry's arguments are its version and its
 -- reservation. An item with a reservation is let in past the limits, since the trainer may be waiting for that very
 -- one. If many items must be pushed out, the call ends early with "ok", and the writer sends the other entries again.
 

@@ -2,7 +2,7 @@
 
 if #ARGV ~= REST + 4 then return end
 local Short = require('payload.short_write')
-local call, OBJECT, STATE = redis.call, Short.OBJECT, Short.OBJECT .. 'state'
+local call, OBJECT, STATE, FACTS = redis.call, Short.OBJECT, Short.OBJECT .. 'state', Short.OBJECT .. 'facts'
 
 local max_items, max_bytes, max_waiting, max_lag =
   unpack(call('HMGET', OBJECT .. 'settings', 'max_items', 'max_bytes', 'max_waiting', 'max_lag'))
@@ -10,12 +10,12 @@ local last, groups, readers_version, largest_record, finished_at, finished, is_f
   'HMGET', STATE,
   'last', 'groups', 'readers_version', 'largest_record', 'finished_at', 'finished', 'is_full', 'has_blocked'))
 if finished_at or finished or is_full or has_blocked or max_waiting ~= 'null' or max_lag ~= 'null'
-  or ARGV[REST + 4] ~= '' or not Short.is_common(readers_version, largest_record, max_items, max_bytes)
+  or ARGV[REST + 4] ~= '' or not Short.is_common(readers_version, largest_record, max_items, max_bytes, FACTS)
   or call('HEXISTS', OBJECT .. 'writers', ARGV[2]) == 0 then return end
 
 local id = string.format('%d', (last or 0) + 1)
 call('XADD', OBJECT .. 'stream', id, 'r', ARGV[REST + 2]) -- as the first write, this is refused over maxmemory
-call('HSET', OBJECT .. 'facts', id,
+call('HSET', FACTS, id,
   string.format('%s %s %s %d', ARGV[REST], Short.adopt(), ARGV[REST + 3], Short.now()))
 call('HSET', STATE, 'last', id)
 for group in string.gmatch(groups or '', '%S+') do

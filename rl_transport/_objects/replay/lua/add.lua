@@ -1,6 +1,6 @@
 -- Adds items in order, for as long as the limiter lets them in, and evicts to stay within the limits. Each entry's
--- extras are its priority, by default the highest so far, and its version. `restores` says that the items are those of
--- a snapshot, which the limits have held before.
+-- arguments are its priority, by default the highest so far, and its version. `restores` says that the items are those
+-- of a snapshot, which the limits have held before.
 
 local Buckets = require('replay.buckets')
 local Budget = require('delivery.budget')

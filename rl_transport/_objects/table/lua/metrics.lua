@@ -9,9 +9,9 @@ for i, key in ipairs(rest()) do
   found[i] = values
   repeat
     if work_left <= 0 or bytes > Payloads.PAGE_BYTES then return {'ok', found, 1} end
-    local piece = call('LRANGE', OBJECT .. 'metric:' .. key, offset + #values, offset + #values + 7)
-    for _, value in ipairs(piece) do values[#values + 1], bytes = value, bytes + #value end
+    local page = call('LRANGE', OBJECT .. 'metric:' .. key, offset + #values, offset + #values + 7)
+    for _, value in ipairs(page) do values[#values + 1], bytes = value, bytes + #value end
     spend(2)
-  until #piece < 8
+  until #page < 8
 end
 return {'ok', found, 0}

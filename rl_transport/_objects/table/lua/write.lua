@@ -1,4 +1,4 @@
--- Stores all its cells or none, and acknowledges the lease that they complete. Each entry has three extras: its column;
+-- Stores all its cells or none, and acknowledges the lease that they complete. An entry's arguments are: its column;
 -- its cells, each as "row kind size length", where the kind is whole, partial, shared, or none for a cell that only
 -- makes its group; and, for the first entry only, "version lease holder". "lost" means that the caller no longer holds
 -- that lease, or one in `guard`. With "new" as the lease, it stores only the groups that have never existed, and lists

@@ -8,7 +8,7 @@ local M = ...
 M.LEDGER = PREFIX .. 'payloads'
 M.AREAS = PREFIX .. 'areas' -- file name -> how many payloads it holds
 M.GARBAGE = PREFIX .. 'garbage' -- locations whose chunks a client must delete
-M.TO_FREE = PREFIX .. 'doomed' -- ids that wait to be freed; the key has the name of format 1
+M.TO_FREE = PREFIX .. 'doomed' -- ids that wait to be freed; the stored format fixes this name
 M.TO_FREE_LATER = PREFIX .. 'doomed_later' -- keys of further such sets
 local CHUNK_BYTES = 1048448
 
@@ -33,13 +33,13 @@ function M.vacate(locations)
   local files, chunks, garbage = {}, {}, {}
   for _, location in ipairs(locations) do
     local carrier, id, size, writer, area = M.parse_location(location or '')
-    local pieces = carrier == 'redis' and math.ceil(tonumber(size) / CHUNK_BYTES)
+    local chunk_count = carrier == 'redis' and math.ceil(tonumber(size) / CHUNK_BYTES)
     -- In a cluster, chunks lie on other shards, where only the caller can delete them.
-    if pieces and (ARGV[4] == '1' or #chunks + pieces > 2 * PAGE) then
+    if chunk_count and (ARGV[4] == '1' or #chunks + chunk_count > 2 * PAGE) then
       garbage[#garbage + 1] = location
-    elseif pieces then
+    elseif chunk_count then
       local stem = 'rlt:' .. string.sub(PREFIX, 6, -3) .. ':chunk:' .. location .. ':'
-      for i = 0, pieces - 1 do chunks[#chunks + 1] = stem .. int(i) end
+      for i = 0, chunk_count - 1 do chunks[#chunks + 1] = stem .. int(i) end
     elseif carrier then
       add_to(files, writer .. '-' .. area, id)
     end
@@ -64,7 +64,7 @@ function M.forget_payloads(ids)
   in_pieces('HDEL', M.LEDGER, ids)
 end
 
--- Frees all the object's payloads; the caller does the work afterwards, in pieces.
+-- Frees all the object's payloads; the caller does the work afterwards, a page at a time.
 function M.free_all()
   Payloads.update_ledger()
   if call('EXISTS', OBJECT .. 'payloads') == 0 then return end

@@ -37,7 +37,7 @@ function M.free(id)
   if id ~= '-' then freed[#freed + 1] = id end
 end
 
--- A write script gets its entries in rest(), each as size, location, record and its own extras.
+-- A write script gets its entries in rest(), each as size, location, record and its own arguments.
 -- The location ASKING means that the writer has staged nothing yet and asks whether it may.
 -- Its reply starts with a status, such as ok, blocked or room, and how many entries it has taken.
 M.ASKING = '?'

@@ -13,8 +13,9 @@ local size, location = ARGV[REST], ARGV[REST + 1]
 local calls, via, items, bytes, produced, by_carrier
 M.PREFIX, M.OBJECT = PREFIX, OBJECT
 
--- Makes the checks of entry.lua and payloads.lua, and those of the budget.
-function M.is_common(readers_version, largest_record, max_items, max_bytes)
+-- Makes the checks of entry.lua and payloads.lua, and those of the budget. An object that keeps items after it has
+-- counted them as consumed names a hash, `listing`, that has a field for each stored item.
+function M.is_common(readers_version, largest_record, max_items, max_bytes, listing)
   if location == '?' or ARGV[5] ~= '' or not max_bytes then return false end
   if location == '-' and size + 0 > (largest_record or 4096) + 0 then return false end
   if args.readers_version ~= '' and args.readers_version ~= (readers_version or '0') then return false end
@@ -27,7 +28,7 @@ function M.is_common(readers_version, largest_record, max_items, max_bytes)
   items, bytes, produced, by_carrier, kept_bytes =
     unpack(call('HMGET', OBJECT .. 'stats', 'items', 'bytes', 'produced', via, 'kept_bytes'))
   -- Never less than budget.lua charges for bookkeeping, so that the general script decides near the limit.
-  local bookkeeping = 512 * ((kept_bytes or '0') == '0' and (items or 0) or call('HLEN', OBJECT .. 'facts'))
+  local bookkeeping = 512 * ((kept_bytes or '0') == '0' and (items or 0) or call('HLEN', listing))
   return calls and calls + 0 >= confirmed + 0 and string.match(last_call or '0', '^%d+') + 0 < serial + 0
     and (items or 0) + 1 <= (tonumber(max_items) or math.huge) and (bytes or 0) + bookkeeping + size <= max_bytes + 0
     and call('SISMEMBER', MEMBER_KEY .. ':seats', ARGV[2]) == 1

@@ -3,3 +3,4 @@
 local M = ...
 
 function M.stored() return counter('items') end
+function M.room() return math.huge end

@@ -1,4 +1,4 @@
--- A queue as the shared modules see it. marks.lua says what each function must do.
+-- A queue as the shared modules see it. marks.lua and budget.lua say what each function must do.
 
 local Bundles = require('payload.bundles')
 local DeadLetters = require('queue.dead_letters')
@@ -32,6 +32,15 @@ function M.depth()
   for _, group in ipairs(M.groups()) do depth = math.max(depth, M.ready(group)) end
   return depth
 end
+
+function M.room()
+  local room = (limit('max_items') or math.huge) - counter('items')
+  return limit('max_waiting') and math.min(room, limit('max_waiting') - M.depth()) or room
+end
+
+function M.most_ready() return math.min(limit('max_items') or math.huge, limit('max_waiting') or math.huge) end
+function M.leasing_makes_room() return limit('max_waiting') ~= nil end
+function M.expected_producers() return limit('producers') end
 
 function M.remove(ids)
   local bytes, released = 0, {}

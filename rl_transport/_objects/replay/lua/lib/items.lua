@@ -19,7 +19,7 @@ M.COOLING = OBJECT .. 'cooling' -- key -> when it is on offer again
 -- A sample pins what it still has to read, and a pinned item's bytes outlast its removal.
 -- A long sample is kept in pages, which are named "read", "read.1", "read.2" and so on.
 M.DRAWN = OBJECT .. 'drawn' -- "seat page" -> its items as sample.lua lists them
-M.REMOVED = OBJECT .. 'limbo' -- key of an item that is removed but pinned -> its payload; the key has an older name
+M.REMOVED = OBJECT .. 'limbo' -- key of a removed but pinned item -> its payload; the stored format fixes this name
 M.SPENT = OBJECT .. 'spent' -- "seat page key" -> the facts of an item that the read has used up
 local RANKED, WITHDRAWN = 'ranked', '-' -- in place of a slot
 local LAST_KEY = 999999999999999
@@ -34,6 +34,7 @@ end
 at_end.object = M.save_items
 
 function M.stored() return counter('items') end
+function M.room() return (limit('max_items') or math.huge) - counter('items') end
 function M.is_random() return M.sampler == 'uniform' or M.sampler == 'prioritized' end
 local function weight_of(priority) return M.sampler == 'uniform' and 1 or tonumber(priority) ^ M.exponent end
 

@@ -33,9 +33,7 @@ function M.conflict(_, stored)
 end
 
 function M.on_review()
-  for _, stage in ipairs((settings_json.lease_timeout or 'null') ~= 'null' and Items.groups() or {}) do
-    Leases.end_overdue(stage)
-  end
+  for _, stage in ipairs(Items.has_lease_timeout() and Items.groups() or {}) do Leases.end_overdue(stage) end
 end
 
 -- The oldest lease of each stage that has one.

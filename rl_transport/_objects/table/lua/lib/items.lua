@@ -1,4 +1,4 @@
--- A table as the shared modules see it. marks.lua says what each function must do.
+-- A table as the shared modules see it. marks.lua and budget.lua say what each function must do.
 
 local Leases = require('delivery.leases')
 local Rows = require('table.rows')
@@ -22,15 +22,19 @@ end
 -- A row costs more the more cells and stages it has.
 function M.page() return math.ceil(PAGE / math.max(1 + recall('longest_row') / 400, #M.groups() / 4)) end
 function M.ready(stage) return Rows.rows_in(stage, Rows.WAITING) end
+function M.most_ready() return limit('max_rows') or math.huge end
+function M.room() return M.most_ready() - counter('items') end
 function M.coming(stage) return Rows.needs(stage) and Rows.rows_in(stage, Rows.UNREADY) > 0 end
 
 function M.may_return(stage) return Supply.may_get_rows_back(stage) end
 
 function M.note_end(stage) Supply.note_remainder(stage) end
 
+function M.has_lease_timeout() return (settings_json.lease_timeout or 'null') ~= 'null' end
+
 function M.lease_timeout(stage)
-  local text = settings_json.lease_timeout or 'null'
-  return tonumber(text) or (text ~= 'null' and tonumber(cjson.decode(text)[stage] or '')) or nil
+  if not M.has_lease_timeout() then return end
+  return limit('lease_timeout') or tonumber(cjson.decode(settings_json.lease_timeout)[stage] or '')
 end
 
 -- How many items budget.lua charges for the bookkeeping of some rows and cells. Every stage lists each row and each
