@@ -4,7 +4,7 @@
 --   prepare(job)          does one page of dropping stale items and the like; returns whether it is done
 --   plan(job)             how many units the take gets; or nil, and maybe a status
 --   pick(job)             takes out the next page: each rank's ids, and how many units
---   notes(job)            nil, or a word that all ranks are told and then one for each rank
+--   notes(job)            nil, or a word for each rank and, under `common`, one that all ranks are told
 --   deliver(group, ids)   what a reader needs of items, as a list
 
 local Choose = require('kind.choose')
@@ -19,7 +19,37 @@ local Waiters = require('delivery.waiters')
 local Writers = require('delivery.writers')
 local M = ...
 
--- The outcome of a take that gets no items.
+local NO_LEASE = '-'
+
+-- A decision is the outcome of a take for all ranks. A team stores it as text, which starts with a status. Any status
+-- but "ok" may have one more word, its `detail`. "ok" is followed by these fields:
+--   widest   the size of the largest share
+--   leases   each rank's lease, or NO_LEASE
+--   notes    the result of Choose.notes, if there is one
+local function write_decision(decision)
+  local text, notes = 'ok ' .. decision.widest .. ' ' .. table.concat(decision.leases, ' '), decision.notes
+  if not notes then return text end
+  return text .. ' ' .. (notes.common and notes.common .. ' ' or '') .. table.concat(notes, ' ')
+end
+
+local function parse_decision(text, ranks)
+  local next_word = string.gmatch(text, '[^ ,]+')
+  local status = next_word()
+  if status ~= 'ok' then return {status = status, detail = next_word()} end
+  local widest, leases, notes = next_word(), {}, {}
+  for rank = 1, ranks do leases[rank] = next_word() end
+  notes.common = next_word()
+  for rank = 1, ranks do notes[rank] = next_word() end
+  return {status = status, widest = widest, leases = leases, notes = notes}
+end
+
+local function no_leases(ranks)
+  local leases = {}
+  for rank = 1, ranks do leases[rank] = NO_LEASE end
+  return leases
+end
+
+-- The decision for a take that gets no items.
 local function without_items(job)
   local group = job.group
   -- Items that other readers hold may still be released, so the take waits for them before it reports the end. It does
@@ -29,7 +59,7 @@ local function without_items(job)
     if job.complete and Items.note_end then Items.note_end(group) end
     return (job.complete and 'finished ' or 'workers_failed ') .. Items.ready(group)
   end
-  if job.least == 0 then return 'ok 0' .. string.rep(' -', job.ranks) end
+  if job.least == 0 then return write_decision({widest = 0, leases = no_leases(job.ranks)}) end
   local need, ready = job.needs or job.least * job.ranks, Items.ready(group)
   if not job.closing and ready < need
     and (need > Items.most_ready() or (state.is_full and ready == counter('items'))) then return 'full' end
@@ -54,12 +84,12 @@ local function holders_of(job, rank)
   return holders
 end
 
--- Leases one more page. Returns the outcome once all are leased.
+-- Leases one more page. Returns the decision once all are leased.
 local function lease_out(job)
   if job.dealt < job.units then
     local shares, units = Choose.pick(job)
     for rank = 1, job.ranks do
-      local number = job.leases[rank] ~= '-' and job.leases[rank] or nil
+      local number = job.leases[rank] ~= NO_LEASE and job.leases[rank] or nil
       if shares and shares[rank] then
         job.leases[rank] = Leases.grant(job.group, job.team, holders_of(job, rank), shares[rank], number)
         job.sizes[rank] = job.sizes[rank] + #shares[rank]
@@ -74,20 +104,20 @@ local function lease_out(job)
   if job.dealt < job.units then return end
   local widest = 0
   for _, size in ipairs(job.sizes) do widest = math.max(widest, size) end
-  return 'ok ' .. widest .. ' ' .. table.concat(job.leases, ' ') .. ' ' .. table.concat(Choose.notes(job) or {}, ' ')
+  return write_decision({widest = widest, leases = job.leases, notes = Choose.notes(job) or {}})
 end
 
 -- The caller's own part of a team's decision.
-function M.reply_to_take(job, decision)
-  local words = split(decision)
-  if words[1] ~= 'ok' then return {words[1], words[2] or 0, 0, 0, 0, 0} end
-  local rank = job.team and math.floor(job.team.place / job.copies) or 0
-  local own = words[3 + rank]
-  local number = own == '-' and words[3] or own
+function M.reply_to_take(job, text)
+  local decision = parse_decision(text, job.ranks)
+  if decision.status ~= 'ok' then return {decision.status, decision.detail or 0, 0, 0, 0, 0} end
+  local rank = job.team and math.floor(job.team.place / job.copies) + 1 or 1
+  local is_borrowed = decision.leases[rank] == NO_LEASE
+  local number = decision.leases[is_borrowed and 1 or rank]
   local last_page = call('ZRANGE', Leases.later_pages(number), -1, -1)[1] or 0
-  if job.team and own ~= '-' then Leases.restart_clock(job.group, number) end
-  return {'ok', number, own == '-' and 1 or 0, words[2], Items.ready(job.group), words[3 + job.ranks] or '-',
-    words[4 + job.ranks + rank] or '-', last_page + 1}
+  if job.team and not is_borrowed then Leases.restart_clock(job.group, number) end
+  return {'ok', number, is_borrowed and 1 or 0, decision.widest, Items.ready(job.group),
+    decision.notes.common or '-', decision.notes[rank] or '-', last_page + 1}
 end
 
 function M.take_step(job)
@@ -99,7 +129,7 @@ function M.take_step(job)
     job.closing = job.complete or Writers.failures_since(tonumber(job.opened), suppliers) ~= nil
     job.units, decision = Choose.plan(job)
     job.dealt, job.leases, job.sizes = 0, {}, {}
-    for rank = 1, job.units and job.ranks or 0 do job.leases[rank], job.sizes[rank] = '-', 0 end
+    for rank = 1, job.units and job.ranks or 0 do job.leases[rank], job.sizes[rank] = NO_LEASE, 0 end
     if not job.units then decision = decision or without_items(job) elseif work_left <= 0 then return end
   end
   decision = decision or lease_out(job)

@@ -11,17 +11,19 @@ local M = ...
 
 -- A take's options are the trainer's version, and the lowest version that it accepts. With pacing, that is by default
 -- the lowest that max_lag allows.
+local VERSION, MIN_VERSION = 1, 2
+
 function M.admit(job)
   Groups.add_group(job.group)
-  job.is_paced = job.options[1] ~= '' and Stream.is_paced() ~= nil
+  job.is_paced = job.options[VERSION] ~= '' and Stream.is_paced() ~= nil
   if not job.is_paced then return end
-  Pacing.follow_trainer(job.group, tonumber(job.options[1]))
-  if job.options[2] == '' then job.options[2] = int(job.options[1] - limit('max_lag')) end
+  Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]))
+  if job.options[MIN_VERSION] == '' then job.options[MIN_VERSION] = int(job.options[VERSION] - limit('max_lag')) end
 end
 
 -- Drops those of the items that are stale, and returns how many are left.
 local function keep_fresh(job, ids)
-  local min_version, stale = tonumber(job.options[2]), {}
+  local min_version, stale = tonumber(job.options[MIN_VERSION]), {}
   for _, id in ipairs(min_version and Items.present(ids) or {}) do
     if (Stream.version_of(id) or min_version) < min_version then stale[#stale + 1] = id end
   end
@@ -61,7 +63,7 @@ local function drop_stale(job)
     check_due(job, math.min(Items.page(), need - job.urgent))
     return false
   end
-  if job.options[2] == '' or job.urgent >= need then return true end
+  if job.options[MIN_VERSION] == '' or job.urgent >= need then return true end
   local most = math.min(Items.page(), need - job.fresh)
   local ids = Groups.oldest_waiting(job.group, most, job.after)
   job.after, job.fresh = ids[#ids], job.fresh + keep_fresh(job, ids)
@@ -80,7 +82,7 @@ end
 
 function M.plan(job)
   local each = math.min(job.most, math.floor(Items.ready(job.group) / job.ranks))
-  local version = job.is_paced and not job.closing and tonumber(job.options[1])
+  local version = job.is_paced and not job.closing and tonumber(job.options[VERSION])
   if each < (job.closing and 1 or job.least) then
     -- The read asks for more than pacing will ever admit at this version, so waiting would be a deadlock.
     local is_overdrawn = version
@@ -95,7 +97,8 @@ function M.pick(job)
   local group, most, ids = job.group, math.min(Items.page(), job.units - job.dealt), {}
   local urgent = job.is_paced and call('ZRANGE', Stream.DUE, 0, most - 1) or {}
   if #urgent > 0 then
-    count('late', math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. int(job.options[1] - limit('max_lag')))))
+    local oldest_on_time = int(job.options[VERSION] - limit('max_lag'))
+    count('late', math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. oldest_on_time)))
   end
   for i, padded in ipairs(urgent) do ids[i] = int(tonumber(padded)) end
   Groups.leave_waiting(group, ids)

@@ -182,13 +182,13 @@ end
 -- The tokens of each column, for all ranks together and then for each.
 function M.notes(job)
   if not job.tokens then return end
-  local notes, totals = {''}, {}
+  local notes, totals = {}, {}
   for rank, sums in ipairs(job.tokens) do
     local words = {}
     for i = 1, #job.token_columns do words[i], totals[i] = int(sums[i] or 0), int((totals[i] or 0) + (sums[i] or 0)) end
-    notes[rank + 1] = table.concat(words, ':')
+    notes[rank] = table.concat(words, ':')
   end
-  notes[1] = table.concat(totals, ':')
+  notes.common = table.concat(totals, ':')
   return notes
 end
 
