@@ -82,6 +82,42 @@ def test_learning_of_the_loss_does_not_lift_the_ban(pair):
     assert counters(fast, "dropped_discarded") == (2,)
 
 
+@pytest.mark.parametrize("name", ["drop", "erase", "complete", "redo", "reissue"])
+def test_a_dict_of_lost_rows_does_not_pass_for_a_look_at_the_table(pair, name):
+    slow, fast = pair
+    old = slow.take("rollout", 2)
+    fast.reissue([0])
+    missing = slow.missing("train")
+    answer(fast, fast.take("rollout", 2))
+    for reasons in (dict.fromkeys(old.keys, "tool failed"), dict(missing), dict(slow.rows())):
+        with pytest.raises(rt.LeaseLost):
+            CHANGES[name](slow, reasons)
+    assert cells(ready(fast, "train"), "response") == ["answer"] * 2
+
+
+def test_a_dict_may_name_rows_that_are_still_held(pair):
+    table, _ = pair
+    table.drop(dict.fromkeys(table.take("rollout", 2).keys, "tool failed"))
+    assert counters(table, "dropped_discarded") == (2,)
+
+
+@pytest.mark.parametrize(
+    "look", [lambda t: t.rows(), lambda t: next(t.watch()), lambda t: t.missing("train")]
+)
+def test_a_look_at_the_table_may_name_lost_rows(pair, look):
+    slow, fast = pair
+    slow.take("rollout", 2)
+    fast.reissue([0])
+    slow.drop(look(slow))
+    assert counters(fast, "dropped_discarded") == (2,)
+
+
+def test_the_missing_columns_can_be_logged(pair):
+    table, _ = pair
+    table.log("missing", table.missing("train"))
+    assert table.metrics() == {"missing": {0: ["response"], 1: ["response"]}}
+
+
 def test_an_overdue_lease_is_lost_though_nobody_has_asked_for_its_rows(pair):
     slow, _ = pair
     batch = slow.take("rollout", 2)

@@ -6,7 +6,7 @@ handle that remembers them, since the server forgets a reader that it has taken 
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from rl_transport._base.errors import LeaseLost
 from rl_transport._base.text import spans
 from rl_transport._delivery.lease import Lease, has_ended
 from rl_transport._objects.table import scripts
+from rl_transport._objects.table.survey import AllRows
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import pages
 from rl_transport._server.replies import Reply
@@ -95,6 +96,8 @@ class Holds:
         self._client = client
         self._by_row: dict[int, tuple[Hold, ...]] = {}
         """Oldest first."""
+        self._missing: deque[object] = deque(maxlen=4)
+        """The latest results of `missing()`. They stay plain dicts, so that they can be sent."""
         self._sweep_at = _LEAST_TO_SWEEP
         self._lock = threading.Lock()
 
@@ -108,14 +111,22 @@ class Holds:
                 holds[row] = (*in_use, *earlier[-_MOST_EARLIER:], hold)
             self._by_row.update(holds)
 
+    def note_missing(self, missing: dict[int, list[str]]) -> None:
+        if not self._by_row.keys().isdisjoint(missing):
+            self._missing.append(missing)
+
+    def _is_survey(self, rows: object) -> bool:
+        """Whether it is a look at the whole table, which has nothing to do with any batch."""
+        return isinstance(rows, AllRows) or any(rows is each for each in list(self._missing))
+
     def named(self, rows: Any, *, fillers: bool = False, completes: Batch | None = None) -> Named:
-        is_survey = isinstance(rows, Mapping) and not fillers  # as from rows() or missing()
-        listed = several("rows", iter(rows) if is_survey else rows)
+        is_mapping = isinstance(rows, Mapping) and not fillers
+        listed = several("rows", iter(rows) if is_mapping else rows)
         keys = [row.key if isinstance(row, Item) else row for row in listed]
         numbers = [key if fillers and key is None else integer("rows", key) for key in keys]
         under: dict[Hold, list[int]] = defaultdict(list)
         is_ambiguous = False
-        if is_survey:  # a fresh look at the table, which has nothing to do with any batch
+        if is_mapping and self._is_survey(rows):
             return Named(numbers, under, is_ambiguous)
         item_ids: dict[Hold, set[int]] = {}
 

@@ -24,6 +24,10 @@ class Row(NamedTuple):
     """How often each stage's readers have released the row, or ended while they held it."""
 
 
+class AllRows(dict[int, Row]):
+    """What `rows()` returns. Its type tells it from a dict that was made of a batch's keys."""
+
+
 @functools.lru_cache(maxsize=1024)  # most rows are alike
 def _row(facts: bytes) -> Row:
     names, returns = defaultdict(set), {}
@@ -62,4 +66,4 @@ class Survey:
                     else:
                         self._surveyed[int(number)] = _row(facts)
             self._revision = since
-            return dict(self._surveyed)
+            return AllRows(self._surveyed)

@@ -242,7 +242,9 @@ class Table(LeasingHandle):
     @operation
     def missing(self, stage: str) -> dict[int, list[str]]:
         """The rows that a stage cannot take yet, each with the columns that it lacks."""
-        return self._source.missing(word("stage", stage), pages=None)
+        missing = self._source.missing(word("stage", stage), pages=None)
+        self._holds.here.note_missing(missing)
+        return missing
 
     @operation
     def done(self, stage: str) -> bool:
