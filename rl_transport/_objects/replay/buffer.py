@@ -22,7 +22,7 @@ from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
-from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
+from rl_transport._delivery.buffers import MAX_PRIORITY, priorities_of
 from rl_transport._objects.replay import scripts
 from rl_transport._objects.replay.replies import Added
 from rl_transport._objects.replay.sampling import Sample, Sampler

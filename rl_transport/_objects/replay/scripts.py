@@ -3,7 +3,7 @@
 import functools
 
 from rl_transport._base.arguments import byte_size, choice, real
-from rl_transport._delivery import replay
+from rl_transport._delivery import buffers
 from rl_transport._delivery import scripts as shared
 from rl_transport._objects.replay import replies
 from rl_transport._run.client import ObjectType
@@ -23,7 +23,7 @@ _SETTINGS = {
     "max_uses": Setting(None, optional(positive)),
     "decay": Setting(1.0, functools.partial(real, high=1)),
     "cooldown": Setting(None, optional(functools.partial(real, high=1e8))),
-    **replay.SETTINGS,
+    **buffers.SETTINGS,
 }
 
 _kind = Kind("replay")

@@ -3,7 +3,7 @@
 import functools
 
 from rl_transport._base.arguments import byte_size, choice
-from rl_transport._delivery import replay
+from rl_transport._delivery import buffers
 from rl_transport._objects.trajectories import replies
 from rl_transport._run.client import ObjectType
 from rl_transport._run.scripts import Kind
@@ -16,7 +16,7 @@ _SETTINGS = {
     "max_bytes": Setting(None, optional(byte_size)),
     "min_steps": Setting(1, positive),
     "sampler": Setting("uniform", functools.partial(choice, options=_SAMPLERS), shapes_data=True),
-    **replay.SETTINGS,
+    **buffers.SETTINGS,
 }
 
 _kind = Kind("trajectories")

@@ -13,7 +13,7 @@ from rl_transport._base.errors import Closed, Finished, TransportError
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log
-from rl_transport._delivery.replay import MAX_PRIORITY, priorities_of
+from rl_transport._delivery.buffers import MAX_PRIORITY, priorities_of
 from rl_transport._objects.trajectories.appending import Appender
 from rl_transport._objects.trajectories.chunks import NO_VERSION, Ending
 from rl_transport._objects.trajectories.layout import Layout, TooNarrow
