@@ -1,19 +1,14 @@
-"""The reading side of queues and tables: leases, alone or as one of a team."""
+"""The reading side of objects that lend their items: leases, alone or as one of a team."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from rl_transport._base.arguments import MAX_BATCH, integer
-from rl_transport._base.errors import (
-    Closed,
-    CodecError,
-    Finished,
-    TransportError,
-)
+from rl_transport._base.errors import Closed, Finished, TransportError
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import (
     dismiss,
@@ -24,7 +19,7 @@ from rl_transport._base.operations import (
     waits_until,
 )
 from rl_transport._base.text import duration, log
-from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch, with_lease
+from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.replies import LeaseEnded, Taken
 from rl_transport._delivery.scripts import LeaseScripts
@@ -38,16 +33,26 @@ from rl_transport._server.replies import Reply
 from rl_transport._values.items import Batch, Item
 
 
-@dataclass
-class Order:
+class Options(Protocol):
+    """The part of a read's request that only its kind of object understands."""
+
+    @property
+    def arguments(self) -> Sequence[bytes | str | int]:
+        """For the kind's choose.lua."""
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(kw_only=True)
+class Order(Generic[OptionsT]):
     """What one read asks for."""
 
     group: str
-    """The queue's group or the table's stage, escaped."""
+    """The escaped name of the readers that share the items out."""
     most: int
     least: int
-    options: Sequence[Any]
-    """Passed on to the object's own choose.lua."""
+    options: OptionsT
     how: Reading
 
 
@@ -65,30 +70,35 @@ _UNDECIDED = (b"waiting", b"again", b"spent", b"displaced", b"regrouped", UNKNOW
 T = TypeVar("T")
 
 
-class Source(Protocol):
+class Source(Protocol[OptionsT]):
     """What a consumer needs to know of its object."""
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]]
+        self, order: Order[OptionsT], lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         """The items of a lease, from what the object has delivered for each of its pages."""
 
-    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+    def annotate(self, order: Order[OptionsT], lease: Lease, batch: Batch) -> None:
         """Act on the lease's notes."""
 
-    def facts_of(self, order: Order, reply: Any) -> dict[str, Any]:
+    def report_spent(self, count: int) -> None:
+        """So many items have run out of attempts."""
+
+    def facts_of(self, order: Order[OptionsT], reply: Any) -> dict[str, Any]:
         """For the messages of the refusals that only this kind of object has."""
 
-    def describe_wait(self, order: Order, need: int, elapsed: str) -> str: ...
+    def describe_wait(self, order: Order[OptionsT], need: int, elapsed: str) -> str: ...
 
 
-class Consumer:
+class Consumer(Generic[OptionsT]):
+    """Takes leases for one handle, turns them into batches, and ends them."""
+
     def __init__(
         self,
         client: ObjectClient,
         limits: Limits,
         scripts: LeaseScripts,
-        source: Source,
+        source: Source[OptionsT],
         ranks: Ranks,
     ) -> None:
         self.scripts = scripts
@@ -107,26 +117,21 @@ class Consumer:
             teams.setdefault(group, Team(f"{self.reader}:{group}", self.ranks, self._title))
         return teams[group]
 
-    def _describe_wait(self, order: Order, elapsed: str) -> str:
+    def _describe_wait(self, order: Order[OptionsT], elapsed: str) -> str:
         return self._source.describe_wait(order, order.least * self.ranks.world_size, elapsed)
 
-    def take(self, order: Order) -> Batch:
+    def take(self, order: Order[OptionsT]) -> Batch:
         self._client.as_reader()
         team = self.team(order.group) if self.reader or self.ranks.places > 1 else None
         signal = self._client.signal("data", f"data:{order.group}", counter="reader_wait_us")
         describe = functools.partial(self._describe_wait, order)
 
-        line = order.most, order.least, *order.options
+        line = order.most, order.least, *order.options.arguments
 
         def ask(give_up: bool) -> Taken:
             action = functools.partial(self._ask, order, team, give_up)
-            client = self._client
-            while (reply := client.with_seat(action)).status == b"spent":
-                log.warning(
-                    "%s has set %d %s aside, since every reader that got them has failed or died. "
-                    "dead_letters() lists them, and requeue() offers them again",
-                    *(self._title, reply.count, self._noun),
-                )
+            while (reply := self._client.with_seat(action)).status == b"spent":
+                self._source.report_spent(reply.count)
             return reply
 
         with contextlib.nullcontext() if team is None else team.turns.take():
@@ -143,17 +148,23 @@ class Consumer:
                         dismiss(team)
                         team.step += 1
                     raise refusal
-                lease = Lease(reply.number, reply.holder, order.group)
-                lease.borrowed, lease.widest = bool(reply.is_borrowed), reply.widest
-                lease.pages = reply.pages
-                lease.common_note, lease.own_note = reply.common_note, reply.own_note
+                lease = Lease(
+                    reply.number,
+                    reply.holder,
+                    order.group,
+                    is_borrowed=reply.is_borrowed,
+                    widest=reply.widest,
+                    pages=reply.pages,
+                    remaining=reply.remaining,
+                    common_note=reply.common_note,
+                    own_note=reply.own_note,
+                )
                 if (batch := self._read_lease(order, team, lease, reply.details)) is not None:
-                    batch.remaining = reply.remaining
                     self._source.annotate(order, lease, batch)
                     stop_if_cancelled()  # before the next read gets its turn
                     return batch
 
-    def _ask(self, order: Order, team: Team | None, give_up: bool, seat: Seat) -> Taken:
+    def _ask(self, order: Order[OptionsT], team: Team | None, give_up: bool, seat: Seat) -> Taken:
         """The script's reply, with the `holder` of its lease."""
         holder = seat.id if team is None else team.holder
         token, step = (None, 0) if team is None else (team.token, team.step)
@@ -169,7 +180,7 @@ class Consumer:
         reply = self._client.call_from(
             seat,
             self.scripts.take,
-            order.options,
+            order.options.arguments,
             undo=undo if self.ranks.places == 1 else None,
             group=order.group,
             most=order.most,
@@ -182,7 +193,9 @@ class Consumer:
         reply.holder = holder
         return reply
 
-    def _refusal(self, order: Order, reply: Taken, timeout: TransportError | None) -> Exception:
+    def _refusal(
+        self, order: Order[OptionsT], reply: Taken, timeout: TransportError | None
+    ) -> Exception:
         if timeout is not None and reply.status == b"timeout":
             return timeout
         remainder = reply.remainder if reply.status == b"finished" else 0
@@ -202,7 +215,7 @@ class Consumer:
         return refusal
 
     def _read_lease(
-        self, order: Order, team: Team | None, lease: Lease, details: list[Any]
+        self, order: Order[OptionsT], team: Team | None, lease: Lease, details: list[Any]
     ) -> Batch | None:
         """None if the read must start again, to make up for items that could not be read."""
         alone = self.ranks.places == 1
@@ -210,7 +223,8 @@ class Consumer:
             on_failure(team, functools.partial(self._note_unseen, lease), self._client.upkeep)
         pages = [details]
         if lease.pages > 1:
-            deliver = functools.partial(self._client.call, self.scripts.deliver, order.options)
+            arguments = order.options.arguments
+            deliver = functools.partial(self._client.call, self.scripts.deliver, arguments)
             pages = [deliver(name=name).page for name in lease.page_names()]
         is_whole = all(pages) or lease.number == NO_LEASE
         pages = [page for page in pages if page]
@@ -231,24 +245,22 @@ class Consumer:
             lease.number = NO_LEASE
         if starts_again:
             return None
-        batch = LeasedBatch(
+        return LeasedBatch(
             items,
-            functools.partial(self.acknowledge, lease),
-            functools.partial(self._release, lease, "release"),
-            functools.partial(self._put_back, lease, team, step),
-            self._client.upkeep,
+            lease,
+            title=self._title,
+            has_peers=not alone,
+            ack=functools.partial(self.acknowledge, lease),
+            release=functools.partial(self._release, lease, "release"),
+            abandon=functools.partial(self._release, lease, "abandon"),
+            put_back=functools.partial(self._put_back, lease, team, step),
+            upkeep=self._client.upkeep,
         )
-        batch._abandon = functools.partial(self._release, lease, "abandon")
-        batch._has_peers = not alone
-        return with_lease(batch, lease, self._title)
 
     def _reject(self, lease: Lease, rejects: Rejects, action: str) -> None:
         reply = self._call_on(lease, action, [part for reject in rejects for part in reject])
         if reply.status == b"ok" and reply.refused is not None:
-            raise CodecError(
-                f"item {reply.refused} of {self._title} stays stored, but cannot be read here, and "
-                "there is no room for more dead letters. dead_letters() says why those failed"
-            )
+            raise self._client.error(b"not_rejected", reply=reply)
 
     def _call_on(
         self, lease: Lease, action: str, rejects: Sequence[Any] = (), **more: Any

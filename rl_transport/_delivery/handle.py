@@ -1,4 +1,4 @@
-"""The public methods that queues and tables have in common."""
+"""The public methods that objects with leases have in common."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,10 @@ from rl_transport._run.handle import Handle
 
 
 class LeasingHandle(Handle):
+    """A handle whose reads are leases, and whose named readers can resume exactly."""
+
     _writer: Writer
-    _consumer: Consumer
+    _consumer: Consumer[Any]
     _checkpoints: Checkpoints
 
     @property

@@ -1,10 +1,10 @@
-"""A reader's hold on a batch of a queue or a table."""
+"""A reader's hold on a batch of items."""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeGuard
 
 from rl_transport._base.interrupts import WithTarget, forget_watch, is_interrupt
 from rl_transport._base.operations import operation, waits_until
@@ -17,14 +17,20 @@ NO_LEASE = b"-"
 
 @dataclass(eq=False)
 class Lease:
+    """What this process knows of one lease: the server's grant, and how it has ended."""
+
     number: bytes
     holder: str
+    """A seat, or a place in a team."""
     group: str
-    borrowed: bool = False
+    _: KW_ONLY
+    is_borrowed: bool = False
     """Whether the items are another rank's, and serve this one only as padding."""
     widest: int = 0
     """The size of the largest rank's share."""
     pages: int = 1
+    remaining: int = 0
+    """How many more items were waiting for the group."""
     common_note: bytes = b"-"
     own_note: bytes = b"-"
     """What the object's choose.lua has said about the whole step, and about this rank's share."""
@@ -34,7 +40,7 @@ class Lease:
     is_given_back: bool = False
     """Whether this reader has tried to end it without acknowledging it."""
     key_lists: deque[list[Any]] = field(default_factory=lambda: deque(maxlen=8))
-    """The latest lists that `batch.keys` has returned. A table tells by them whose call it is."""
+    """The latest lists that `batch.keys` has returned. They say which batch a caller means."""
 
     def page_names(self) -> list[bytes]:
         return [self.number, *(b"%b.%d" % (self.number, page) for page in range(1, self.pages))]
@@ -71,13 +77,32 @@ class GuardedBatch(WithTarget, Batch):
 
 
 class LeasedBatch(GuardedBatch):
-    _lease: Lease
-    _title: str
-    """Of the object that it has come from."""
-    _turns: WaitingLock
-    _abandon: Callable[[], object]
-    """Releases it without blaming its items."""
-    _has_peers: bool
+    """The items of a lease on the object called `title`.
+
+    `abandon` releases it without blaming its items. `has_peers` says that other ranks have shares
+    of the same read.
+    """
+
+    def __init__(
+        self,
+        items: list[Item],
+        lease: Lease,
+        *,
+        title: str,
+        has_peers: bool,
+        ack: Callable[[], object],
+        release: Callable[[], object],
+        abandon: Callable[[], object],
+        put_back: Callable[[], object],
+        upkeep: Upkeep,
+    ) -> None:
+        super().__init__(items, ack, release, put_back, upkeep)
+        self.remaining = lease.remaining
+        self._lease = lease
+        self._title = title
+        self._has_peers = has_peers
+        self._abandon = abandon
+        self._turns = WaitingLock("ending a batch")
 
     @operation
     def _give_up(self, error: BaseException | None) -> None:
@@ -96,12 +121,7 @@ class LeasedBatch(GuardedBatch):
             return self._turns.take()
 
 
-def with_lease(batch: LeasedBatch, lease: Lease, title: str) -> LeasedBatch:
-    batch._lease, batch._title, batch._turns = lease, title, WaitingLock("ending a batch")
-    return batch
-
-
-def is_from(batch: object, title: str) -> bool:
+def is_from(batch: object, title: str) -> TypeGuard[LeasedBatch]:
     return isinstance(batch, LeasedBatch) and batch._title == title
 
 
@@ -109,6 +129,6 @@ def has_ended(batch: Batch) -> bool:
     return batch._ack is None
 
 
-def end_with(batch: Any, action: Callable[[Lease], object]) -> bool:
+def end_with(batch: LeasedBatch, action: Callable[[Lease], object]) -> bool:
     """End a batch by another action than its own. False if it has already ended."""
-    return bool(batch._end_once(lambda: action(batch._lease)))
+    return batch._end_once(lambda: action(batch._lease))

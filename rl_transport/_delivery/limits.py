@@ -1,4 +1,4 @@
-"""What a queue, a table or a replay buffer says when it is full or has ended."""
+"""What an object with limits says when it is full or has ended."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,8 @@ _FEW = 128  # as in budget.lua
 
 
 class Limits:
+    """Words an object's errors about room. `item_limit` names its setting for the most items."""
+
     def __init__(self, client: ObjectClient, item_limit: str = "max_items") -> None:
         self._client = client
         self._item_limit = item_limit

@@ -43,12 +43,12 @@ class Delivered(Reply, ok="page"):
 
 
 class Trained(Reply, ok="committed page"):
-    committed: Any
-    page: list[Any]
+    committed: int
+    page: list[bytes]
 
 
 class Committed(Reply, ok="total done teams looked_at"):
-    total: Any
-    done: Any
-    teams: list[Any]
-    looked_at: Any
+    total: int
+    done: int
+    teams: list[bytes]
+    looked_at: int

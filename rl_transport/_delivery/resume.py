@@ -16,20 +16,22 @@ _FORMAT = 1
 _MAX_COVERED = 10**8
 
 
-def _pieces(ranges: list[list[int]]) -> Iterator[list[int]]:
+def _pages(ranges: list[list[int]]) -> Iterator[list[int]]:
     """The numbers in the ranges, as at least one list."""
-    piece: list[int] = []
+    page: list[int] = []
     for first, last in ranges:
         for number in range(first, last + 1):
-            piece.append(number)
-            if len(piece) == PAGE:
-                yield piece
-                piece = []
-    yield piece
+            page.append(number)
+            if len(page) == PAGE:
+                yield page
+                page = []
+    yield page
 
 
 class Checkpoints:
-    def __init__(self, client: ObjectClient, consumer: Consumer) -> None:
+    """Saves, commits and loads the state of one handle's named reader."""
+
+    def __init__(self, client: ObjectClient, consumer: Consumer[Any]) -> None:
         self._client = client
         self._title, self._noun = client.title, client.type.noun
         self._consumer = consumer
@@ -54,8 +56,8 @@ class Checkpoints:
         if (state := state or self._saved) is None:
             raise ValueError("commit() frees what a state covers; call state_dict() and save first")
         for team, (_, trained) in self._covered(state).items():
-            for piece in _pieces(trained):
-                self._client.call(self._scripts.commit, piece, team=team)
+            for page in _pages(trained):
+                self._client.call(self._scripts.commit, page, team=team)
 
     def load(self, state: Mapping[str, Any]) -> None:
         covered = self._covered(state)
@@ -105,11 +107,11 @@ class Checkpoints:
 
     def _committed_besides(self, team: str, trained: list[list[int]]) -> int:
         """How many items the team has committed that are not among `trained`."""
-        total: int = self._client.call(self._scripts.committed, team=team).total
-        for piece in _pieces(trained):
-            while piece:
-                reply = self._client.call(self._scripts.committed, piece, team=team)
-                total, piece = total - reply.done, piece[reply.looked_at :]
+        total = self._client.call(self._scripts.committed, team=team).total
+        for page in _pages(trained):
+            while page:
+                reply = self._client.call(self._scripts.committed, page, team=team)
+                total, page = total - reply.done, page[reply.looked_at :]
         return total
 
     def _identity(self) -> dict[str, Any]:

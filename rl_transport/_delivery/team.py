@@ -5,11 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 from rl_transport._base.arguments import integer
-from rl_transport._base.errors import (
-    Overdue,
-    Timeout,
-    TransportError,
-)
+from rl_transport._base.errors import Overdue, Timeout, TransportError
 from rl_transport._delivery.replies import TeamReply
 from rl_transport._run.refusals import REFUSALS
 from rl_transport._run.waiting import Signal, WaitingLock, rounds
@@ -20,6 +16,8 @@ MAX_PLACES = 4096
 
 
 class Ranks(NamedTuple):
+    """Where a process stands among data-parallel ranks, and among the replicas of its rank."""
+
     rank: int = 0
     world_size: int = 1
     replica_rank: int = 0
@@ -46,7 +44,10 @@ class Ranks(NamedTuple):
 
 
 class Team:
-    """`name` is "reader:group", or ":group" for ranks that are not a named reader."""
+    """This process's place in a team, and how far it has read. `step` counts the team's reads.
+
+    `name` is "reader:group", or ":group" for ranks that are not a named reader.
+    """
 
     def __init__(self, name: str, ranks: Ranks, title: str) -> None:
         self.name = name

@@ -34,8 +34,8 @@ def batches(
             return
         give_back = functools.partial(released.append, numbers)
         ahead = () if draining else upcoming[size:span]
-        order = Order(numbers, 0 if draining else len(numbers), None, ahead, round_, give_back)
-        order.evenly = True
+        least = 0 if draining else len(numbers)
+        order = Order(numbers, least, ahead=ahead, round=round_, on_release=give_back, evenly=True)
         try:
             batch = fetching.fetch(order, how)
         except Restarted:

@@ -35,7 +35,7 @@ _CLOSED_GRACE_SECONDS = 3.0
 
 
 class Restarted(Exception):
-    pass
+    """The numbering has been restarted, so `batches` must begin again."""
 
 
 @dataclass
@@ -65,6 +65,8 @@ class _Found(NamedTuple):
 
 
 class Fetching:
+    """Does one fetcher's fetches, alone or as a rank, and frees what it has used."""
+
     def __init__(self, client: ObjectClient, agents: list[str] | None, ranks: Ranks) -> None:
         self.title = client.title
         self.round = client.seat().fields["round"].encode()
@@ -142,16 +144,16 @@ class Fetching:
 
     def _ask(self, order: Order, *, looks: bool = False) -> _Found | Outcome:
         """The episodes found, if they are enough. Otherwise the reply, which says why not."""
-        listed, step = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
+        listed, page_size = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
         opened = self._client.seat().fields["opened"]
         grace = min(_CLOSED_GRACE_SECONDS, self._client.membership.heartbeat_timeout)
         start, progress = 0, b""
         found: list[int] = []
         while True:
-            asked = order.numbers[start : start + step]
+            asked = order.numbers[start : start + page_size]
             reply = self._client.call(
                 scripts.FETCH,
-                list(map(padded, listed[start : start + step])),
+                list(map(padded, listed[start : start + page_size])),
                 size=len(asked),
                 at_least=order.at_least,
                 max_steps=order.max_steps,
@@ -161,7 +163,7 @@ class Fetching:
                 grace=round(grace * 1e6),
                 looks=looks,
                 progress=progress,
-                is_last=start + step >= len(listed),
+                is_last=start + page_size >= len(listed),
             )
             if reply.status == b"restarted":
                 self._follow_restart(reply.round)
@@ -172,7 +174,7 @@ class Fetching:
             found += asked if reply.positions is None else [asked[at] for at in reply.positions]
             if reply.status == b"ok":
                 break
-            start, progress = start + step, reply.progress
+            start, progress = start + page_size, reply.progress
         round_, records, cut = reply.round, reply.records, reply.cut
         if start and cut is None and len(found) < len(order.numbers):
             self.give_up(sorted(set(order.numbers[:start]).difference(found)))
@@ -217,7 +219,7 @@ class Fetching:
 
         def agree(proposal: bytes | None) -> bytes:
             named: dict[str, Any] = {"ticket": team.ticket, "proposal": proposal}
-            return bytes(self._client.call(scripts.AGREE, **named).decision)
+            return self._client.call(scripts.AGREE, **named).decision
 
         def look() -> Outcome:
             reply = self._ask(order, looks=True)

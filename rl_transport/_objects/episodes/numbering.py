@@ -5,7 +5,6 @@ from typing import Any
 
 from rl_transport._base.errors import Timeout, TransportError
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.operations import limit_time
 from rl_transport._base.text import log
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.replies import Stored
@@ -73,7 +72,6 @@ class Numbering:
             writer.write([entry])
 
     def store_next_later(self, writer: Writer, entry: EpisodeEntry, timeout: float | None) -> None:
-        limit_time(timeout)
         with self._turns.take():
             entry.number = number = self._next_number(writer)
             entry.is_numbered, entry.origin = True, self._origin

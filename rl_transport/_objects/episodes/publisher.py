@@ -28,6 +28,8 @@ from rl_transport._server.names import checked_name, escape
 
 @dataclass
 class _Claim:
+    """A number that `requests()` has handed out, and what has become of it."""
+
     origin: bytes
     attempt: int
     playing: bool = True

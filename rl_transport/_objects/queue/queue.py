@@ -25,7 +25,7 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.resume import Checkpoints
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.queue import scripts
-from rl_transport._objects.queue.reading import QueueSource
+from rl_transport._objects.queue.reading import GetOptions, QueueSource
 from rl_transport._objects.queue.slots import Slot
 from rl_transport._objects.queue.writing import (
     Producer,
@@ -122,6 +122,7 @@ class Queue(LeasingHandle):
         With `confirm=False` it returns 0 before the server has the item; `flush` and `close`
         confirm it. An error then lists the unconfirmed ones, counted from the handle's first.
         """
+        limit_time(timeout)
         return self._producer.put(labels_of(worker, version), b"", value, confirm, timeout)
 
     def _entry_to_join(
@@ -196,13 +197,12 @@ class Queue(LeasingHandle):
         After `finish`, returns what is left and then raises `Finished`. `version` is the trainer's,
         for pacing. Items older than `min_version` are dropped and counted.
         """
-        versions = version_label(version), version_label(min_version, "min_version")
-        options = [b"" if label is None else label for label in versions]
+        options = GetOptions(version_label(version), version_label(min_version, "min_version"))
         limit_time(timeout)
-        how = reading(copy, device)
-        return self._consumer.take(
-            Order(_group_word(group), *amounts(count, at_least), options, how)
-        )
+        how, name = reading(copy, device), _group_word(group)
+        most, least = amounts(count, at_least)
+        order = Order(group=name, most=most, least=least, options=options, how=how)
+        return self._consumer.take(order)
 
     def batches(self, size: int, **options: Any) -> Iterator[Batch]:
         """`get(size, **options)` until the queue has finished. Acknowledge each batch."""
@@ -273,4 +273,4 @@ class Queue(LeasingHandle):
     def _move_letters(self, action: str, keys: Iterable[int] | None, group: str) -> int:
         chosen = [] if keys is None else list(dict.fromkeys(integers("keys", keys)))
         named: dict[str, Any] = {"group": _group_word(group), "all": keys is None}
-        return int(self._client.call(scripts.MOVE_LETTERS, chosen, action=action, **named).moved)
+        return self._client.call(scripts.MOVE_LETTERS, chosen, action=action, **named).moved

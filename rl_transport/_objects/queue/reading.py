@@ -1,6 +1,6 @@
 """Turning a queue's lease into items, and saying why a read has got none."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_transport._base.errors import CodecError, Gone, TransportError, Unplaced
 from rl_transport._base.text import log
@@ -17,7 +17,20 @@ from rl_transport._values.items import Batch, Item
 _LOOK_AHEAD = 32
 
 
+class GetOptions(NamedTuple):
+    """The trainer's version, and the lowest version that a read accepts."""
+
+    version: int | None
+    min_version: int | None
+
+    @property
+    def arguments(self) -> list[bytes | int]:
+        return [b"" if label is None else label for label in self]
+
+
 class QueueSource:
+    """What a `Consumer` needs to know of a queue."""
+
     def __init__(self, client: ObjectClient, reader: Reader, limits: Limits) -> None:
         self._client = client
         self._reader = reader
@@ -25,7 +38,7 @@ class QueueSource:
         self._has_decoded = False
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]]
+        self, order: Order[GetOptions], lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         keys: list[int] = []
         found: list[Item | TransportError] = []
@@ -50,7 +63,7 @@ class QueueSource:
             raise unreadable(self._reader.name_of(key), fault)
         return items, [(key, self._fate_of(key, fault)) for key, fault in unread.items()]
 
-    def _can_decode_others(self, key: int, order: Order) -> bool:
+    def _can_decode_others(self, key: int, order: Order[GetOptions]) -> bool:
         """If it cannot, this reader is at fault, and must not make dead letters of every item."""
         following = self._client.call(scripts.FOLLOWING, id=key, most=_LOOK_AHEAD).records
         for record in following:
@@ -67,30 +80,36 @@ class QueueSource:
             return "undecodable"
         return "dropped_dead_lettered" if is_letter else "dropped_lost"
 
-    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+    def annotate(self, order: Order[GetOptions], lease: Lease, batch: Batch) -> None:
         """A queue's leases have no notes."""
 
-    def facts_of(self, order: Order, reply: Reply) -> dict[str, Any]:
-        return {"least": order.least, "version": order.options[0]}
-
-    def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
-        stats, (version, min_version) = (
-            self._client.inspect().stats,
-            order.options,
+    def report_spent(self, count: int) -> None:
+        log.warning(
+            "%s has set %d items aside, since every reader that got them has failed or died. "
+            "dead_letters() lists them, and requeue() offers them again",
+            self._client.title,
+            count,
         )
+
+    def facts_of(self, order: Order[GetOptions], reply: Reply) -> dict[str, Any]:
+        return {"least": order.least, "version": order.options.version}
+
+    def describe_wait(self, order: Order[GetOptions], need: int, elapsed: str) -> str:
+        stats = self._client.inspect().stats
+        version, min_version = order.options.version, order.options.min_version
         waiting = stats.get(f"waiting:{unescape(order.group)}", 0)
         parts = [f"{self._client.title} has {waiting} of {need} items after {elapsed}"]
         if not stats["produced"]:
             parts.append("Nobody has ever put an item")
         if stats["reserved"]:
             parts.append(f"{stats['reserved']} reserved rollouts are still being played")
-        if (version, min_version) != (b"", b"") and stats["dropped_stale"]:
+        if (version, min_version) != (None, None) and stats["dropped_stale"]:
             drops = [drop for drop in self.recent_drops() if drop["reason"] == "stale"]
             newest = max((drop["version"] for drop in drops), default=None)
             parts.append(
                 f"All {'other ' if waiting else ''}arrivals were stale: {stats['dropped_stale']} "
                 f"dropped so far, the newest of v{newest}, with "
-                + (f"version {version}" if min_version == b"" else f"min_version {min_version}")
+                + (f"version {version}" if min_version is None else f"min_version {min_version}")
             )
         if stats["finished"]:
             parts.append("It has finished, but what other readers hold may come back")

@@ -1,7 +1,5 @@
 """What the scripts of queues answer. Each script says what its fields mean."""
 
-from typing import Any
-
 from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
@@ -16,7 +14,7 @@ class Reserved(Reply, any="version"):
 
 class Letters(Reply, ok="after ids records"):
     after: bytes
-    ids: Any
+    ids: list[bytes]
     records: list[bytes | None]
 
 

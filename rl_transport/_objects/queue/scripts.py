@@ -3,6 +3,7 @@
 import functools
 
 from rl_transport._base.arguments import byte_size, choice, integer
+from rl_transport._base.errors import CodecError
 from rl_transport._delivery import scripts as shared
 from rl_transport._objects.queue import replies
 from rl_transport._run.client import ObjectType
@@ -28,6 +29,11 @@ _REFUSALS = {
         ValueError,
         "pacing of {title} will not admit {least} more items at version {version}: take "
         "per_version items in all, and then read with the next",
+    ),
+    b"not_rejected": Refusal(
+        CodecError,
+        "item {reply.refused} of {title} stays stored, but cannot be read here, and there is no "
+        "room for more dead letters. dead_letters() says why those failed",
     ),
 }
 

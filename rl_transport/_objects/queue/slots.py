@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.writer import Writer
 from rl_transport._run.block import Block, End
@@ -37,6 +37,7 @@ class Slot(Block):
         timeout: float | None = None,
     ) -> int:
         self._check(version)
+        limit_time(timeout)
         pushed = self._put(value, confirm, timeout)
         self._mark_ended()
         return pushed

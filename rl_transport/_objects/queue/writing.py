@@ -10,7 +10,7 @@ from typing import Any
 from rl_transport._base.arguments import version_label
 from rl_transport._base.errors import Closed, Outdated, TransportError
 from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import limit_time, on_failure
+from rl_transport._base.operations import on_failure
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.replies import Put, Reserved
@@ -28,6 +28,8 @@ from rl_transport._values.codec import Frame
 
 @dataclass
 class _Counts:
+    """What each process counts for itself, and a forked child starts afresh."""
+
     serials: Iterator[int] = field(default_factory=itertools.count)
     """The numbers by which errors list unconfirmed puts."""
     slots: Iterator[int] = field(default_factory=itertools.count)
@@ -79,6 +81,8 @@ def queue_destination(limits: Limits) -> Destination:
 
 
 class Producer:
+    """Does one handle's puts, reservations and `producer()` blocks."""
+
     def __init__(self, client: ObjectClient, writer: Writer) -> None:
         self._client = client
         self._title = client.title
@@ -90,7 +94,6 @@ class Producer:
     ) -> int:
         entry = self.entry_for(labels, reservation, value)
         if confirm:
-            limit_time(timeout)
             return self.put_now([entry])
         entry.number = next(self._counts.here.serials)
         self._writer.write_later(entry, timeout)
@@ -165,7 +168,7 @@ class Producer:
             )
         with self._counts.here.producing.take():
             inside = len(self._counts.here.producers)
-            status: bytes = self._client.call(scripts.PRODUCE, inside=inside, failure=note).status
+            status = self._client.call(scripts.PRODUCE, inside=inside, failure=note).status
             if status == b"ok":
                 self._client.fields["producing"] = str(inside)
             return status

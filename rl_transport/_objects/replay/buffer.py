@@ -20,9 +20,9 @@ from rl_transport._base.arguments import (
 )
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
+from rl_transport._delivery.buffers import MAX_PRIORITY, priorities_of
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
-from rl_transport._delivery.buffers import MAX_PRIORITY, priorities_of
 from rl_transport._objects.replay import scripts
 from rl_transport._objects.replay.replies import Added
 from rl_transport._objects.replay.sampling import Sample, Sampler
@@ -42,6 +42,8 @@ __all__ = ["MAX_PRIORITY", "ReplayBuffer", "entry_of", "replay_destination"]
 
 
 class Page(Batch):
+    """A batch from `scan`, with each item's priority and how often it has been sampled."""
+
     priorities: NDArray[np.float64]
     uses: NDArray[np.int64]
 
@@ -156,8 +158,8 @@ class ReplayBuffer(Handle):
         With `confirm=False` it returns None at once; `flush` and `close` confirm it.
         """
         entry = self._entry_to_join(value, priority=priority, version=version)
+        limit_time(timeout)
         if confirm:
-            limit_time(timeout)
             return self._add_now([entry])[0]
         entry.number = next(self._serials.here)
         self._writer.write_later(entry, timeout)

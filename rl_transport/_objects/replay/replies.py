@@ -1,7 +1,5 @@
 """What the scripts of replay buffers answer. Each script says what its fields mean."""
 
-from typing import Any
-
 from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
@@ -29,6 +27,6 @@ class Prioritized(Reply, ok="found"):
 
 
 class Scanned(Reply, ok="last listed records"):
-    last: Any
-    listed: Any
+    last: int
+    listed: list[bytes]
     records: list[bytes | None]

@@ -33,6 +33,8 @@ class Sample(Batch):
 
 
 class Sampler:
+    """Draws one handle's samples, and keeps drawn items that a failed call has not delivered."""
+
     def __init__(
         self, client: ObjectClient, reader: Reader, limits: Limits, seed: int | None
     ) -> None:

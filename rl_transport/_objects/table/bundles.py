@@ -16,6 +16,8 @@ CELL_OVERHEAD = 64
 
 
 class Cell(NamedTuple):
+    """One value that is to be written. write.lua lists the kinds."""
+
     row: int
     kind: str
     value: Any

@@ -92,6 +92,8 @@ class Named(NamedTuple):
 
 
 class Holds:
+    """For each row, the leases under which this process has had it through one handle."""
+
     def __init__(self, client: ObjectClient) -> None:
         self._client = client
         self._by_row: dict[int, tuple[Hold, ...]] = {}

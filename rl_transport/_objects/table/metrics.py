@@ -14,6 +14,8 @@ from rl_transport._values.codec import dumps, loads
 
 
 class Metrics:
+    """Writes and reads the metrics of one table."""
+
     def __init__(self, client: ObjectClient) -> None:
         self._client = client
 

@@ -2,13 +2,24 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_transport._base.arguments import integer, version_label
 from rl_transport._objects.table.scripts import column_words
 from rl_transport._server.names import word
 
 _MAX_TOKENS = 10**10  # times the most ranks, it keeps within the digits of a stored job
+
+
+class TakeOptions(NamedTuple):
+    """The options of a take that its reader needs again. Names are escaped."""
+
+    pad: bool
+    redo: str | None
+    max_tokens: int | None
+    token_columns: list[str]
+    arguments: tuple[str]
+    """All the options, as JSON."""
 
 
 def take_options(
@@ -22,7 +33,7 @@ def take_options(
     pad: bool,
     max_tokens: int | None,
     token_columns: Iterable[str],
-) -> str:
+) -> TakeOptions:
     lowest = version_label(min_version, "min_version")
     highest = version_label(max_version, "max_version")
     if lowest is not None and highest is not None and lowest > highest:
@@ -46,4 +57,11 @@ def take_options(
         "max_tokens": max_tokens,
         "token_columns": counted or None,
     }
-    return json.dumps({name: value for name, value in options.items() if value is not None})
+    text = json.dumps({name: value for name, value in options.items() if value is not None})
+    return TakeOptions(
+        pad=bool(pad),
+        redo=options["redo"],
+        max_tokens=max_tokens,
+        token_columns=counted,
+        arguments=(text,),
+    )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.bundles import part_of
 from rl_transport._objects.table.holds import Holds
+from rl_transport._objects.table.options import TakeOptions
 from rl_transport._objects.table.replies import CellsRead, RowsTaken
 from rl_transport._payload.reader import Reader, Reading, drop_reason, unreadable
 from rl_transport._run.client import ObjectClient
@@ -57,6 +57,8 @@ def _in_words(missing: Mapping[int, list[str]]) -> str:
 
 
 class TableSource:
+    """What a `Consumer` needs to know of a table, and the reads that take no lease."""
+
     def __init__(self, client: ObjectClient, limits: Limits, holds: PerProcess[Holds]) -> None:
         self._client = client
         self._holds = holds
@@ -166,7 +168,7 @@ class TableSource:
         return items, rejects
 
     def unpack(
-        self, order: Order, lease: Lease, pages: list[list[Any]]
+        self, order: Order[TakeOptions], lease: Lease, pages: list[list[Any]]
     ) -> tuple[list[Item], Rejects]:
         items: list[Item] = []
         rejects: Rejects = []
@@ -180,15 +182,15 @@ class TableSource:
                 if rows:
                     reply = self._read_cells(rows, columns, order.group, True)
                     listed, covered = _Cells(*reply.cells), reply.covered
-        if items and json.loads(order.options[0])["pad"]:
+        if items and order.options.pad:
             filler = dataclasses.replace(items[-1], key=None)
-            items = [] if lease.borrowed else items
+            items = [] if lease.is_borrowed else items
             items += [filler] * (lease.widest - len(items))
         return items, rejects
 
-    def annotate(self, order: Order, lease: Lease, batch: Batch) -> None:
+    def annotate(self, order: Order[TakeOptions], lease: Lease, batch: Batch) -> None:
         self._holds.here.add(lease, [item.key for item in batch if not item.is_filler], batch)
-        names = list(map(unescape, json.loads(order.options[0]).get("token_columns", ())))
+        names = list(map(unescape, order.options.token_columns))
 
         def sums(note: bytes) -> dict[str, int]:
             numbers = itertools.repeat(0) if note == b"-" else map(int, note.split(b":"))
@@ -196,6 +198,9 @@ class TableSource:
 
         batch.tokens = sums(lease.own_note if len(batch) else b"-")
         batch.total_tokens = sums(lease.common_note)
+
+    def report_spent(self, count: int) -> None:
+        """A table's rows never run out of attempts."""
 
     def recent_drops(self) -> list[dict[str, Any]]:
         reply, drops = self._client.call(scripts.DROPS), []
@@ -211,25 +216,25 @@ class TableSource:
             ]
         return drops
 
-    def facts_of(self, order: Order, reply: RowsTaken) -> dict[str, Any]:
+    def facts_of(self, order: Order[TakeOptions], reply: RowsTaken) -> dict[str, Any]:
         def cell() -> str:
             row, column = reply.cell.split(b":", 1)
             return f"column {unescape(column)!r} of row {int(row)}"
 
         return {
             **self.facts_of_stage(order.group),
-            "redo": lambda: unescape(json.loads(order.options[0])["redo"]),
+            "redo": lambda: unescape(order.options.redo or ""),
             "column": lambda: unescape(reply.column),
             "cell": cell,
             "count": order.most,
         }
 
-    def describe_wait(self, order: Order, need: int, elapsed: str) -> str:
+    def describe_wait(self, order: Order[TakeOptions], need: int, elapsed: str) -> str:
         stats = self._client.inspect().stats
         stage = unescape(order.group)
         if f"waiting:{stage}" not in stats:
             return f"nobody has declared the stages of {self._title} after {elapsed}"
-        ready, budget = stats[f"waiting:{stage}"], json.loads(order.options[0]).get("max_tokens")
+        ready, budget = stats[f"waiting:{stage}"], order.options.max_tokens
         has = f"{ready} rows ready, too few for max_tokens={budget}," if budget else ""
         is_held = stats["finished"] and not ready + stats[f"unready:{stage}"]
         parts = [

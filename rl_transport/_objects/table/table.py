@@ -121,7 +121,8 @@ class Table(LeasingHandle):
         A prompt feeder may therefore start again from any earlier point. `columns` has a cell for
         each row of these groups, and `shared` one for each index.
         """
-        return self._cells.add_groups(indices, columns, shared, version, timeout)
+        limit_time(timeout)
+        return self._cells.add_groups(indices, columns, shared, version)
 
     @operation
     def write(
@@ -144,8 +145,9 @@ class Table(LeasingHandle):
         `partial`, for all rows or for each, offers the rows again to the stage that wrote them.
         A filler, whose key is None, is passed over, and so is a freed row among living ones.
         """
+        limit_time(timeout)
         named = self._holds.here.named(rows, fillers=True, completes=completes)
-        self._cells.write(named, columns, shared, partial, completes, version, timeout)
+        self._cells.write(named, columns, shared, partial, completes, version)
 
     @operation
     def take(
@@ -193,9 +195,10 @@ class Table(LeasingHandle):
         limit_time(timeout)
         how = reading(copy, device)
         self._holds.here.sweep()
-        return self._consumer.take(
-            Order(word("stage", stage), *amounts(count, at_least), [options], how)
-        )
+        name = word("stage", stage)
+        most, least = amounts(count, at_least)
+        order = Order(group=name, most=most, least=least, options=options, how=how)
+        return self._consumer.take(order)
 
     def batches(self, stage: str, size: int, **options: Any) -> Iterator[Batch]:
         """`take(stage, size, **options)` until the table has finished. Complete each batch."""
@@ -237,7 +240,7 @@ class Table(LeasingHandle):
         Returns how many rows that is. Without `stage`, does so for every stage.
         """
         name = None if stage is None else word("stage", stage)
-        return int(self._change(scripts.REISSUE, self._holds.here.named(rows), stage=name).rows)
+        return self._change(scripts.REISSUE, self._holds.here.named(rows), stage=name).rows
 
     @operation
     def missing(self, stage: str) -> dict[int, list[str]]:

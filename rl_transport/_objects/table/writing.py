@@ -16,7 +16,7 @@ from rl_transport._base.arguments import (
     version_label,
 )
 from rl_transport._base.errors import LeaseLost
-from rl_transport._base.operations import limit_time, on_failure
+from rl_transport._base.operations import on_failure
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.lease import Lease, end_with, is_from
 from rl_transport._delivery.limits import Limits
@@ -82,7 +82,9 @@ def _set_context(first: CellsEntry, version: int | None, lease: str, guard: str 
 
 
 class CellWriter:
-    def __init__(self, client: ObjectClient, writer: Writer, consumer: Consumer) -> None:
+    """Checks the cells of a write, bundles them into entries, and sends those."""
+
+    def __init__(self, client: ObjectClient, writer: Writer, consumer: Consumer[Any]) -> None:
         self._client = client
         self._writer = writer
         self._consumer = consumer
@@ -96,14 +98,12 @@ class CellWriter:
         partial: bool | Iterable[bool],
         completes: Batch | None,
         version: int | None,
-        timeout: float | None,
     ) -> None:
         numbers = rows.numbers
         flags = several("partial", partial) if isinstance(partial, Iterable) else None
         if flags is not None and len(flags) != len(numbers):
             raise ValueError(f"partial has {len(flags)} flags for {len(numbers)} rows")
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
-        limit_time(timeout)
         size = self._group_size() if shared else 1
         entries = self._entries(numbers, kinds, columns, shared, size)
         store = functools.partial(self._store, rows, entries, version_label(version))
@@ -120,9 +120,7 @@ class CellWriter:
         columns: Mapping[str, Iterable[Any]] | None,
         shared: Mapping[str, Iterable[Any]] | None,
         version: int | None,
-        timeout: float | None,
     ) -> list[int]:
-        limit_time(timeout)
         groups = integers("indices", indices)
         if repeated := [index for index, times in Counter(groups).items() if times > 1]:
             raise ValueError(f"indices has {repeated[0]} more than once")

@@ -17,9 +17,9 @@ from rl_transport._base.arguments import (
 )
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
+from rl_transport._delivery.buffers import priorities_of
 from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
-from rl_transport._delivery.buffers import priorities_of
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories import gathering, scripts
 from rl_transport._objects.trajectories.appending import Allowance, Appender
