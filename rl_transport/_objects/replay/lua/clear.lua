@@ -11,7 +11,7 @@ count('items', -counter('items'))
 count('bytes', -counter('bytes'))
 Items.save_items()
 call('UNLINK', Items.RECORDS, Items.FACTS, Items.AGES, Items.LOWEST, Items.RANKING, Items.VERSIONS, Items.COOLING,
-  Pins.READS, Items.DRAWN, Pins.PINS, Items.REMOVED, Items.SPENT, Buckets.BUCKETS, Buckets.SLOTS)
+  Pins.READS, Items.DRAWN, Pins.PINS, Items.REMOVED, Items.SPENT, Buckets.BUCKETS, Buckets.ADDRESSES)
 Ledger.free_all()
 Writers.start_over()
 for _, field in ipairs({'inserts', 'samples', 'top', 'is_full'}) do remember(field, nil) end

@@ -1,17 +1,17 @@
 -- Drawing keys in proportion to their weights, in constant time. Weights within a factor of two
 -- share a bucket, which is a dense array. A draw picks a bucket by its sum, and then tries its
--- slots at random, accepting each with a chance of at least a half.
+-- addresses at random, accepting each with a chance of at least a half.
 
 local Cache = require('replay.cache')
 local M = ...
 
 M.BUCKETS = OBJECT .. 'buckets' -- exponent -> "size sum"
-M.SLOTS = OBJECT .. 'slots' -- "exponent:position" -> "key weight"
+M.ADDRESSES = OBJECT .. 'slots' -- "exponent:position" -> "key weight"; the stored format fixes this name
 local WEIGHTLESS = -2000 -- drawn from, evenly, only when there is nothing else
 
 function M.exact(number) return string.format('%.17g', number) end
 
-local slots = Cache.cached(M.SLOTS)
+local addresses = Cache.cached(M.ADDRESSES)
 local buckets, heaviest_first
 local function load_buckets()
   if buckets then return end
@@ -35,34 +35,34 @@ local function bucket_for(weight)
   return buckets[exponent]
 end
 
--- Returns the key's slot.
+-- Returns the key's address.
 function M.put_in(key, weight)
   local bucket = bucket_for(weight)
-  local slot = bucket.prefix .. int(bucket.size)
+  local address = bucket.prefix .. int(bucket.size)
   bucket.size, bucket.sum = bucket.size + 1, bucket.sum + weight
-  slots.set(slot, key .. ' ' .. M.exact(weight))
-  return slot
+  addresses.set(address, key .. ' ' .. M.exact(weight))
+  return address
 end
 
--- Returns the key that has been moved into the slot, if one has.
-function M.take_out(slot, weight)
+-- Returns the key that has been moved into the address, if one has.
+function M.take_out(address, weight)
   local bucket = bucket_for(weight)
   bucket.size = bucket.size - 1
   bucket.sum = bucket.size > 0 and bucket.sum - weight or 0
   local last = bucket.prefix .. int(bucket.size)
-  local moved = last ~= slot and slots.get(last)
-  slots.set(last, false)
+  local moved = last ~= address and addresses.get(last)
+  addresses.set(last, false)
   if not moved then return end
-  slots.set(slot, moved)
+  addresses.set(address, moved)
   return string.match(moved, '^%d+')
 end
 
 -- Returns false, and does nothing, if the new weight belongs in another bucket.
-function M.reweigh(slot, key, before, weight)
+function M.reweigh(address, key, before, weight)
   if exponent_of(weight) ~= exponent_of(before) then return false end
   local bucket = bucket_for(weight)
   bucket.sum = bucket.sum - before + weight
-  slots.set(slot, key .. ' ' .. M.exact(weight))
+  addresses.set(address, key .. ' ' .. M.exact(weight))
   return true
 end
 
@@ -87,7 +87,8 @@ function M.draw()
   end
   local bucket = buckets[exponent]
   while true do
-    local key, weight = string.match(slots.get(bucket.prefix .. int(math.random(bucket.size) - 1)), '^(%d+) (%S+)$')
+    local address = bucket.prefix .. int(math.random(bucket.size) - 1)
+    local key, weight = string.match(addresses.get(address), '^(%d+) (%S+)$')
     if exponent == WEIGHTLESS then return key, 1 / bucket.size end
     weight = tonumber(weight)
     if math.ldexp(weight, -exponent) >= math.random() then return key, weight / total end
@@ -95,7 +96,7 @@ function M.draw()
 end
 
 function M.save_buckets()
-  slots.save()
+  addresses.save()
   for exponent, bucket in pairs(buckets or {}) do
     if bucket.changed and bucket.size == 0 then
       call('HDEL', M.BUCKETS, int(exponent))

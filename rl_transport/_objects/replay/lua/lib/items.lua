@@ -10,7 +10,7 @@ local Writers = require('delivery.writers')
 local M = ...
 
 M.RECORDS = OBJECT .. 'records' -- key -> record
-M.FACTS = OBJECT .. 'facts' -- key -> "size payload version priority uses slot"
+M.FACTS = OBJECT .. 'facts' -- key -> "size payload version priority uses address"
 M.AGES = OBJECT .. 'ages' -- key -> key
 M.LOWEST = OBJECT .. 'lowest' -- for that kind of eviction: padded key -> priority
 M.RANKING = OBJECT .. 'ranking' -- for the samplers that go in order: who is on offer
@@ -21,7 +21,7 @@ M.COOLING = OBJECT .. 'cooling' -- key -> when it is on offer again
 M.DRAWN = OBJECT .. 'drawn' -- "seat page" -> its items as sample.lua lists them
 M.REMOVED = OBJECT .. 'limbo' -- key of a removed but pinned item -> its payload; the stored format fixes this name
 M.SPENT = OBJECT .. 'spent' -- "seat page key" -> the facts of an item that the read has used up
-local RANKED, WITHDRAWN = 'ranked', '-' -- in place of a slot
+local RANKED, WITHDRAWN = 'ranked', '-' -- in place of an address
 local LAST_KEY = 999999999999999
 
 M.facts = Cache.cached(M.FACTS)
@@ -39,15 +39,15 @@ function M.is_random() return M.sampler == 'uniform' or M.sampler == 'prioritize
 local function weight_of(priority) return M.sampler == 'uniform' and 1 or tonumber(priority) ^ M.exponent end
 
 function M.item_at(key)
-  local size, payload, version, priority, uses, slot =
+  local size, payload, version, priority, uses, address =
     string.match(M.facts.get(key) or '', '^(%d+) (%S+) (%S+) (%S+) (%d+) (%S+)$')
   return size and {key = key, size = size, payload = payload, version = version, priority = priority,
-    uses = uses, slot = slot}
+    uses = uses, address = address}
 end
 
 function M.save(item)
   M.facts.set(item.key, item.size .. ' ' .. item.payload .. ' ' .. item.version .. ' ' .. item.priority
-    .. ' ' .. item.uses .. ' ' .. item.slot)
+    .. ' ' .. item.uses .. ' ' .. item.address)
 end
 
 -- An item's name in RANKING, which breaks ties: the oldest comes first for `highest`, and otherwise the newest. The
@@ -56,28 +56,28 @@ function M.rank_name(key) return pad(M.sampler == 'highest' and key or LAST_KEY 
 
 function M.offer(item)
   if M.is_random() then
-    item.slot = Buckets.put_in(item.key, weight_of(item.priority))
+    item.address = Buckets.put_in(item.key, weight_of(item.priority))
   else
     local score = M.sampler == 'highest' and Buckets.exact(-tonumber(item.priority))
       or M.sampler == 'least_used' and item.uses or 0
-    item.slot = RANKED
+    item.address = RANKED
     call('ZADD', M.RANKING, score, M.rank_name(item.key))
   end
 end
 
 function M.withdraw(item)
-  if item.slot == RANKED then
+  if item.address == RANKED then
     call('ZREM', M.RANKING, M.rank_name(item.key))
-  elseif item.slot ~= WITHDRAWN then
-    local moved = Buckets.take_out(item.slot, weight_of(item.priority))
-    if moved then M.facts.set(moved, string.match(M.facts.get(moved), '^.* ') .. item.slot) end
+  elseif item.address ~= WITHDRAWN then
+    local moved = Buckets.take_out(item.address, weight_of(item.priority))
+    if moved then M.facts.set(moved, string.match(M.facts.get(moved), '^.* ') .. item.address) end
   end
-  item.slot = WITHDRAWN
+  item.address = WITHDRAWN
 end
 
 function M.set_priority(item, priority)
-  local is_in_place = item.slot == WITHDRAWN or M.sampler == 'uniform'
-    or (M.is_random() and Buckets.reweigh(item.slot, item.key, weight_of(item.priority), weight_of(priority)))
+  local is_in_place = item.address == WITHDRAWN or M.sampler == 'uniform'
+    or (M.is_random() and Buckets.reweigh(item.address, item.key, weight_of(item.priority), weight_of(priority)))
   if not is_in_place then M.withdraw(item) end
   item.priority = priority
   if not is_in_place then M.offer(item) end
@@ -91,7 +91,7 @@ end
 function M.remove(item, outcome, is_about_to_be_pinned)
   local key = item.key
   spend(1.5)
-  if item.slot == WITHDRAWN then call('ZREM', M.COOLING, key) end
+  if item.address == WITHDRAWN then call('ZREM', M.COOLING, key) end
   M.withdraw(item)
   M.facts.set(key, false)
   call('ZREM', M.AGES, key)
