@@ -120,6 +120,27 @@ def test_steps_with_frames_are_joined_along_their_first_axis():
     assert packed.data["image"].shape == (5, 8, 8) and packed.data["action"].shape == (5, 2)
 
 
+@pytest.mark.parametrize("shape", [(24, 24, 3), (24, 32, 3), (24, 24)], ids=str)
+def test_a_picture_as_high_as_the_row_is_long_is_not_joined(shape):
+    (packed,) = rt.pack([{"ids": np.arange(24), "image": np.ones(shape, np.uint8)}] * 2)
+    assert [each.shape for each in packed.data["image"]] == [shape] * 2
+
+
+@pytest.mark.parametrize("lengths", [(10, 20, 30), (10, 300), (10, 10), (10,), (128, 128)], ids=str)
+@pytest.mark.parametrize("others", [(), ("reward",), ("action_mask", "image")], ids=str)
+def test_episodes_of_integers_are_counted_in_steps_however_short(lengths, others):
+    shapes = {"obs": (128,), "reward": (), "action_mask": (10,), "image": (10, 10, 3)}
+    keys = ["obs", *others]
+    (packed,) = rt.pack([{key: np.ones((n, *shapes[key]), int) for key in keys} for n in lengths])
+    assert np.diff(packed.cu_seqlens).tolist() == list(lengths)
+    assert all(packed.data[key].shape == (sum(lengths), *shapes[key]) for key in keys)
+
+
+def test_bare_arrays_of_integers_are_counted_along_the_axis_that_varies():
+    (packed,) = rt.pack([np.ones((n, 64), int) for n in (10, 20)])
+    assert packed.cu_seqlens.tolist() == [0, 10, 30]
+
+
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
@@ -131,6 +152,13 @@ def test_steps_with_frames_are_joined_along_their_first_axis():
         ([{"ids": [[1] * 9], "reward": [0.5]}], r"has length 9 and value\['reward'\] has 1"),
         ([{"turns": [[1] * 9] * 2, "scores": [1, 0, 1]}], r"has the shape \(2, 9\)"),
         ([{"ids": [1] * n, "mask": np.ones((n, n))} for n in (2, 3)], "several axes"),
+        ([{"ids": [1] * 4, "mask": np.ones((4, 4), bool)}] * 2, "several axes"),
+        ([{"embeds": np.ones((4, 8)), "attention_mask": np.ones((1, 4, 4))}], "several axes"),
+        ([{"obs": np.ones((n, 17)), "task": np.array([3])} for n in (70, 60)], "one length"),
+        ([{"obs": np.ones((70, 17)), "task": np.array([3, 4])}] * 2, "one length"),
+        ([{"image": np.ones((n, 8, 8)), "task": [3]} for n in (70, 60)], "one length"),
+        ([{"ids": np.ones((2, 90), int), "rewards": [0.0, 1.0]}] * 3, "cannot tell how many"),
+        ([{"ids": np.ones((n, 90), int), "roles": [0] * n} for n in (2, 3)], "cannot tell how"),
         ([np.ones(2), np.ones((1, 2))], "more axes in some rows"),
     ],
 )

@@ -9,9 +9,15 @@ from rl_transport._values.collate.leaves import as_arrays
 from rl_transport._values.collate.structure import shown, zip_leaves
 from rl_transport._values.containers import Path
 
-# The number of an image's patches may equal that of the tokens by chance, so shapes cannot tell.
-_IMAGE = re.compile("pixel_values|grid_thw")
-_MEDIA = re.compile("pixel|image|video|audio|grid")
+# An axis may have the length of the tokens by chance, so shapes alone cannot tell what a field is.
+_PATCHES = re.compile("pixel_values|grid_thw")
+_PICTURE = re.compile("pixel|image|img")
+_MEDIA = re.compile("pixel|image|img|patches|video|audio|grid")
+_ATTENTION = re.compile("^mask$|attn|attention|causal")
+_TOKENS = re.compile(
+    "^((input|output|prompt|response|completion)_)?(ids|token_ids|tokens)$"
+    "|^(prompt|response|completion|turn|sequence)s?$"
+)
 
 
 class Field(NamedTuple):
@@ -46,7 +52,7 @@ def _is_named(path: Path, words: re.Pattern[str]) -> bool:
 
 def is_image(path: Path) -> bool:
     """Whether it is one of the fields in which transformers' processors return images."""
-    return _is_named(path, _IMAGE)
+    return _is_named(path, _PATCHES)
 
 
 def fields_with_axes(rows: list[Any]) -> list[Field]:
@@ -83,21 +89,19 @@ def count_tokens(fields: list[Field]) -> tuple[Field, list[int]]:
     )
     if plainest.is_flat:
         return plainest, [math.prod(array.shape) for array in plainest.arrays]
-    shapes = plainest.shapes
-    firsts = {shape[0] for shape in shapes}
-    has_fixed_first_axis = firsts == {1} or (len(firsts) == 1 and len(set(shapes)) > 1)
-    has_ids_across = plainest.may_be_ids and all(shape[0] < shape[-1] for shape in shapes)
-    if has_fixed_first_axis or has_ids_across:
-        raise ValueError(
-            f"cannot tell how many tokens {shown(plainest.path)} has from the shape {shapes[0]}. "
-            "Give each row a field that is one sequence, such as its token ids joined end to end"
-        )
+    firsts = {shape[0] for shape in plainest.shapes}
+    if firsts == {1} or (len(firsts) == 1 and len(set(plainest.shapes)) > 1):
+        raise _unclear(plainest)
     return plainest, plainest.lengths(0)
 
 
 def token_axis(field: Field, counted: Field, lengths: list[int]) -> int | None:
     """The axis along which to join a field, or None if it is not about tokens."""
     ndim, is_media = field.arrays[0].ndim, _is_named(field.path, _MEDIA)
+    if _is_one_picture(field, counted):
+        return None
+    if not (field.is_flat or is_media):
+        _check_one_token_axis(field, lengths)
     axes: list[int]
     if field.is_flat:
         axes = [ndim - 1]
@@ -105,19 +109,13 @@ def token_axis(field: Field, counted: Field, lengths: list[int]) -> int | None:
         axes = [0]
     else:
         axes = [axis for axis in range(ndim) if not axis or _varies_only_along(field, axis)]
-        if (
-            len(set(lengths) - {0}) > 1
-            and sum(field.lengths(n) == lengths for n in range(ndim)) > 1
-        ):
-            raise ValueError(
-                f"{shown(field.path)} has the tokens along several axes, so its rows cannot be "
-                "joined end to end; keys=[...] selects the other fields"
-            )
     if fitting := [axis for axis in axes if field.lengths(axis) == lengths]:
+        if fitting == [0] and _may_be_turns(field):
+            raise _unclear(field)
         # Three tokens make positions of the shape (3, 3).
         return fitting[-1] if "position" in str(field.path) else fitting[0]
-    holds_no_tokens = ndim > 1 and not field.may_be_ids and counted.is_flat and counted.may_be_ids
-    if is_media or holds_no_tokens:
+    # If every row has length 1, what was counted may be a label, and these frames the sequence.
+    if is_media and set(lengths) != {1}:
         return None
     row = next(n for n, own in enumerate(field.lengths(axes[0])) if own != lengths[n])
     shape = tuple(field.arrays[row].shape)
@@ -125,6 +123,48 @@ def token_axis(field: Field, counted: Field, lengths: list[int]) -> int | None:
         f"in row {row}, {shown(counted.path)} has length {lengths[row]} and {shown(field.path)} "
         f"has {shape[0] if ndim == 1 else f'the shape {shape}'}. The arrays of a row must have one "
         "length; keys=[...] selects some"
+    )
+
+
+def _is_one_picture(field: Field, counted: Field) -> bool:
+    """Whether its first axis is a picture's height, even if that equals the number of tokens."""
+    if not (counted.is_flat and field.shapes and _is_named(field.path, _PICTURE)):
+        return False
+    if all(len(shape) == 3 and shape[2] <= 4 < shape[1] for shape in field.shapes):
+        return True  # the last axis has the colours
+    is_square = all(len(shape) == 2 and shape[0] == shape[1] > 1 for shape in field.shapes)
+    return is_square and _is_named(counted.path[-1:], _TOKENS)
+
+
+def _check_one_token_axis(field: Field, lengths: list[int]) -> None:
+    fitting = sum(field.lengths(axis) == lengths for axis in range(field.arrays[0].ndim))
+    # Among rows of one length a second axis may fit by chance, so there the name decides.
+    sizes = set(lengths) - {0}
+    is_mask = sizes - {1} and _is_named(field.path[-1:], _ATTENTION)
+    if fitting > 1 and (len(sizes) > 1 or is_mask):
+        raise ValueError(
+            f"{shown(field.path)} has the tokens along several axes, so its rows cannot be "
+            "joined end to end; keys=[...] selects the other fields"
+        )
+
+
+def _may_be_turns(field: Field) -> bool:
+    """Whether integers of the shape (few, many) may be several sequences of tokens in each row.
+
+    A short episode of integer observations has that shape too, and its first axis does count.
+    """
+    is_wide = field.shapes and all(shape[0] < shape[-1] for shape in field.shapes)
+    if field.is_flat or not (field.may_be_ids and is_wide):
+        return False
+    if field.path and isinstance(field.path[-1], str):
+        return _is_named(field.path[-1:], _TOKENS)
+    return isinstance(field.leaves[0], list) or len(set(field.shapes)) == 1
+
+
+def _unclear(field: Field) -> ValueError:
+    return ValueError(
+        f"cannot tell how many tokens {shown(field.path)} has from the shape {field.shapes[0]}. "
+        "Give each row a field that is one sequence, such as its token ids joined end to end"
     )
 
 
