@@ -25,6 +25,11 @@ def window(learner, length):
         ([np.zeros(2), np.full(2, 0.5, "f4")], "f8"),
         ([np.full(2, 0.5, "f4"), np.full(2, 0.1), np.ones(2, "f2")], "f8"),
         ([np.full(2, 0.5, "f4"), np.full(2, 0.25)], "f4"),
+        ([np.float32(0), np.float64(1700000001.5)], "f8"),
+        ([np.float32(0), np.float64(0.5)], "f4"),
+        ([np.zeros((1, 1), "f4"), [np.array([1700000001.5])]], "f8"),
+        ([np.zeros(2, "f4"), [0.5, np.float64(0.1)]], "f8"),
+        ([np.zeros(2, "f4"), [0.5, 2**24 + 1]], "f8"),
         ([0, -3, 0.1], "f8"),
         ([np.int8(-1), 300, True], "i8"),
         ([False, np.uint8(200), np.int8(-1)], "i2"),
@@ -56,6 +61,11 @@ def test_python_floats_take_the_width_of_their_field(open_buffer):
     data = window(buffer, 2)
     assert data["reward"].dtype == data["action"].dtype == np.float32
     assert data["reward"][0, 1] == np.float32(0.1) and data["action"][0, 1, 0] == np.float32(0.3)
+
+
+def test_nested_lists_of_python_floats_are_rounded_too():
+    (data,) = Layout.of({"x": np.ones((2, 2), "f4")}).pack({"x": [[0.1, 0.2], [0, 0.3]]})
+    assert data == np.array([0.1, 0.2, 0, 0.3], "f4").tobytes()
 
 
 def test_no_pair_of_dtypes_changes_a_value():

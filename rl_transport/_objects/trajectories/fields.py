@@ -125,7 +125,7 @@ class Field(NamedTuple):
         name, data = dtype_name(elements), None
         if name == self.dtype:
             data = _bytes(elements)
-        elif isinstance(value, float | list) and name == "float64" and self.storage.kind == "f":
+        elif name == "float64" and self.storage.kind == "f" and _is_plain(value):
             data = _rounded(elements, self.storage)  # as in NumPy, Python's floats have no width
         elif self.is_native and _native_dtype(name) is not None:
             data = _exactly(_as_native(elements), self.storage)
@@ -222,6 +222,13 @@ def _as_native(elements: Any) -> Any:
 
 def _has_huge(integers: Any) -> bool:
     return max(int(integers.max(initial=0)), -int(integers.min(initial=0))) > EXACT_IN_A_FLOAT
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it has only Python's own floats, and integers that even a float16 holds exactly."""
+    if isinstance(value, list | tuple):
+        return set(map(type, value)) == {float} or all(map(_is_plain, value))
+    return type(value) is float or (type(value) in (int, bool) and abs(value) <= 2**11)
 
 
 def _rounded(floats: Any, dtype: np.dtype[Any]) -> bytes | None:
