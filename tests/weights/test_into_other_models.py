@@ -117,3 +117,13 @@ def test_integer_codes_are_not_taken_without_their_scale(pair, prepare):
     policy = prepare(layer(torch.zeros(2)))
     refuses(pair, scaled.state_dict(), policy, "ignore their scale", strict=False)
     assert policy.weight.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("holder", ["dict", "module", "hooked", "stateful"])
+def test_bytes_are_cast_to_floats_when_none_of_the_weights_is_skipped(pair, holder):
+    source, weight = {"weight": torch.ones(2, dtype=torch.uint8)}, torch.zeros(2)
+    fills(pair, source, HOLDERS[holder](weight), strict=False)
+    assert weight.tolist() == [1, 1]
+    target = {"part": HOLDERS[holder](weight.zero_()), "other": np.zeros(1)}
+    fills(pair, {"part": source}, target, strict=False)
+    assert weight.tolist() == [1, 1]

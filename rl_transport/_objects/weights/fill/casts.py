@@ -66,7 +66,7 @@ def check_unscaled(path: str, wanted: Any, given: Any) -> None:
     """For a fill that may skip some of the weights, and with them the scales of others."""
     if _name_of(given) in ("int8", "uint8", "int4", "uint4") and "float" in _name_of(wanted):
         raise Misfit(
-            f"{path} has dtype {wanted}; the weights there have {given}. Where names may be "
+            f"{path} has dtype {wanted}; the weights there have {given}. Where names are "
             "skipped, such integers are never cast to floats, since that could ignore their scale. "
             "Publish the weights in the form in which the target keeps them"
         )

@@ -76,6 +76,8 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
     may_rename = not is_plain and (plan.unmatched.strict or bool(surplus))
     if not may_rename:
         plan.unmatched.check(path, missing, surplus)
+    elif not plan.unmatched.strict:
+        plan.may_skip_weights = True
 
     plan.leaves += len(pairs)
     entries = {}

@@ -40,6 +40,8 @@ class Plan:
         self.writes: list[Write] = []
         self.leaves = 0
         """How many parts of the target the weights have something for."""
+        self.may_skip_weights = False
+        """Whether a module's own code gets names that match none of its own, without `strict`."""
         self._undoing: list[Step] = []
 
     def carry_out(self) -> None:

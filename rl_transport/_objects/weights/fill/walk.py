@@ -53,8 +53,9 @@ def fill(target: Any, source: Any, strict: bool, when_filled: Step) -> Any:
         )
     if not (strict or plan.leaves):
         raise Misfit("into has no name in common with the weights")
-    for write in () if strict else plan.writes:
-        check_unscaled(write.path, write.target.dtype, write.source.dtype)
+    if plan.unmatched.surplus or plan.may_skip_weights:
+        for write in plan.writes:
+            check_unscaled(write.path, write.target.dtype, write.source.dtype)
     check_overlaps(plan.writes)
     plan.steps.append(("into", when_filled))
     plan.carry_out()
