@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import os
 import tracemalloc
@@ -64,6 +65,22 @@ def test_cells_and_names_stay_what_they_are(loaded):
     assert loaded("a.csv", "") == loaded("a.csv", "a,b\n") == []
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["prompt"], ["Fix: int x = 1;"], ["Fix: return y;"]],
+        [["prompt", "P(a|b)"], ["x|y", "1"]],
+        [["a;b", "c"], ["1;2", "3"]],
+        [["P(a|b)"], ["0.5"]],
+        [["word"], ["the"], ["word"]],
+    ],
+)
+def test_what_the_csv_module_writes_is_loaded(loaded, rows):
+    csv.writer(file := io.StringIO()).writerows(rows)
+    header, *body = rows
+    assert loaded("a.csv", file.getvalue()) == [dict(zip(header, row, strict=True)) for row in body]
+
+
 def test_a_long_cell_loads_and_the_limit_of_the_csv_module_stays(loaded):
     limit = csv.field_size_limit()
     assert loaded("a.csv", "q\n" + "x" * 10**6) == [{"q": "x" * 10**6}]
@@ -74,8 +91,6 @@ def test_a_table_that_is_unclear_loads_nothing(loaded):
     for content, message in [
         ("Prompts\n\na,b\n1,2\n", "line 3 .* 2 cells, but the header has 1. Line 1 .* no title"),
         ("Prompts,\na,b\n1,2\n", "line 2 .* cell 2 is in a column with no name.* no title"),
-        ("Prompts\n\na;b\n1;2\n", "line 1 .* names one column, but .* ';'"),
-        ("a;b, in EUR\n1;2,5\n", "line 1 .* both ',' and ';'"),
         ("a,b,a\n1,2,3\n", "line 1 .* 2 columns 'a'"),
         ('a,b\n"1\n1",2\n3\n', "line 4 .* 1 cell, but"),
         ('a,b\n1,2\n3,"4\n5,6\n', "line 3 .* quoted cell does not end"),

@@ -17,7 +17,7 @@ from rl_transport._tools.archive.text import TextSource, ending_of
 from rl_transport._values.codec import encode
 
 ENDINGS = {".csv": ",;\t|", ".tsv": "\t"}
-"""The delimiters that a header may use. The first is that of a file with one column."""
+"""The delimiters that a header may use. If it has several, the earliest here counts."""
 _DECLARATION = re.compile(r'"?sep=([^\w\s"]|\t)"?\s*')  # as Excel reads it
 _LINES_BELOW = 4
 _QUOTED = re.compile(r'"[^"]*"?')
@@ -63,7 +63,7 @@ class DelimitedSource(TextSource):
             delimiter, is_spaced = declared[1], False
         else:
             below = list(itertools.islice(lines, _LINES_BELOW))
-            delimiter, is_spaced = self._delimiter_in(first, number, [line for _, line in below])
+            delimiter, is_spaced = self._delimiter_in(first, "".join(line for _, line in below))
             lines = itertools.chain([(number, first)], below, lines)
         length = 0
 
@@ -86,29 +86,13 @@ class DelimitedSource(TextSource):
                 "cell that starts with a quote must end with one, and have those inside it doubled"
             ) from None
 
-    def _delimiter_in(self, header: str, number: int, below: list[str]) -> tuple[str, bool]:
+    def _delimiter_in(self, header: str, below: str) -> tuple[str, bool]:
         """Also whether a space follows each, as in a file that was typed."""
-        bare = _QUOTED.sub("name", header)
-        found = [each for each in self._delimiters if each in bare]
-        if not found:
-            self._check_is_no_title(number, below)
-            return self._delimiters[0], False
-        if len(found) > 1:
-            raise CodecError(
-                f"line {number} of {self.title} has both {found[0]!r} and {found[1]!r}, so either "
-                "may separate the columns. Put the names that hold one in quotes"
-            )
-        return found[0], 0 < bare.count(found[0]) == bare.count(f"{found[0]} ")
-
-    def _check_is_no_title(self, number: int, below: list[str]) -> None:
-        """A title over a table with semicolons would pass for the name of its only column."""
-        rows = [row for row in _QUOTED.sub("cell", "".join(below)).splitlines() if row.strip()]
-        for delimiter in self._delimiters[1:]:
-            if len(rows) > 1 and rows[-1].count(delimiter) == rows[-2].count(delimiter) > 0:
-                raise CodecError(
-                    f"line {number} of {self.title} names one column, but the lines below it have "
-                    f"{delimiter!r}. If it is a title, remove it. If not, put 'sep=,' above it"
-                )
+        bare, usual = _QUOTED.sub("name", header), self._delimiters[0]
+        # What only the header has is part of a name, as in a single column called P(a|b).
+        possible = [each for each in self._delimiters if each == usual or each in below]
+        delimiter = next((each for each in possible if each in bare), usual)
+        return delimiter, 0 < bare.count(delimiter) == bare.count(f"{delimiter} ")
 
 
 class _Header:
@@ -125,7 +109,7 @@ class _Header:
                 f"{len(self.names)}. {self._advice}, and a cell that holds the delimiter or a "
                 "line break must be in quotes"
             )
-        if cells == self.names:
+        if len(cells) > 1 and cells == self.names:
             raise ValueError("it repeats the header, as where files were joined. Remove it")
         for column in self._unnamed:
             if cells[column].strip():
