@@ -127,3 +127,45 @@ def test_bytes_are_cast_to_floats_when_none_of_the_weights_is_skipped(pair, hold
     target = {"part": HOLDERS[holder](weight.zero_()), "other": np.zeros(1)}
     fills(pair, {"part": source}, target, strict=False)
     assert weight.tolist() == [1, 1]
+
+
+class Lenient:
+    """It loads whichever names fit, as wrappers for adapters do."""
+
+    def __init__(self):
+        self.net, self.visits = nn.Linear(2, 2), {"start": 1}
+        self.optimizer = torch.optim.Adam(self.net.parameters())
+
+    def state_dict(self):
+        nets, optimizer = [self.net.state_dict()], self.optimizer.state_dict()
+        return {"nets": nets, "visits": self.visits, "optimizer": optimizer}
+
+    def load_state_dict(self, state):
+        self.net.load_state_dict(state["nets"][0], strict=False)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.visits = state["visits"]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_names_and_dtypes_are_checked_deep_inside_an_objects_state(pair, strict):
+    agent, ones = Lenient(), torch.ones(2, 2)
+    before = values(agent.net)
+    for net, cause in [
+        ({"lora_A.weight": ones}, r"\['nets'\]\[0\].*lora_A"),
+        ({"bias": ones[0], "lora_A.weight": ones}, "'weight'.*lora_A"),
+        ({"weight": ones.to(torch.int8), "bias": ones[0], "scale": ones}, "ignore their scale"),
+    ]:
+        refuses(pair, Lenient().state_dict() | {"nets": [net]}, agent, cause, strict=strict)
+        assert values(agent.net) == before
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("name", ["bias", "module.bias"])
+def test_an_object_takes_a_part_of_its_tensors_and_other_keys_of_plain_data(pair, strict, name):
+    agent = Lenient()
+    agent.net(torch.ones(2)).sum().backward()
+    agent.optimizer.step()
+    state = Lenient().state_dict() | {"nets": [{name: torch.ones(2)}], "visits": {"goal": 2}}
+    fills(pair, state, agent, strict=strict)
+    assert agent.net.bias.tolist() == [1, 1] and agent.visits == {"goal": 2}
+    assert not agent.optimizer.state
