@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import msgpack
 import xxhash
-import zstandard
 
 from rl_transport._base.errors import Damaged
 from rl_transport._base.interrupts import unless_interrupt
+from rl_transport._values import zstd
 from rl_transport._values.codec.frame import MAX_HEADER
 
 ARRAY, TENSOR, PARAMETER, FROZEN_PARAMETER = range(4)
@@ -84,20 +84,19 @@ def checksum_of(parts: Iterable[Any]) -> bytes:
 
 
 def pack(message: Any) -> bytes:
-    return zstandard.ZstdCompressor(write_checksum=True).compress(msgpack.packb(message))
+    return zstd.compress_with_checksum(msgpack.packb(message))
 
 
 def is_packed(data: Any) -> bool:
-    return bytes(data[:4]) == zstandard.FRAME_HEADER
+    return zstd.is_compressed(data)
 
 
 def unpack(data: Any) -> Any:
     """Lists come back as tuples."""
+    message = zstd.decompress(data, 0, MAX_HEADER, "its manifest")
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= MAX_HEADER:
-            raise ValueError("it has no possible size")
-        return msgpack.unpackb(zstandard.ZstdDecompressor().decompress(data), use_list=False)
-    except unless_interrupt(zstandard.ZstdError, ValueError) as error:
+        return msgpack.unpackb(message, use_list=False)
+    except unless_interrupt(ValueError) as error:
         raise Damaged(f"its manifest is damaged: {error}") from None
 
 

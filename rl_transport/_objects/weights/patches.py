@@ -9,10 +9,10 @@ from typing import Any
 
 import msgpack
 import numpy as np
-import zstandard
 
 from rl_transport._base.errors import Damaged
 from rl_transport._objects.weights.manifest import checksum_of
+from rl_transport._values import zstd
 from rl_transport._values.codec import Bytes
 
 _BLOCK = 2**20
@@ -21,7 +21,6 @@ _CHECKSUM_BYTES = 16
 
 def make_patch(old: Bytes, new: Bytes, width: int, most_bytes: int) -> bytes | None:
     """None if it would take more than `most_bytes`."""
-    compress = zstandard.ZstdCompressor(level=1).compress
     before, after = _integers(old, width), _integers(new, width)
     blocks, size = [], 0
     for start in range(0, len(after), _BLOCK):
@@ -34,7 +33,7 @@ def make_patch(old: Bytes, new: Bytes, width: int, most_bytes: int) -> bytes | N
         else:
             at = np.flatnonzero(changed)
             numbers = [_fold(second[at] - first[at]), np.diff(at, prepend=0).astype("<u4")]
-        planes = [compress(plane) for each in numbers for plane in _planes(each)]
+        planes = [zstd.compress(plane) for each in numbers for plane in _planes(each)]
         blocks.append((start, count, planes))
         if (size := size + sum(map(len, planes))) > most_bytes:
             return None
@@ -77,9 +76,7 @@ def _planes(numbers: Any) -> list[bytes]:
 
 
 def _numbers(planes: list[bytes], count: int) -> Any:
-    raw, decompress = np.empty((count, len(planes)), np.uint8), zstandard.ZstdDecompressor()
+    raw = np.empty((count, len(planes)), np.uint8)
     for byte, plane in enumerate(planes):
-        if zstandard.frame_content_size(plane) != count:
-            raise Damaged("a patch does not unpack to the size that it states")
-        raw[:, byte] = np.frombuffer(decompress.decompress(plane), np.uint8)
+        raw[:, byte] = np.frombuffer(zstd.decompress(plane, count, count, "a patch"), np.uint8)
     return raw.reshape(-1).view(f"<u{len(planes)}")

@@ -1,14 +1,12 @@
 """Compressing bytes with Zstandard, where that pays. docs/format.md describes a packed frame."""
 
 import struct
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import zstandard
 
-from rl_transport._base.interrupts import unless_interrupt
+from rl_transport._values import zstd
 from rl_transport._values.codec import buffers
 from rl_transport._values.codec.blame import malformed
 from rl_transport._values.codec.frame import MAX_FRAME, Bytes, Frame
@@ -22,20 +20,9 @@ _JOINED_BELOW = 16 * 2**10
 _PROBE_BYTES, _PROBED_SHARE = 2**10, 32
 
 
-class _Contexts(threading.local):
-    """Making a context costs more than using it, and threads cannot share one."""
-
-    def __init__(self) -> None:
-        self.compress = zstandard.ZstdCompressor(level=1).compress
-        self.decompress = zstandard.ZstdDecompressor().decompress
-
-
-_contexts = _Contexts()
-
-
 def compress(data: Any) -> Any:
     """Flat bytes in a smaller form, or else themselves. The length tells the two apart."""
-    packed = _contexts.compress(data)
+    packed = zstd.compress(data)
     return packed if len(packed) < len(data) * 7 // 8 else data
 
 
@@ -43,12 +30,7 @@ def decompress(packed: Any, size: int) -> Any:
     """The `size` bytes that `compress` was given. Nothing larger is ever made room for."""
     if len(packed) == size:
         return packed
-    try:
-        if zstandard.frame_content_size(packed) == size:
-            return _contexts.decompress(packed, allow_extra_data=False)
-    except unless_interrupt(zstandard.ZstdError) as error:
-        raise malformed(f"its compressed bytes are damaged ({error})") from None
-    raise malformed(f"its compressed bytes do not unpack to the {size} that it states")
+    return zstd.decompress(packed, size, size, "a compressed section")
 
 
 def _sections(frame: Frame) -> Iterator[Any]:
@@ -69,9 +51,9 @@ def _may_shrink(section: Any) -> bool:
     """Judged by a few stretches from all over it, for a small share of the cost of trying."""
     if len(section) < _JOINED_BELOW:
         return True
-    step = max(_PROBE_BYTES * 8, len(section) // 8)
-    length = max(_PROBE_BYTES, step // _PROBED_SHARE)
-    probe = b"".join([section[start : start + length] for start in range(0, len(section), step)])
+    stride = max(_PROBE_BYTES * 8, len(section) // 8)
+    length = max(_PROBE_BYTES, stride // _PROBED_SHARE)
+    probe = b"".join([section[start : start + length] for start in range(0, len(section), stride)])
     return compress(probe) is not probe
 
 
