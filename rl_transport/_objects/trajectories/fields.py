@@ -16,6 +16,7 @@ from rl_transport._values.codec.encoder import flat_tensor
 from rl_transport._values.codec.frame import COMMON_DTYPES, MAX_FRAME, MAX_HEADER
 from rl_transport._values.codec.limits import NeedsWalk, check_size, too_much_plain_data, weigh
 from rl_transport._values.containers import Path, is_tensor
+from rl_transport._values.paths import shown_path
 
 NUMBERS = (bool, int, float, complex, np.generic)
 LONG_INTEGERS = ("int64", "uint64")
@@ -71,7 +72,7 @@ class Field(NamedTuple):
         return 1 if size > _BLOCK_BYTES else max(4, _BLOCK_BYTES // size)
 
     def shown(self, root: str = "step") -> str:
-        return shown(root, self.path)
+        return shown_path(self.path, root)
 
     def typed(self, column: Any, device: Any = None) -> Any:
         """Rows of its column, as what its first writer gave."""
@@ -142,10 +143,6 @@ class Field(NamedTuple):
         return wider
 
 
-def shown(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
-
-
 def elements_of(value: Any, root: str, path: Path) -> Any:
     """A leaf as an array or a tensor of numbers."""
     if is_tensor(value):
@@ -157,20 +154,22 @@ def elements_of(value: Any, root: str, path: Path) -> Any:
         try:
             array = np.asarray(value)
         except unless_interrupt(ValueError):
-            where = shown(root, path)
+            where = shown_path(path, root)
             raise ValueError(f"{where} is a list whose elements differ in shape") from None
         if array.dtype.name in _NATIVE or array.dtype.type.__module__ == "ml_dtypes":
             return _within_limit(array, array.nbytes, root, path)
     what = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
     raise CodecError(
-        f"{shown(root, path)} is {what}; a step holds only arrays, tensors and numbers"
+        f"{shown_path(path, root)} is {what}; a step holds only arrays, tensors and numbers"
     )
 
 
 def _within_limit(elements: Any, size: int, root: str, path: Path) -> Any:
     """A broadcast array is small in memory, whatever the size of its bytes."""
     if size > MAX_FRAME:
-        raise TooLarge(f"{shown(root, path)} has {amount(size)}; the limit is {amount(MAX_FRAME)}")
+        raise TooLarge(
+            f"{shown_path(path, root)} has {amount(size)}; the limit is {amount(MAX_FRAME)}"
+        )
     return elements
 
 
@@ -181,7 +180,7 @@ def _check_list(value: list[Any], root: str, path: Path) -> None:
     while isinstance(first, Sequence) and not isinstance(first, str) and len(first):
         first, axes, count = first[0], axes + 1, count * len(first)
         if axes > _MOST_AXES:
-            raise CodecError(f"{shown(root, path)} is nested too deeply, or contains itself")
+            raise CodecError(f"{shown_path(path, root)} is nested too deeply, or contains itself")
     try:
         if count > MAX_HEADER:
             raise too_much_plain_data()
@@ -190,7 +189,7 @@ def _check_list(value: list[Any], root: str, path: Path) -> None:
         except NeedsWalk:
             check_size(value)
     except (CodecError, TooLarge) as error:
-        raise type(error)(f"{shown(root, path)}: {error}") from None
+        raise type(error)(f"{shown_path(path, root)}: {error}") from None
 
 
 def dtype_name(elements: Any) -> str:

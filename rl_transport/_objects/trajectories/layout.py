@@ -16,11 +16,11 @@ from rl_transport._objects.trajectories.fields import (
     NUMBERS,
     Field,
     elements_of,
-    shown,
 )
 from rl_transport._values.codec.frame import MAX_DEPTH
 from rl_transport._values.codec.limits import check_size
 from rl_transport._values.containers import Path, tensor_dict_in
+from rl_transport._values.paths import shown_path, subscript
 
 _DICT, _TENSOR_DICT, _TUPLE, _LEAF = range(4)
 _MOST_FIELDS = 2**16
@@ -68,9 +68,9 @@ def _tree_of(value: Any, path: Path, axes: int, seen: Iterator[int]) -> list[Any
             field = field._replace(dtype="float64")
         return _leaf_of(field)
     if len(path) > MAX_DEPTH // 4:
-        raise CodecError(f"{shown('step', path[:4])} is nested too deeply, or contains itself")
+        raise CodecError(f"{shown_path(path[:4], 'step')} is nested too deeply, or contains itself")
     if odd := [key for key in children if not isinstance(key, str | int)]:
-        raise CodecError(f"{shown('step', path)} has the key {odd[0]!r}; use text or integers")
+        raise CodecError(f"{shown_path(path, 'step')} has the key {odd[0]!r}; use text or integers")
     kind = _TUPLE if isinstance(value, tuple) else _DICT
     kind = kind if tensor_dict_in(value) is None else _TENSOR_DICT
     below = [[key, _tree_of(child, (*path, key), axes, seen)] for key, child in children.items()]
@@ -129,7 +129,9 @@ class Layout:
             own, given = ours.get(path), theirs.get(path)
             wider = own.widened_for(given) if own and given and own.shape == given.shape else None
             if wider is None:
-                raise ValueError(f"{shown('step', path)} differs between {whose} and the buffer")
+                raise ValueError(
+                    f"{shown_path(path, 'step')} differs between {whose} and the buffer"
+                )
             fields.append(wider)
         return self if fields == self.fields else self.with_fields(fields)
 
@@ -197,7 +199,7 @@ class Layout:
         found: dict[Path, Any] = {}
 
         def visit(node: list[Any], value: Any, path: Path) -> None:
-            children, where = _children(value), shown(root, path)
+            children, where = _children(value), shown_path(path, root)
             if (node[0] == _LEAF) != (children is None):
                 has = "one array" if node[0] == _LEAF else "fields inside"
                 raise ValueError(
@@ -208,13 +210,15 @@ class Layout:
                 return
             known = dict(node[1])
             for key in [key for key in children if key not in known][:1]:
-                raise ValueError(f"{where}[{key!r}] is no field of this buffer; it has {[*known]}")
+                raise ValueError(
+                    f"{subscript(where, key)} is no field of this buffer; it has {[*known]}"
+                )
             for key, child in known.items():
                 if key in children:
                     visit(child, children[key], (*path, key))
                 elif not is_partial:
                     raise ValueError(
-                        f"{where}[{key!r}] is missing; every step of this buffer has it"
+                        f"{subscript(where, key)} is missing; every step of this buffer has it"
                     )
 
         _check_root(value, root)

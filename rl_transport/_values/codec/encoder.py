@@ -28,6 +28,7 @@ from rl_transport._values.codec.limits import (
     too_much_plain_data,
     weigh,
 )
+from rl_transport._values.paths import shown_path
 
 _WEIGHT_OF_A_CALL = 32
 _ZEROS = [bytes(count) for count in range(f.SECTION_ALIGNMENT)]
@@ -46,7 +47,7 @@ class _Refused(Exception):
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
-        self.path: list[str] = []
+        self.path: list[Any] = []
 
 
 class _TooDeep(_Refused):
@@ -155,9 +156,8 @@ class Encoder:
                 tree, default=self.node, strict_types=True, unicode_errors="surrogatepass"
             )
         except _Refused as refusal:
-            steps = refusal.path[::-1]
-            path = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
-            raise CodecError(f"cannot send value{path}: {refusal.reason}") from refusal.__cause__
+            where = shown_path(refusal.path)
+            raise CodecError(f"cannot send {where}: {refusal.reason}") from refusal.__cause__
         if len(header) > f.MAX_HEADER:
             raise too_much_plain_data()
         return header
@@ -203,7 +203,7 @@ class Encoder:
                     children.append(self._walk(label, depth + 1))
                 children.append(self._walk(child, depth + 1))
         except _Refused as refusal:
-            refusal.path.append(f"[{label!r}]")
+            refusal.path.insert(0, label)
             raise
         if kind is list:
             return children

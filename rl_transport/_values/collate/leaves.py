@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_transport._values.collate.structure import contains_itself, shown, zip_leaves
+from rl_transport._values.collate.structure import contains_itself, zip_leaves
 from rl_transport._values.containers import Path, is_jax_array, is_tensor
+from rl_transport._values.paths import shown_path
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
@@ -84,11 +85,11 @@ def as_arrays(leaves: Sequence[Any], path: Path) -> list[Any] | None:
     try:
         arrays = [_as_array(leaf) for leaf in leaves]
     except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{shown(path)} is a list whose elements differ in shape") from error
+        raise ValueError(f"{shown_path(path)} is a list whose elements differ in shape") from error
     if any(0 in array.shape for array in arrays):
         arrays = _with_typed_empties(leaves, arrays)
     if len(set(map(is_tensor, arrays))) > 1:
-        raise TypeError(f"{shown(path)} is a tensor in some items and not in others")
+        raise TypeError(f"{shown_path(path)} is a tensor in some items and not in others")
     if len({array.dtype for array in arrays}) > 1 and not is_tensor(arrays[0]):
         # Python numbers have no dtype to keep, and text arrays differ in width by chance.
         typed = any(
@@ -113,7 +114,7 @@ def stack_leaves(leaves: Sequence[Any], path: Path) -> Any:
     shapes = list(dict.fromkeys(tuple(array.shape) for array in arrays))
     if len(shapes) > 1:
         raise ValueError(
-            f"cannot stack {shown(path)}: it has the shapes {shapes[0]} and {shapes[1]}; "
+            f"cannot stack {shown_path(path)}: it has the shapes {shapes[0]} and {shapes[1]}; "
             "collate pads them"
         )
     return of_same_library(library(arrays[0]).stack(arrays), leaves)

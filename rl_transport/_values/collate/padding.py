@@ -8,9 +8,10 @@ import numpy as np
 
 from rl_transport._base.arguments import integer
 from rl_transport._values.collate.leaves import NUMBERS, as_arrays, library, of_same_library
-from rl_transport._values.collate.structure import shown, zip_leaves
+from rl_transport._values.collate.structure import zip_leaves
 from rl_transport._values.collate.tokens import is_image
 from rl_transport._values.containers import Path, fields_of, is_tensor, is_uneven, rebuild
+from rl_transport._values.paths import shown_path
 
 
 def collate(
@@ -92,7 +93,7 @@ def _checked_pad_value(pad_value: Any, values: list[Any], path: Path) -> Any:
     for name, fill in pad_value.items():
         key = names.index(name) if name in names else name
         if not (children := [row[key] for row in rows if key in row]):
-            raise ValueError(f"pad_value names {name!r}, which {shown(path)} does not have")
+            raise ValueError(f"pad_value names {name!r}, which {shown_path(path)} does not have")
         checked[key] = _checked_pad_value(fill, children, (*path, key))
     return checked
 
@@ -104,13 +105,15 @@ def pad(
     for index, array in enumerate(arrays):
         if array.ndim != first.ndim or array.dtype != first.dtype:
             raise ValueError(
-                f"{shown(path)} is {first.ndim}-dimensional {first.dtype} in item 0 and "
+                f"{shown_path(path)} is {first.ndim}-dimensional {first.dtype} in item 0 and "
                 f"{array.ndim}-dimensional {array.dtype} in item {index}"
             )
     if not first.ndim:
         return library(first).stack(arrays), [1] * len(arrays)
     if not -first.ndim <= axis < first.ndim:
-        raise ValueError(f"{shown(path)} has no axis {axis}: its shape is {tuple(first.shape)}")
+        raise ValueError(
+            f"{shown_path(path)} has no axis {axis}: its shape is {tuple(first.shape)}"
+        )
     lengths = [array.shape[axis] for array in arrays]
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
     longest = sum(lengths) if packed else max(lengths)
@@ -142,7 +145,7 @@ def _filled(like: Any, shape: list[int], fill: Any, path: Path) -> Any:
         fits = False
     if not fits:
         raise ValueError(
-            f"pad_value {fill!r} does not fit {shown(path)}, which is {like.dtype}; a dict gives "
-            "each key its own"
+            f"pad_value {fill!r} does not fit {shown_path(path)}, which is {like.dtype}; a "
+            "dict gives each key its own"
         )
     return like.new_full(shape, fill) if tensor else np.full(shape, sample)

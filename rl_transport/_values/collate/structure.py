@@ -15,16 +15,13 @@ from rl_transport._values.containers import (
     rebuild,
     tensor_dict_in,
 )
+from rl_transport._values.paths import shown_path
 
 Join = Callable[[Sequence[Any], Path], Any]
 
 
-def shown(path: Path) -> str:
-    return "value" + "".join(f"[{key!r}]" for key in path)
-
-
 def contains_itself(path: Path) -> ValueError:
-    return ValueError(f"{shown(path)} contains itself, so no array can be made of it")
+    return ValueError(f"{shown_path(path)} contains itself, so no array can be made of it")
 
 
 def zip_leaves(

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rl_transport._values.collate.leaves import as_arrays
-from rl_transport._values.collate.structure import shown, zip_leaves
+from rl_transport._values.collate.structure import zip_leaves
 from rl_transport._values.containers import Path
+from rl_transport._values.paths import shown_path
 
 # An axis may have the length of the tokens by chance, so shapes alone cannot tell what a field is.
 _PATCHES = re.compile("pixel_values|grid_thw")
@@ -68,11 +69,13 @@ def fields_with_axes(rows: list[Any]) -> list[Field]:
             arrays = None
         if arrays is not None and any(array.ndim for array in arrays):
             if (single := next((n for n, a in enumerate(arrays) if not a.ndim), None)) is not None:
-                raise ValueError(f"{shown(path)} is a single value in row {single}, and not in all")
+                raise ValueError(
+                    f"{shown_path(path)} is a single value in row {single}, and not in all"
+                )
             if len({array.ndim for array in arrays}) == 1:
                 fields.append(Field(path, leaves, arrays))
             elif not _is_named(path, _MEDIA):
-                raise ValueError(f"{shown(path)} has more axes in some rows than in others")
+                raise ValueError(f"{shown_path(path)} has more axes in some rows than in others")
         return leaves[0]  # what is built from these is not used
 
     zip_leaves(rows, note)
@@ -120,9 +123,9 @@ def token_axis(field: Field, counted: Field, lengths: list[int]) -> int | None:
     row = next(n for n, own in enumerate(field.lengths(axes[0])) if own != lengths[n])
     shape = tuple(field.arrays[row].shape)
     raise ValueError(
-        f"in row {row}, {shown(counted.path)} has length {lengths[row]} and {shown(field.path)} "
-        f"has {shape[0] if ndim == 1 else f'the shape {shape}'}. The arrays of a row must have one "
-        "length; keys=[...] selects some"
+        f"in row {row}, {shown_path(counted.path)} has length {lengths[row]} and "
+        f"{shown_path(field.path)} has {shape[0] if ndim == 1 else f'the shape {shape}'}. The "
+        "arrays of a row must have one length; keys=[...] selects some"
     )
 
 
@@ -143,7 +146,7 @@ def _check_one_token_axis(field: Field, lengths: list[int]) -> None:
     is_mask = sizes - {1} and _is_named(field.path[-1:], _ATTENTION)
     if fitting > 1 and (len(sizes) > 1 or is_mask):
         raise ValueError(
-            f"{shown(field.path)} has the tokens along several axes, so its rows cannot be "
+            f"{shown_path(field.path)} has the tokens along several axes, so its rows cannot be "
             "joined end to end; keys=[...] selects the other fields"
         )
 
@@ -162,8 +165,9 @@ def _may_be_turns(field: Field) -> bool:
 
 
 def _unclear(field: Field) -> ValueError:
+    where, shape = shown_path(field.path), field.shapes[0]
     return ValueError(
-        f"cannot tell how many tokens {shown(field.path)} has from the shape {field.shapes[0]}. "
+        f"cannot tell how many tokens {where} has from the shape {shape}. "
         "Give each row a field that is one sequence, such as its token ids joined end to end"
     )
 

@@ -20,6 +20,7 @@ from rl_transport._objects.weights.shards import (
     slabs,
 )
 from rl_transport._values.containers import is_jax_array, is_tensor
+from rl_transport._values.paths import subscript
 
 
 def regions_of(source: Any) -> Iterator[Region]:
@@ -108,7 +109,7 @@ def _plan_special_tensor(plan: Plan, path: str, target: Any, source: Any) -> Non
         if len(rows := target.detach().unbind()) != source.size(0):
             raise Misfit(f"{path} has {len(rows)} rows; the weights there have {source.size(0)}")
         for index, (row, theirs) in enumerate(zip(rows, source.unbind(), strict=True)):
-            plan_tensor(plan, f"{path}[{index}]", row, theirs)
+            plan_tensor(plan, subscript(path, index), row, theirs)
         return
     if target.is_quantized:
         if not is_tensor(source) or (source.dtype, source.shape) != (target.dtype, target.shape):

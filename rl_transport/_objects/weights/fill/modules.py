@@ -19,6 +19,7 @@ from rl_transport._objects.weights.fill.names import dotted, pair_names, unpaire
 from rl_transport._objects.weights.fill.plan import Load, Plan, Step, Write
 from rl_transport._objects.weights.shards import is_dtensor
 from rl_transport._values.containers import is_jax_array, is_tensor
+from rl_transport._values.paths import subscript
 
 # What these add to loading only matters for older checkpoints, or for tensors that are replaced.
 _HARMLESS = (
@@ -82,7 +83,7 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
     plan.leaves += len(pairs)
     entries = {}
     for name, theirs in pairs.items():
-        where, target, weights = f"{path}[{name!r}]", ours[name], source[theirs]
+        where, target, weights = subscript(path, name), ours[name], source[theirs]
         try:
             if getattr(weights, "shape", None) == (1,) and _has_shape(target, ()):
                 weights = leaves.owned(weights)[0]  # as load_state_dict allows

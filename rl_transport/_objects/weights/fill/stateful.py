@@ -15,6 +15,7 @@ from rl_transport._objects.weights.fill.misfits import Misfit, wrong_kind
 from rl_transport._objects.weights.fill.names import pair_names, unpaired
 from rl_transport._objects.weights.fill.plan import Load, Plan, Step
 from rl_transport._values.containers import is_tensor, tensor_dict_in
+from rl_transport._values.paths import shown_path, subscript
 
 
 def is_stateful(value: Any) -> bool:
@@ -49,7 +50,7 @@ def _shared_parts(path: str, ours: Any, theirs: Any) -> list[tuple[str, Any, Any
         names = ours.keys() & theirs.keys()
     elif isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and _has_arrays(ours):
         names = range(min(len(ours), len(theirs)))
-    return [(f"{path}[{name!r}]", ours[name], theirs[name]) for name in names]
+    return [(subscript(path, name), ours[name], theirs[name]) for name in names]
 
 
 def _has_arrays(state: Any) -> bool:
@@ -97,7 +98,7 @@ def _check_optimizer(path: str, optimizer: Any, state: Any) -> None:
     theirs = [each for group in state["param_groups"] for each in group["params"]]
     flat = (sum(parameter.numel() for parameter in ours),)  # as L-BFGS keeps its state
     for parameter, key in zip(ours, theirs, strict=False):
-        where, entries = f"{path}['state'][{key!r}]", state["state"].get(key, {})
+        where, entries = shown_path(("state", key), path), state["state"].get(key, {})
         moments = {name: each for name, each in entries.items() if is_tensor(each) and each.ndim}
         shapes = [tuple(moment.shape) for moment in moments.values()]
         if shapes and not any(shape == flat or _spans(shape, parameter.shape) for shape in shapes):
@@ -105,9 +106,11 @@ def _check_optimizer(path: str, optimizer: Any, state: Any) -> None:
                 f"{where} is for a parameter of the shape {tuple(parameter.shape)}; the weights "
                 f"there have {shapes[0]}"
             )
-        for name, moment in moments.items():
-            if parameter.is_floating_point():
-                check_cast(f"{where}[{name!r}]", parameter.dtype, moment.dtype, regions_of(moment))
+        if parameter.is_floating_point():
+            for name, moment in moments.items():
+                check_cast(
+                    subscript(where, name), parameter.dtype, moment.dtype, regions_of(moment)
+                )
 
 
 def _spans(shape: tuple[int, ...], whole: Any) -> bool:

@@ -32,6 +32,7 @@ from rl_transport._values.containers import (
     rebuild,
     tensor_dict_in,
 )
+from rl_transport._values.paths import subscript
 
 _NUMBERS = (numbers.Number, np.number, np.bool_)
 _CONSTANTS = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
@@ -156,7 +157,7 @@ class _Walk:
         target: Any,
         ours: Mapping[Any, Any],
         theirs: Mapping[Any, Any],
-        step: str = "[{!r}]",
+        path_of: Callable[[str, Any], str] = subscript,
     ) -> dict[Any, Any]:
         """Returns those that must be replaced, each with its replacement."""
         pairs = pair_names(ours, theirs)
@@ -167,7 +168,7 @@ class _Walk:
         replaced = {}
         for name, their_name in pairs.items():
             child = ours[name]
-            new = self.visit(path + step.format(name), child, theirs[their_name])
+            new = self.visit(path_of(path, name), child, theirs[their_name])
             if new is not child:
                 replaced[name] = new
             if _is_value(child):
@@ -243,7 +244,7 @@ class _Walk:
         else:
             raise wrong_kind(path, f"is a {type(target).__name__}", source)
         jax_arrays = self.jax_arrays
-        replaced = self._children(path, target, ours, theirs, ".{}")
+        replaced = self._children(path, target, ours, theirs, "{}.{}".format)
         is_frozen = getattr(getattr(target, "__dataclass_params__", None), "frozen", False)
         if is_frozen and self.jax_arrays > jax_arrays:  # JAX's own code counts on it not changing
             return rebuild(target, replaced)
