@@ -22,6 +22,8 @@ _PRIORITY, _VERSION = np.dtype("f8"), np.dtype("i8")
 
 
 class Ending(enum.IntFlag):
+    """How a segment ends its episode, if it does."""
+
     OPEN = 0
     TRUNCATED = 1
     TERMINATED = 2
@@ -48,6 +50,8 @@ _HAS_LAST = int(Ending.HAS_LAST)
 
 
 class Chunk(NamedTuple):
+    """The steps that one writer sends together, by column. They may be of several episodes."""
+
     writer: int
     worker: int | None
     segments: list[Segment]

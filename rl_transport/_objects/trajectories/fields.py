@@ -28,6 +28,8 @@ _NATIVE = {dtype.name for dtype in COMMON_DTYPES}
 
 
 class Field(NamedTuple):
+    """One array or number that every step of a buffer has. It is stored as a column."""
+
     path: Path
     dtype: str
     """NumPy's name, or that of a float which only torch and ml_dtypes have."""

@@ -83,6 +83,8 @@ def _check_root(value: Any, root: str) -> None:
 
 
 class Layout:
+    """The structure of a buffer's steps. It turns a step into the bytes of its fields."""
+
     def __init__(self, encoded: bytes) -> None:
         self.encoded = encoded
         self._tree = msgpack.unpackb(encoded)

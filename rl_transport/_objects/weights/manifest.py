@@ -57,6 +57,8 @@ class Field(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """One part of large weights, and the places from which a reader can get it."""
+
     checksum: bytes
     """Of its bytes. It is empty for a piece that has stayed on a GPU."""
     size: int
@@ -72,6 +74,8 @@ class Piece(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """A version's names, and the pieces that hold their bytes."""
+
     fields: list[Field]
     pieces: list[Piece]
 

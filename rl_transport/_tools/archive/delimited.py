@@ -34,6 +34,8 @@ def _csv() -> Any:
 
 
 class DelimitedSource(TextSource):
+    """Reads the rows of a CSV or TSV file."""
+
     def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(path, encoding, newline="")  # line breaks inside cells stay as they are
         self._delimiters = ENDINGS[ending_of(path)]
@@ -96,6 +98,8 @@ class DelimitedSource(TextSource):
 
 
 class _Header:
+    """A table's column names, which check each row and turn it into a dict."""
+
     def __init__(self, line: int, names: list[str]) -> None:
         self.names = names
         self._advice = f"Line {line} must name the columns, with no title above them"

@@ -106,6 +106,8 @@ class LineSink:
 
 
 class LineSource(TextSource):
+    """Reads JSON Lines: an archive, or the user's own values."""
+
     def entries(self, start: int) -> Iterator[Entry]:
         for number, line in self._lines():
             if number >= start and line.strip():

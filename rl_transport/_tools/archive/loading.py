@@ -66,6 +66,8 @@ def load(
 
 @dataclass
 class _Reading:
+    """A source with the options of one `load`, which say what to take from it."""
+
     source: Source
     start: int
     wanted: dict[str, str | None]

@@ -16,6 +16,8 @@ from rl_transport._values.codec.sketch import NOTHING, Sketch, StandIn
 
 
 class Outline(NamedTuple):
+    """What an archive shows of a value in readable form."""
+
     value: Any
     """Data that JSON can hold."""
     is_whole: bool

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Origin(NamedTuple):
+    """The run and the object from which an item was saved."""
+
     run: str
     epoch: str
     """Differs between two runs of one name, whose keys both count from the start."""
@@ -33,6 +35,8 @@ class Value(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One item on its way into an archive."""
+
     labels: dict[str, Any]
     value: Value
 
@@ -56,6 +60,8 @@ class Row(NamedTuple):
 
 
 class Loadable(NamedTuple):
+    """One item on its way from an archive into a queue or a buffer."""
+
     frame: Frame
     labels: Mapping[str, Any]
     has_pickle: bool = False
@@ -114,6 +120,8 @@ def in_batches(things: Iterable[T], size_of: Callable[[T], int]) -> Iterator[lis
 
 
 class QueueSink(Protocol):
+    """An archive to which a queue's items are added as they come."""
+
     def append(self, rows: list[Row]) -> int:
         """Write those that are not there yet, durably. Returns how many."""
 
@@ -121,6 +129,8 @@ class QueueSink(Protocol):
 
 
 class SnapshotSink(Protocol):
+    """An archive that holds a buffer's whole contents at one moment."""
+
     def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
         """Put these in the place of a buffer's earlier snapshot, all at once or not at all."""
 
@@ -128,6 +138,8 @@ class SnapshotSink(Protocol):
 
 
 class Source(Protocol):
+    """A file or a database that `load` reads, as numbered entries."""
+
     title: str
     unit: str
     """What its numbers count: "line", "row" or "element"."""

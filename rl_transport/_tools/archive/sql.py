@@ -78,6 +78,8 @@ def _parsed(place: str | Path) -> sa.URL:
 
 
 class _Database:
+    """An SQL database that holds archives, with what reading and writing have in common."""
+
     def __init__(self, place: str | Path) -> None:
         self._url = url = _parsed(place)
         self._is_sqlite = url.get_backend_name() == "sqlite"
@@ -126,6 +128,8 @@ class _Conflict(Unavailable):
 
 
 class SqlSink(_Database):
+    """Writes a queue's items or a buffer's snapshot to a database."""
+
     def __init__(self, place: str | Path) -> None:
         super().__init__(place)
         try:
@@ -179,6 +183,8 @@ class SqlSink(_Database):
 
 
 class SqlSource(_Database):
+    """Reads the rows of an archive in a database, page by page."""
+
     unit = "row"
     is_repeatable = True
 

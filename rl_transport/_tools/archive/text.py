@@ -1,4 +1,4 @@
-"""A text file that may be gzipped, or a pipe, read in pieces of bounded size."""
+"""A text file that may be gzipped, or a pipe, read in parts of bounded size."""
 
 import functools
 import gzip
@@ -23,6 +23,8 @@ def ending_of(path: Path) -> str:
 
 
 class TextSource:
+    """The base of the sources that read text. It unpacks, decodes and numbers the lines."""
+
     unit = "line"
 
     def __init__(self, path: Path, encoding: str | None, newline: str | None = None) -> None:

@@ -30,10 +30,14 @@ def _keep_frame(data: Any, *, gpu_data: Any = None, **options: Any) -> Value:
 
 
 class VerbatimQueue(Queue):
+    """A queue whose items hold their frames, undecoded."""
+
     _decode = staticmethod(_keep_frame)
 
 
 class VerbatimBuffer(ReplayBuffer):
+    """A replay buffer whose items hold their frames, undecoded."""
+
     _decode = staticmethod(_keep_frame)
 
 
@@ -60,7 +64,7 @@ class FrameWriter(Handle):
         *,
         restores: bool,
     ) -> None:
-        limit_time(timeout)  # limits this operation
+        limit_time(timeout)
         like = client_of(into)
         fields = {"role": like.type.kind.name}
         self._client = ObjectClient(like.run, like.name, like.type, {}, fields, reads=False)

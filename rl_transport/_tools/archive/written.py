@@ -4,6 +4,8 @@ import sqlite3
 
 
 class WrittenIds:
+    """The ids that an archive has already, so that an item which comes again is saved once."""
+
     def __init__(self) -> None:
         # A nameless database spills to disk, so memory stays level in an endless run.
         self._database = sqlite3.connect("")

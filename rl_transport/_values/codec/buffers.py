@@ -24,8 +24,8 @@ _returned: deque[NDArray[np.uint8]] = deque()
 
 def size_class(size: int) -> int:
     """`size` rounded up by at most an eighth, so that similar sizes share their memory."""
-    step = max(64, 1 << max(0, size.bit_length() - 4))
-    return size + -size % step
+    unit = max(64, 1 << max(0, size.bit_length() - 4))
+    return size + -size % unit
 
 
 def allocate(size: int) -> NDArray[np.uint8]:

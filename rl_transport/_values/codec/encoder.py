@@ -51,7 +51,7 @@ class _Refused(Exception):
 
 
 class _TooDeep(_Refused):
-    pass
+    """The value is nested past the limit, or contains itself."""
 
 
 _REASONS_TO_WALK = NeedsWalk, _Refused, ValueError, BufferError, OverflowError, RecursionError
@@ -96,7 +96,7 @@ def encode_joined(arrays: list[Any]) -> f.Frame:
 
 
 class _Joined(list[Any]):
-    pass
+    """Arrays that are encoded as their concatenation, which is never made in memory."""
 
 
 class Encoder:
@@ -316,9 +316,9 @@ class Encoder:
         return self._tag(f.ARRAY, dtype, list(array.shape))
 
     def _joined(self, arrays: list[Any]) -> Any:
-        pieces = list(map(_flat, arrays))
-        size = sum(map(len, pieces))
-        self.parts += _ZEROS[gap := f.padding(self.size, size)], *pieces
+        flats = list(map(_flat, arrays))
+        size = sum(map(len, flats))
+        self.parts += _ZEROS[gap := f.padding(self.size, size)], *flats
         self.size += gap + size
         first = arrays[0]
         return self._tag(f.ARRAY, first.dtype.str, [sum(map(len, arrays)), *first.shape[1:]])

@@ -131,12 +131,12 @@ def _staging_buffer() -> Any:
 
 
 def download(flat: Any) -> Iterator[Any]:
-    """A flat uint8 GPU tensor as host pieces, which take turns in one reused pinned buffer."""
+    """A flat uint8 GPU tensor as host parts, which take turns in one reused pinned buffer."""
     pinned = _staging_buffer()
     try:
-        for piece in flat.split(STAGING_BYTES):
+        for part in flat.split(STAGING_BYTES):
             with sparing_captures():
-                copied = pinned[: len(piece)].copy_(piece)
+                copied = pinned[: len(part)].copy_(part)
             yield copied.numpy()
     finally:
         _staging.append(pinned)

@@ -85,6 +85,8 @@ _TAGS = {
 
 
 class HeaderReader(Builder):
+    """Unpacks the header of a frame of format 2, and builds the value that it describes."""
+
     makes_views = True
     """Whether every array lies in the frame. A subclass that overrides `array` turns this off."""
     are_views_final = True

@@ -13,6 +13,8 @@ LEFT_OUT = "rl_transport.left_out"
 
 
 class _Outliner(Encoder):
+    """An encoder that sets chosen leaves aside, and writes their numbers in their place."""
+
     __slots__ = ("_leaves_out", "left_out")
 
     def __init__(self, leaves_out: Callable[[Any], bool]) -> None:
@@ -47,6 +49,8 @@ class Deferred:
 
 
 class _Completer(HeaderReader):
+    """Reads an outline, and puts the leaves that were set aside back in."""
+
     makes_views = False
     left_out: Callable[[int], Any]
 

@@ -24,7 +24,7 @@ _UNSENDABLE = {
 
 
 class Unsendable(Exception):
-    pass
+    """A part of a value may not travel even as a pickle. The message says why."""
 
 
 def why_unsendable(kind: type) -> str | None:
@@ -45,6 +45,8 @@ def in_memory(value: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """Refuses what would not arrive as a snapshot of its contents."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self._sendable: set[type] = set()
@@ -68,6 +70,8 @@ def dumps(value: Any) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Finds a class also where the writer knew its module by another name."""
+
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(home_of(module, name), name)
 

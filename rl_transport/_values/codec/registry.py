@@ -9,6 +9,8 @@ from rl_transport._values.codec.classes import other_fields
 
 
 class Registered(NamedTuple):
+    """A class that was given to `register_type`, with its name in frames and its conversions."""
+
     cls: type
     name: str
     encode: Callable[[Any], Any]

@@ -19,6 +19,8 @@ NOTHING: Any = object()
 
 @dataclass(eq=False)
 class StandIn:
+    """Describes a part of a value that is not built, such as an array or an instance."""
+
     type: str
     details: dict[str, Any] = field(default_factory=dict)
     content: Any = NOTHING

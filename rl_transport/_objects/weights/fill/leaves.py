@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_transport._objects.weights.fill.casts import as_array, as_tensor, check_cast
 from rl_transport._objects.weights.fill.misfits import Misfit, wrong_kind
-from rl_transport._objects.weights.fill.plan import Load, Plan, Step, Write
+from rl_transport._objects.weights.fill.plan import Change, Load, Plan, Write
 from rl_transport._objects.weights.shards import (
     Region,
     Scattered,
@@ -73,7 +73,7 @@ def plan_array(plan: Plan, path: str, target: Any, source: Any) -> None:
     if source.dtype == object:
         source = owned(source)
     plan.writes.append(Write(path, target, source))
-    plan.steps.append((path, functools.partial(copy_into, target, source)))
+    plan.changes.append((path, functools.partial(copy_into, target, source)))
 
 
 def check_tensor(path: str, target: Any) -> None:
@@ -95,7 +95,7 @@ def plan_tensor(plan: Plan, path: str, target: Any, source: Any) -> None:
     if is_dense(target) or is_dtensor(target):
         source = _checked(path, target, source)
         plan.writes.append(Write(path, target, source))
-        plan.steps.append((path, functools.partial(copy_into, target, source)))
+        plan.changes.append((path, functools.partial(copy_into, target, source)))
     else:
         _plan_special_tensor(plan, path, target, source)
 
@@ -125,7 +125,7 @@ def _plan_special_tensor(plan: Plan, path: str, target: Any, source: Any) -> Non
         with writing_to([target]):
             target.copy_(elements)
 
-    def back_up() -> Step:
+    def back_up() -> Change:
         return functools.partial(write, target.detach().clone())
 
     plan.writes.append(Write(path, target, source))

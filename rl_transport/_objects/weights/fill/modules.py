@@ -16,7 +16,7 @@ from rl_transport._objects.weights.fill import leaves
 from rl_transport._objects.weights.fill.casts import as_tensor, check_cast, check_small_floats
 from rl_transport._objects.weights.fill.misfits import blame
 from rl_transport._objects.weights.fill.names import dotted, pair_names, unpaired
-from rl_transport._objects.weights.fill.plan import Load, Plan, Step, Write
+from rl_transport._objects.weights.fill.plan import Change, Load, Plan, Write
 from rl_transport._objects.weights.shards import is_dtensor
 from rl_transport._values.containers import is_jax_array, is_tensor
 from rl_transport._values.paths import subscript
@@ -113,7 +113,7 @@ def plan_module(plan: Plan, path: str, module: Any, source: Any) -> None:
             lacked = getattr(left, "missing_keys", missing)
             unmatched.check(path, lacked, getattr(left, "unexpected_keys", surplus))
 
-    unmatched = plan.unmatched  # A step that referred to its plan would keep the weights alive.
+    unmatched = plan.unmatched  # A change that referred to its plan would keep the weights alive.
     plan.loads.append(Load(path, load, functools.partial(_back_up, module)))
 
 
@@ -178,7 +178,7 @@ def _load(module: Any, state: Any, strict: bool = True) -> Any:
         return module.load_state_dict(state, **({} if strict else {"strict": False}))
 
 
-def _back_up(module: Any) -> Step:
+def _back_up(module: Any) -> Change:
     """Loading the old state is not enough, since the code that has failed may fail again."""
     tables = [
         (table, dict(table))

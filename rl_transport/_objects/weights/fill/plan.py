@@ -11,16 +11,16 @@ from rl_transport._base.operations import dismiss, on_failure
 from rl_transport._objects.weights.fill.misfits import Torn, blame
 from rl_transport._objects.weights.fill.names import Unmatched
 
-Step: TypeAlias = Callable[[], object]
+Change: TypeAlias = Callable[[], object]
 
 
 class Load(NamedTuple):
     """A change that runs foreign code, and so may fail however well it has been checked."""
 
     path: str
-    run: Step
-    back_up: Callable[[], Step]
-    """Returns the step that restores the present state. That step may be run twice."""
+    run: Change
+    back_up: Callable[[], Change]
+    """Returns the change that restores the present state. That change may be run twice."""
 
 
 class Write(NamedTuple):
@@ -32,17 +32,19 @@ class Write(NamedTuple):
 
 
 class Plan:
+    """The changes that a fill has found so far. None is made until all have been checked."""
+
     def __init__(self, strict: bool) -> None:
         self.unmatched = Unmatched(strict)
         self.loads: list[Load] = []
-        self.steps: deque[tuple[str, Step]] = deque()
+        self.changes: deque[tuple[str, Change]] = deque()
         """Changes that cannot fail once they are checked. Each may be made twice."""
         self.writes: list[Write] = []
         self.leaves = 0
         """How many parts of the target the weights have something for."""
         self.may_skip_weights = False
         """Whether a module's own code gets names that match none of its own, without `strict`."""
-        self._undoing: list[Step] = []
+        self._undoing: list[Change] = []
 
     def carry_out(self) -> None:
         # Until the loads are done, an interrupt takes them back. Afterwards it completes the rest.
@@ -65,16 +67,16 @@ class Plan:
         _forget_derived_weights()
 
     def _complete(self) -> None:
-        while self.steps:
-            path, step = self.steps[0]
+        while self.changes:
+            path, change = self.changes[0]
             try:
-                step()
+                change()
             except unless_interrupt(Exception) as error:
                 raise Torn(
                     f"copying into {path} failed after all checks had passed, so the target may "
                     f"hold parts of two versions until a read succeeds: {error!r}"
                 ) from error
-            self.steps.popleft()
+            self.changes.popleft()
         _forget_derived_weights()
 
 

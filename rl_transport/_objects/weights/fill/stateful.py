@@ -13,7 +13,7 @@ from rl_transport._objects.weights.fill.casts import check_cast, check_small_flo
 from rl_transport._objects.weights.fill.leaves import owned, regions_of
 from rl_transport._objects.weights.fill.misfits import Misfit, wrong_kind
 from rl_transport._objects.weights.fill.names import pair_names, unpaired
-from rl_transport._objects.weights.fill.plan import Load, Plan, Step
+from rl_transport._objects.weights.fill.plan import Change, Load, Plan
 from rl_transport._values.containers import is_tensor, tensor_dict_in
 from rl_transport._values.paths import shown_path, subscript
 
@@ -119,7 +119,7 @@ def _spans(shape: tuple[int, ...], whole: Any) -> bool:
     return all(size == 1 or size in sizes for size in shape)
 
 
-def _back_up(target: Any) -> Step:
+def _back_up(target: Any) -> Change:
     state, attributes = copy.deepcopy(target.state_dict()), dict(getattr(target, "__dict__", {}))
 
     def restore() -> None:

@@ -20,7 +20,7 @@ from rl_transport._objects.weights.fill.misfits import Misfit, Unfillable, blame
 from rl_transport._objects.weights.fill.modules import is_module, plan_module
 from rl_transport._objects.weights.fill.names import dotted, pair_names, unpaired
 from rl_transport._objects.weights.fill.overlaps import check_overlaps
-from rl_transport._objects.weights.fill.plan import Plan, Step
+from rl_transport._objects.weights.fill.plan import Change, Plan
 from rl_transport._objects.weights.fill.stateful import is_stateful, plan_stateful
 from rl_transport._values.containers import (
     attributes_of,
@@ -38,7 +38,7 @@ _NUMBERS = (numbers.Number, np.number, np.bool_)
 _CONSTANTS = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
-def fill(target: Any, source: Any, strict: bool, when_filled: Step) -> Any:
+def fill(target: Any, source: Any, strict: bool, when_filled: Change) -> Any:
     """Returns the target or, if JAX arrays make that immutable, a new tree like it.
 
     `when_filled` is called if the target has taken the weights, even if an interrupt is raised.
@@ -58,7 +58,7 @@ def fill(target: Any, source: Any, strict: bool, when_filled: Step) -> Any:
         for write in plan.writes:
             check_unscaled(write.path, write.target.dtype, write.source.dtype)
     check_overlaps(plan.writes)
-    plan.steps.append(("into", when_filled))
+    plan.changes.append(("into", when_filled))
     plan.carry_out()
     return filled
 
@@ -181,7 +181,7 @@ class _Walk:
         self, path: str, assign: Callable[..., object], target: Any, replaced: dict[Any, Any]
     ) -> None:
         for name, value in replaced.items():
-            self._plan.steps.append((path, functools.partial(assign, target, name, value)))
+            self._plan.changes.append((path, functools.partial(assign, target, name, value)))
 
     def _mapping(self, path: str, target: Any, source: Any) -> Any:
         if tensor_dict_in(source) is not None or is_module(source):
@@ -225,7 +225,7 @@ class _Walk:
             (target.update if isinstance(target, set) else target.extend)(elements)
 
         self._plan.leaves += 1
-        self._plan.steps.append((path, exchange))
+        self._plan.changes.append((path, exchange))
 
     def _object(self, path: str, target: Any, source: Any) -> Any:
         attributes: Any = declared_fields if dataclasses.is_dataclass(target) else attributes_of

@@ -29,6 +29,8 @@ class _Chunk(NamedTuple):
 
 
 class File(pq.ParquetFile):  # type: ignore[misc]
+    """A Parquet file that is read in batches of bounded size, with its checksums verified."""
+
     def __init__(self, source: IO[bytes], **options: object) -> None:
         # Without a buffer, a whole column of a row group is read from the disk at once.
         super().__init__(

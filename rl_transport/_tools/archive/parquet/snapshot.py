@@ -14,6 +14,8 @@ from rl_transport._tools.archive.rows import Origin, Row, in_batches
 
 
 class SnapshotFile:
+    """Writes a replay buffer's snapshot as one Parquet file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 

@@ -18,6 +18,8 @@ from rl_transport._values.codec import encode
 
 
 class ParquetSource:
+    """Reads the rows of a Parquet file, or of a folder of them."""
+
     unit = "row"
     is_repeatable = True
 

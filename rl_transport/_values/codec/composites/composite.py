@@ -10,6 +10,8 @@ MAX_COLLISIONS = 1000
 
 
 class Composite(NamedTuple):
+    """A library's type that travels as simpler values, without the user registering it."""
+
     name: str
     """Frames hold it. Without `bases`, it is also the short name of the one class that is meant."""
     encode: Callable[[Any], Any]
