@@ -5,6 +5,14 @@ starts, when a call returns, and when a loop goes round. Code written in C is ne
 `with` on a plain lock is safe, and so is `queue.SimpleQueue`. `threading.Event`, `Condition`,
 `Thread.start` and `weakref.finalize` are not, because they are written in Python.
 
+This module has all the tricks that this calls for:
+
+- Telling a handler's exception from the error of a library: `unless_interrupt`.
+- Actions that no handler can cut short, as they run no Python code. Iterators are written in C,
+  so `map(call, actions)` is such a sequence of calls, and taking its elements runs them. `Wakeup`,
+  `when_collected` and `WithTarget` are built in this way.
+- Work on another thread, which no handler reaches: `start_thread` and `undisturbed`.
+
 Never give `SimpleQueue.get` a timeout. Before Python 3.13 it waits for ever if that time runs out
 while a signal handler runs, or while the thread is suspended. Sleep on a `Wakeup` instead.
 """

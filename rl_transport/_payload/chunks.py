@@ -32,7 +32,7 @@ def _cut(frame: Frame) -> Iterator[list[Any]]:
         return
     chunk: list[Any] = []
     room = CHUNK_BYTES
-    for index, part in enumerate(frame.pieces()):
+    for index, part in enumerate(frame.host_buffers()):
         view = memoryview(part if index < len(frame.parts) else bytes(part))
         while len(view) >= room:
             yield [*chunk, view[:room]]

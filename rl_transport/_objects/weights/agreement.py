@@ -7,8 +7,8 @@ from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights.cutting import Offer
-from rl_transport._objects.weights.leaves import where_is
 from rl_transport._values.codec import loads
+from rl_transport._values.paths import shown_path
 
 
 class Proposal(NamedTuple):
@@ -58,7 +58,7 @@ def decide(proposals: list[Proposal]) -> Verdict:
 
 def _name(path: bytes) -> str:
     try:
-        return f"value{where_is(loads(path))}"
+        return shown_path(loads(path))
     except CodecError:
         return "a part of the value"
 

@@ -15,6 +15,7 @@ from rl_transport._values.codec import dumps, gpu
 from rl_transport._values.codec.encoder import dtype_description
 from rl_transport._values.codec.frame import MAX_DEPTH, SMALL_BUFFER
 from rl_transport._values.codec.outline import outline_of
+from rl_transport._values.paths import shown_path
 
 _DICTS = (dict, OrderedDict)
 _LONGEST_OUTLINE = 16 * 2**10
@@ -75,7 +76,7 @@ class Splitter:
             )
             field = m.Field(path, form, outline, list(map(_leaf, parts)))
         except CodecError as error:
-            where = f"cannot send value{where_is(keys)}"
+            where = f"cannot send {shown_path(keys)}"
             error.args = (str(error).replace("cannot send value", where, 1),)
             raise
         yield field, parts
@@ -100,10 +101,6 @@ class Splitter:
             return False
         is_on_gpu = type(value) is not np.ndarray and (is_dtensor(value) or gpu.uuid_of(value))
         return bool(is_on_gpu) or value.nbytes >= SMALL_BUFFER
-
-
-def where_is(keys: list[Any]) -> str:
-    return "".join(f"[{key!r}]" for key in keys[:12])
 
 
 def _leaf(value: Any) -> m.Leaf:

@@ -16,7 +16,7 @@ def before_move(member: Member, scope: str, old: Location, frame: Frame, is_aske
     """A piece from a GPU gets its checksum, and the readers of this host keep a copy."""
     if old.carrier != "cuda" and not is_asked:
         return
-    checksum = checksum_of(frame.pieces())
+    checksum = checksum_of(frame.host_buffers())
     with member.server.briefly():
         reply = member.call(_NOTE_MOVE, scope=scope, id=old.id, checksum=checksum.hex())
     if reply.status == b"ok" and is_asked:

@@ -58,7 +58,7 @@ class _HashedFrame(Frame):
     def write_into(self, target: Bytes) -> None:
         def copied() -> Any:
             position = 0
-            for part in self.pieces():
+            for part in self.host_buffers():
                 source = np.frombuffer(part, np.uint8)
                 for start in range(0, len(source), _CACHED_BYTES):
                     stretch = source[start : start + _CACHED_BYTES]

@@ -66,8 +66,8 @@ class Frame:
         """A frame from bytes that are already laid out."""
         return cls([data], len(data), [], len(data))
 
-    def pieces(self) -> Iterator[Any]:
-        """The whole frame as host bytes, in order. A piece is valid until the next is asked for."""
+    def host_buffers(self) -> Iterator[Any]:
+        """All its bytes, in order. Use each buffer before taking the next, which may reuse it."""
         yield from self.parts
         position = self.host_size
         for offset, tensor in self.gpu_parts:
@@ -76,17 +76,17 @@ class Frame:
             position = offset + len(tensor)
 
     def to_bytes(self) -> bytes:
-        return b"".join(map(bytes, self.pieces()) if self.gpu_parts else self.parts)
+        return b"".join(map(bytes, self.host_buffers()) if self.gpu_parts else self.parts)
 
     def write_into(self, target: Bytes) -> None:
         view = target.data
         position = 0
-        for piece in self.pieces() if self.gpu_parts else self.parts:
-            end = position + len(piece)
+        for buffer in self.host_buffers() if self.gpu_parts else self.parts:
+            end = position + len(buffer)
             if end - position > 2**20:  # NumPy lets other threads run while it copies
-                target[position:end] = np.frombuffer(piece, np.uint8)
+                target[position:end] = np.frombuffer(buffer, np.uint8)
             else:
-                view[position:end] = piece
+                view[position:end] = buffer
             position = end
 
     def detach(self) -> None:
