@@ -9,14 +9,15 @@ from typing import Any
 from rl_transport._base.errors import TransportError
 from rl_transport._base.operations import on_failure
 from rl_transport._base.text import listing, log
-from rl_transport._payload.entry import Entry
 from rl_transport._run.waiting import caller
 
 
 @dataclass(eq=False)
 class _Loss:
+    """Writes that have failed together."""
+
     cause: BaseException
-    keys: list[int]
+    numbers: list[int]
     authors: set[Any]
     """The threads or tasks that made these writes."""
     told: set[Any] = field(default_factory=set)
@@ -30,24 +31,22 @@ class _Loss:
 
 
 class Losses:
-    """Each author of a lost write is told once, by its next write, `flush` or `close`.
+    """The failures of a handle's unconfirmed writes, kept until they have been raised.
 
+    Each author of a lost write is told once, by its next write, `flush` or `close`.
     Until all of them have been, any other caller's `flush` or `close` raises too, once. Another
     caller's write raises only if no author is left to tell.
     """
 
     def __init__(self, noun: str, title: str, keep_alive: Callable[[bool], None]) -> None:
         self.untold: list[_Loss] = []
-        self._noun = noun
+        self.noun = noun
         self._title = title
         self._keep_alive = keep_alive
         self._lock = threading.RLock()
 
-    def note(self, cause: BaseException, entries: list[Entry]) -> None:
-        self.note_keys(cause, [each.number for each in entries], {each.author for each in entries})
-
-    def note_keys(self, cause: BaseException, keys: list[int], authors: set[Any]) -> None:
-        loss = _Loss(cause, keys, authors)
+    def note(self, cause: BaseException, numbers: list[int], authors: set[Any]) -> None:
+        loss = _Loss(cause, numbers, authors)
         with self._lock:
             self._keep_alive(True)
             self.untold = [*self.untold, loss]
@@ -81,9 +80,9 @@ class Losses:
             self._keep_alive(bool(self.untold))
 
     def _error(self, losses: list[_Loss]) -> TransportError:
-        cause, keys = losses[0].cause, [key for loss in losses for key in loss.keys]
+        cause, numbers = losses[0].cause, [number for loss in losses for number in loss.numbers]
         kind = type(cause) if isinstance(cause, TransportError) else TransportError
-        which = f". Unconfirmed {self._noun}, by number: {listing(keys)}" if keys else ""
+        which = f". Unconfirmed {self.noun}, by number: {listing(numbers)}" if numbers else ""
         error = kind(f"{str(cause) or repr(cause)}{which}")
-        error.unconfirmed = keys
+        error.unconfirmed = numbers
         return error

@@ -16,7 +16,6 @@ from rl_transport._base.errors import (
     Fenced,
     Full,
     Overdue,
-    Timeout,
     TransportError,
     Unavailable,
 )
@@ -87,11 +86,8 @@ class Writer(Part):
     def _new_backlog(self) -> Backlog:
         client, noun = self._client, self._client.type.noun
         keep_alive = functools.partial(_keep_alive, client, weakref.ref(self))
-        return Backlog(noun, Losses(noun, client.title, keep_alive))
-
-    @property
-    def losses(self) -> Losses:
-        return self._backlog.losses
+        self.losses = Losses(noun, client.title, keep_alive)
+        return Backlog(self.losses)
 
     def encode(self, value: Any, where: str = "") -> Frame:
         try:
@@ -109,17 +105,17 @@ class Writer(Part):
     def write_later(self, entry: Entry, timeout: float | None) -> None:
         """Hand an entry to the sender thread."""
         client = self._client
+        limit_time(timeout)
         if client.is_closed or client.is_inherited or client.reads:
-            limit_time(timeout)
             client.seat()
             client.as_writer()
         entry.frame.detach()
-        self._backlog.add(entry, timeout, self.write_now)
+        self._backlog.add(entry, self.write_now)
 
     def write(self, entries: Sequence[Entry], *, lists_unconfirmed: bool = False) -> None:
         """Write after all that came before. An error can list the keys of what was not stored."""
         self._client.as_writer()
-        self._backlog.drain()
+        self.drain()
         try:
             self.write_now(entries)
         except TransportError as error:
@@ -129,7 +125,8 @@ class Writer(Part):
 
     def drain(self) -> None:
         """Wait for the backlog. Raises if the caller's own writes have been lost."""
-        self._backlog.drain()
+        self._backlog.await_sender()
+        self._backlog.check()
 
     def check(self) -> None:
         """Like `drain`, without waiting."""
@@ -137,7 +134,9 @@ class Writer(Part):
 
     def flush(self) -> None:
         """Wait for the backlog. Raises if the sender or the server has lost anybody's writes."""
-        self._backlog.flush()
+        self._backlog.await_sender()
+        self.report_losses()
+        self._backlog.check()
         self._client.confirm_writes()
 
     @operation
@@ -326,12 +325,11 @@ class Writer(Part):
                 entry.staged = None
 
     def await_writes(self) -> None:
-        with contextlib.suppress(Timeout):  # `wind_down` says what is still unconfirmed
-            self._backlog.await_sender()
+        self._backlog.await_writes()
 
     def wind_down(self, has_failed: bool) -> None:
         try:
-            self._backlog.close()
+            self._backlog.wind_down(has_failed)
         finally:
             try:
                 if self._carriers is not None:
@@ -347,10 +345,10 @@ class Writer(Part):
                 log.warning("%s: could not move payloads into Redis: %s", title, error)
 
     def abandon(self) -> None:
-        self._backlog.stop()
+        self._backlog.abandon()
 
     def report_losses(self) -> None:
-        self._backlog.losses.report(of_all=True)
+        self.losses.report(of_all=True)
 
 
 def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool) -> None:

@@ -1,9 +1,10 @@
 """Turning what writers have added into chunks."""
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,12 @@ class Track:
         self.number, self.worker = number, worker
         self.episode = self.index = 0
         self.is_retired = False
-        self.round = 0
-        """The round of sending that takes the latest of its writer's steps or endings."""
+        self.last_addition = 0
+        """Its writer's latest addition is confirmed once the sender has finished this many."""
 
 
-class Addition(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Addition:
     """Steps, or an ending with its last row if it has one."""
 
     track: Track
@@ -60,6 +62,8 @@ class Addition(NamedTuple):
     """One number for a single step, and an array for several. So is `versions`."""
     versions: Any = NO_VERSION
     ending: int = 0
+    author: "weakref.ref[Any] | None" = None
+    """The thread or task to tell if it is lost. One that has ended need not be kept for that."""
 
 
 class _Draft:
@@ -77,9 +81,9 @@ class _Draft:
         self._first = track.index
 
     def add_steps(self, addition: Addition, start: int, count: int, number: int) -> None:
-        _, _, steps, columns, priorities, versions, _ = addition
+        columns, priorities, versions = addition.columns, addition.priorities, addition.versions
         if isinstance(priorities, np.ndarray):
-            views = [(memoryview(column), len(column) // steps) for column in columns]
+            views = [(memoryview(column), len(column) // addition.steps) for column in columns]
             columns = [view[start * size : (start + count) * size] for view, size in views]
             self._priorities += priorities[start : start + count].tolist()
             self._versions += versions[start : start + count].tolist()
@@ -126,7 +130,7 @@ class _Draft:
 def entries_of(
     additions: list[Addition], source: int, number: int, most_steps: int
 ) -> Iterator[ChunkEntry]:
-    """One for each chunk. Its key numbers its steps among the handle's, going on from `number`."""
+    """One for each chunk. Steps are numbered among the handle's, going on from `number`."""
     drafts: dict[Track, _Draft] = {}
     for addition in additions:
         track, layout, steps, start = addition.track, addition.layout, addition.steps, 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.errors import Gone, TransportError, Unavailable
-from rl_transport._base.operations import operation
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
 from rl_transport._objects.trajectories.chunks import Ending, Event, whole_column
@@ -170,10 +170,11 @@ class Restorer:
 
     @operation
     def __init__(self, buffer: TrajectoryBuffer, layout: Layout, timeout: float | None) -> None:
+        limit_time(timeout)
         self._buffer, self._timeout = buffer, timeout
         self._appender = appender = buffer._appender.here
-        own = appender.layout or appender.declare(layout, timeout)
-        self._layout = own = appender.widen_for(own, layout, "the snapshot", timeout)
+        own = appender.layout or appender.declare(layout)
+        self._layout = own = appender.widen_for(own, layout, "the snapshot")
         theirs = {field.path: (number, field) for number, field in enumerate(layout.fields)}
         self._sources = [(field, *theirs[field.path]) for field in own.fields]
         self._open: dict[int, Track] = {}
@@ -181,6 +182,7 @@ class Restorer:
 
     @operation
     def write(self, stretch: Stretch) -> None:
+        limit_time(self._timeout)
         appender, steps = self._appender, stretch.steps
         idle = self._idle.setdefault(stretch.worker, [])
         track = self._open.pop(stretch.episode, None)
@@ -193,12 +195,10 @@ class Restorer:
         if steps:
             numbers = np.asarray(stretch.priorities[:steps]), np.asarray(stretch.versions[:steps])
             rows = [column[:steps].tobytes() for column in columns]
-            appender.add(Addition(track, self._layout, steps, rows, *numbers), self._timeout)
+            appender.add(Addition(track, self._layout, steps, rows, *numbers))
         if stretch.ending:
             last = [column[steps:].tobytes() for column in columns]
-            appender.add(
-                Addition(track, self._layout, 0, last, ending=stretch.ending), self._timeout
-            )
+            appender.add(Addition(track, self._layout, 0, last, ending=stretch.ending))
             idle.append(self._open.pop(stretch.episode))
 
     @operation

@@ -66,12 +66,13 @@ class TrajectoryWriter:
         timeout: float | None = None,
     ) -> None:
         """Add one step: an observation, the action taken on it, and the reward for that."""
+        limit_time(timeout)
         appender, track = self._own_track()
         weight = math.nan if priority is None else real("priority", priority, high=MAX_PRIORITY)
         label = NO_VERSION if version is None else version_label(version)
-        layout = appender.layout or appender.declare(Layout.of(step), timeout)
-        layout, row = _packed(appender, layout, Layout.pack, step, timeout)
-        appender.add(Addition(track, layout, 1, row, weight, label), timeout)
+        layout = appender.layout or appender.declare(Layout.of(step))
+        layout, row = _packed(appender, layout, Layout.pack, step)
+        appender.add(Addition(track, layout, 1, row, weight, label))
 
     @operation
     def extend(
@@ -83,20 +84,19 @@ class TrajectoryWriter:
         timeout: float | None = None,
     ) -> None:
         """Add several steps, or none of them. Each leaf has a leading time axis."""
+        limit_time(timeout)
         appender, track = self._own_track()
         label = NO_VERSION if version is None else version_label(version)
         layout = appender.layout
         if layout is None:  # steps that would be refused must not decide the layout
             (wanted := Layout.of(steps, has_time_axis=True)).pack_many(steps)
-            layout = appender.declare(wanted, timeout)
-        layout, (count, columns) = _packed(appender, layout, Layout.pack_many, steps, timeout)
+            layout = appender.declare(wanted)
+        layout, (count, columns) = _packed(appender, layout, Layout.pack_many, steps)
         weights = (
             np.full(count, math.nan) if priorities is None else priorities_of(priorities, count)
         )
         if count:
-            appender.add(
-                Addition(track, layout, count, columns, weights, np.full(count, label)), timeout
-            )
+            appender.add(Addition(track, layout, count, columns, weights, np.full(count, label)))
 
     @operation
     def end(self, last: Any = None, *, terminated: bool) -> None:
@@ -109,9 +109,9 @@ class TrajectoryWriter:
         ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
         row: list[bytes] = []
         if last is not None:
-            layout, (row, has_obs) = _packed(appender, layout, Layout.pack_last, last, None)
+            layout, (row, has_obs) = _packed(appender, layout, Layout.pack_last, last)
             ending |= Ending.HAS_LAST | (Ending.HAS_LAST_OBS if has_obs else 0)
-        appender.add(Addition(track, layout, 0, row, ending=ending), None)
+        appender.add(Addition(track, layout, 0, row, ending=ending))
 
     @operation
     def close(self, timeout: float | None = None) -> None:
@@ -152,11 +152,7 @@ class TrajectoryWriter:
 
 
 def _packed(
-    appender: Appender,
-    layout: Layout,
-    pack: Callable[[Layout, Any], T],
-    value: Any,
-    timeout: float | None,
+    appender: Appender, layout: Layout, pack: Callable[[Layout, Any], T], value: Any
 ) -> tuple[Layout, T]:
     """The value as bytes, and their layout. The buffer's is widened if the value needs that."""
     while True:
@@ -164,4 +160,4 @@ def _packed(
             return layout, pack(layout, value)
         except TooNarrow as narrow:
             wider = narrow.wider
-        layout = appender.widen(layout, wider, timeout)
+        layout = appender.widen(layout, wider)
