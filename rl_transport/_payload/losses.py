@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_transport._base.errors import TransportError
+from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import on_failure
 from rl_transport._base.text import listing, log
 from rl_transport._run.waiting import caller
@@ -44,6 +45,10 @@ class Losses:
         self._title = title
         self._keep_alive = keep_alive
         self._lock = threading.RLock()
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.untold, self._lock = [], threading.RLock()
 
     def note(self, cause: BaseException, numbers: list[int], authors: set[Any]) -> None:
         loss = _Loss(cause, numbers, authors)

@@ -74,20 +74,16 @@ class Writer(Part):
         self._warned: set[str] = set()
         self._carriers: Carriers | None = None
         self._room: Signal | None = None
-        self._backlog = self._new_backlog()
+        keep_alive = functools.partial(_keep_alive, client, weakref.ref(self))
+        self.losses = Losses(client.type.noun, client.title, keep_alive)
+        self._backlog = Backlog(self.losses)
         self._cautious_writes = 1
         """For how many more writes it asks for room before it stages large payloads."""
         client.attach(self)
         reset_in_children(self)
 
     def _after_fork(self) -> None:
-        self._carriers, self._room, self._backlog = None, None, self._new_backlog()
-
-    def _new_backlog(self) -> Backlog:
-        client, noun = self._client, self._client.type.noun
-        keep_alive = functools.partial(_keep_alive, client, weakref.ref(self))
-        self.losses = Losses(noun, client.title, keep_alive)
-        return Backlog(self.losses)
+        self._carriers, self._room, self._backlog = None, None, Backlog(self.losses)
 
     def encode(self, value: Any, where: str = "") -> Frame:
         try:

@@ -100,3 +100,26 @@ def test_a_writer_goes_on_after_the_server_has_lost_its_layout(start_redis, join
         buffer.flush()
     fill(buffer, 2)
     assert keys_of(rt.TrajectoryBuffer(join(server.url), "replay")) == [0, 1]
+
+
+def append_too_late_in_a_fork(pipe, url, name):
+    run = rt.connect(url, name)
+    # A child resets its objects in no fixed order, so one handle could pass by chance.
+    buffers = [rt.TrajectoryBuffer(run, "replay") for _ in range(12)]
+    fill(buffers[0], 1)
+    buffers[0].finish()
+    if os.fork() == 0:
+        lost = []
+        for buffer in buffers:
+            try:
+                with buffer.writer() as writer:
+                    writer.append(step(1))
+            except rt.Finished as error:
+                lost.append(error.unconfirmed)
+        pipe.send(lost)
+        os._exit(0)
+    os.wait()
+
+
+def test_closing_a_writer_in_a_forked_child_names_its_lost_steps(server, run_name, spawn):
+    assert spawn(append_too_late_in_a_fork, server.url, run_name).receive() == [[0]] * 12
