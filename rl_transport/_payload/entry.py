@@ -37,7 +37,7 @@ class Entry:
 
 
 def front(pending: Iterable[Entry], *, joins_large: bool) -> list[Entry]:
-    """What goes in one commit. Joining large entries keeps a slow link busy."""
+    """What goes in one commit. Joining large entries keeps a slow network busy."""
     group: list[Entry] = []
     small = large = 0
     for entry in islice(pending, _COMMIT_ENTRIES):

@@ -40,16 +40,22 @@ _CAUTIOUS_WRITES = 8
 
 
 class Destination(NamedTuple):
-    """What a writer needs to know of its object. None of it may refer to the handle."""
+    """How a kind of object takes part in a write: its script, and the hooks around that.
+
+    No hook may refer to the handle, or a dropped handle would not be collected at once.
+    """
 
     script: Script[Written]
     arguments: Callable[[Seat, Any], dict[str, Any]] = lambda seat, first: {}
     """The script's own named arguments, for a call that starts with this entry."""
     on_reply: Callable[[Any, list[Any]], None] = lambda reply, taken: None
     """Takes note of the entries that were taken, and raises if the status is an error."""
-    on_failure: Callable[[], None] = lambda: None
+    on_error: Callable[[], None] = lambda: None
+    """Is called when a write ends with an exception."""
     room_topics: Callable[[], tuple[str, ...]] = lambda: ("room",)
+    """The topics on which the server says that there may be room again."""
     describe_wait: Callable[[Entry, str], str] | None = None
+    """Says why an entry has had no room for so long, if the usual words do not fit."""
     is_atomic: bool = False
     """Whether all the entries of a write must go in one commit."""
     waits_in_line: bool = False
@@ -57,6 +63,8 @@ class Destination(NamedTuple):
 
 
 class Writer(Part):
+    """Writes the entries of one handle: at once, or later through its backlog."""
+
     def __init__(
         self,
         client: ObjectClient,
@@ -109,7 +117,7 @@ class Writer(Part):
         self._backlog.add(entry, self.write_now)
 
     def write(self, entries: Sequence[Entry], *, lists_unconfirmed: bool = False) -> None:
-        """Write after all that came before. An error can list the keys of what was not stored."""
+        """Write after all that came before. An error can list the entries that were not stored."""
         self._client.as_writer()
         self.drain()
         try:
@@ -148,6 +156,7 @@ class Writer(Part):
 
     @operation
     def write_now(self, entries: Sequence[Entry], *, waits_for_room: bool = True) -> None:
+        """Write without waiting for the backlog. This is what a sender's thread calls."""
         client, pending = self._client, deque(entries)
         on_failure(self, functools.partial(self._unstage, entries), client.upkeep)
         try:
@@ -160,7 +169,7 @@ class Writer(Part):
             else:
                 self._unstage(list(pending))
         except BaseException as error:
-            self._destination.on_failure()
+            self._destination.on_error()
             if isinstance(error, Overdue):  # a Timeout would promise that nothing was stored
                 raise Unavailable(f"{error}; the write may have been stored") from None
             raise
@@ -358,6 +367,7 @@ def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool) -> None:
 
 
 def _keep_alive(client: ObjectClient, writer: "weakref.ref[Writer]", is_needed: bool) -> None:
+    """While losses are untold, the run holds the writer, so that closing the run raises them."""
     if is_needed and (alive := writer()) is not None:
         client.membership.unreported[client] = alive
     else:

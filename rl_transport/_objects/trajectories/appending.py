@@ -1,4 +1,4 @@
-"""Appends wait in one queue for each handle. A thread turns them into chunks, and sends those."""
+"""Appends wait in one list for each handle. Its sender seals them into chunks, and sends those."""
 
 import itertools
 import math

@@ -23,10 +23,11 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories import gathering, scripts
 from rl_transport._objects.trajectories.appending import Allowance, Appender
-from rl_transport._objects.trajectories.gathering import Sample
+from rl_transport._objects.trajectories.gathering import Finish, Sample
 from rl_transport._objects.trajectories.replica import Replica
 from rl_transport._objects.trajectories.sampling import Gather, Sampler
 from rl_transport._objects.trajectories.starts import Query
+from rl_transport._objects.trajectories.store import Store
 from rl_transport._objects.trajectories.writer import TrajectoryWriter
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
@@ -122,10 +123,12 @@ class TrajectoryBuffer(Handle):
         length = integer("length", length, 1, _MAX_LENGTH)
         query = Query(True, length - 1, flag("pad", pad))
 
-        def gather(store: Any, at: Any, sample: Sample) -> Any:
+        def gather(store: Store, at: Any, sample: Sample) -> Finish:
             return gathering.windows(store, at, length, sample)
 
-        return self._draw(count, query, gather, reading(copy, device).device, timeout)
+        device = reading(copy, device).device
+        limit_time(timeout)
+        return self._draw(count, query, gather, device)
 
     @operation
     def transitions(
@@ -147,17 +150,16 @@ class TrajectoryBuffer(Handle):
         n_step = integer("n_step", n_step, 1, _MAX_LENGTH)
         gamma, stack = real("gamma", gamma, high=1), integer("stack", stack, 1, _MAX_LENGTH)
 
-        def gather(store: Any, at: Any, sample: Sample) -> Any:
+        def gather(store: Store, at: Any, sample: Sample) -> Finish:
             return gathering.transitions(store, at, n_step, gamma, stack)
 
         query = Query(False, n_step, behind=stack - 1)
-        return self._draw(count, query, gather, reading(copy, device).device, timeout)
-
-    def _draw(
-        self, count: int, query: Query, gather: Gather, device: Any, timeout: float | None
-    ) -> Sample:
-        count, hurry = integer("count", count, 1, MAX_BATCH), self._appender.here.hurry
+        device = reading(copy, device).device
         limit_time(timeout)
+        return self._draw(count, query, gather, device)
+
+    def _draw(self, count: int, query: Query, gather: Gather, device: Any) -> Sample:
+        count, hurry = integer("count", count, 1, MAX_BATCH), self._appender.here.hurry
         return self._sampler.sample(count, query, gather, device, hurry)
 
     def batches(self, size: int, **options: Any) -> Iterator[Sample]:

@@ -30,6 +30,8 @@ def place_of(entry: bytes) -> tuple[int, int]:
 
 
 class Log:
+    """One reader's place in the log, with the layout and settings that it has last seen."""
+
     def __init__(self, client: ObjectClient) -> None:
         self.cursor = b""
         self.layout: Layout | None = None

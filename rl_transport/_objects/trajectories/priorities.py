@@ -31,7 +31,7 @@ def stored_keys(client: ObjectClient) -> range:
 
 
 class Priorities:
-    """One reader's place in those lists."""
+    """Reads and writes the server's lists of updates, and knows how far it has read each."""
 
     def __init__(self, client: ObjectClient) -> None:
         self.latest: dict[int, int] = {}

@@ -41,8 +41,11 @@ class _Goal(NamedTuple):
 
 
 class Replica(Part):
-    """One for each process of a handle. Only its thread adds and evicts, since no interrupt
-    reaches that. All that reads or changes the store holds `lock`."""
+    """Follows the server's log into a store, and writes changed priorities back.
+
+    Each process of a handle has its own. Only its thread adds and evicts, since no interrupt
+    reaches that. All that reads or changes the store holds `lock`.
+    """
 
     def __init__(self, client: ObjectClient, ranks: Ranks) -> None:
         self.lock = threading.Lock()
@@ -195,8 +198,10 @@ class Replica(Part):
 
     @operation
     def _round(self) -> bool:
-        """A few round trips at most, so that no kind of work holds up another. Returns whether
-        there is more to read."""
+        """Write priorities back and read one page. Returns whether there is more to read.
+
+        It makes a few round trips at most, so that no kind of work holds up another.
+        """
         with self.lock:
             self._begun = number = self._begun + 1
         is_behind, membership = False, self._client.membership

@@ -22,7 +22,7 @@ class LogPage(
     Reply,
     ok="entries has_more last floor end steps cleared settings layout_version layout updates pages",
 ):
-    entries: list[Any]
+    entries: list[list[bytes]]
     has_more: bool
     last: bytes
     floor: int
@@ -33,7 +33,7 @@ class LogPage(
     layout_version: bytes
     layout: bytes | None
     updates: bytes
-    pages: list[Any]
+    pages: list[bytes]
 
 
 class Granted(Reply, ok="granted"):

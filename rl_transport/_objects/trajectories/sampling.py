@@ -26,7 +26,7 @@ _MOST_SAMPLES_ON_CREDIT = 64
 
 
 class Sampler:
-    """Under pacing, it asks the server for the right to draw a few samples at a time."""
+    """Draws a handle's samples. Under pacing, it asks the server for credit for a few at a time."""
 
     def __init__(
         self, client: ObjectClient, replica: fork.PerProcess[Replica], seed: int | None

@@ -20,6 +20,7 @@ from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.handle import client_of
 
 _MOST_OVERTAKINGS = 8
+"""How often eviction may get ahead of a scan before the scan gives up."""
 
 
 class Stretch(NamedTuple):

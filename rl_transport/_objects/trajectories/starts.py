@@ -15,7 +15,7 @@ _TERMINATED, _HAS_LAST, _HAS_LAST_OBS = map(
 
 
 class Query(NamedTuple):
-    """What a start needs."""
+    """One kind of sample, as what it needs of the row that it starts at."""
 
     is_window: bool
     ahead: int
@@ -31,7 +31,10 @@ class Query(NamedTuple):
 
 
 class SumTree:
-    """Each node is computed anew from its children, so rounding errors never pile up."""
+    """Draws positions in proportion to their weights.
+
+    Each node is computed anew from its children, so rounding errors never pile up.
+    """
 
     def __init__(self, weights: Any) -> None:
         self._levels = []
@@ -56,17 +59,17 @@ class SumTree:
                 level[at] = children.take(at, 0).sum(1)
 
     def draw(self, count: int, random: np.random.Generator) -> Any:
-        luck = random.random((len(self._levels), count, 1)) * _JUST_UNDER_ONE
+        uniforms = random.random((len(self._levels), count, 1)) * _JUST_UNDER_ONE
         sums = self._levels[-1].cumsum()
-        at = sums.searchsorted(luck[0, :, 0] * sums[-1], "right")
-        for level, shares in zip(self._levels[-2::-1], luck[1:], strict=True):
+        at = sums.searchsorted(uniforms[0, :, 0] * sums[-1], "right")
+        for level, shares in zip(self._levels[-2::-1], uniforms[1:], strict=True):
             sums = level.reshape(-1, _FAN_OUT).take(at, 0).cumsum(1)
             at = at * _FAN_OUT + (sums > shares * sums[:, -1:]).argmax(1)
         return at
 
 
 class Starts:
-    """Kept up to date as rows come and go. Without an `exponent`, all are equally likely."""
+    """The rows at which a query's samples can start. Without `exponent`, all are equally likely."""
 
     def __init__(self, store: Store, query: Query, exponent: float | None) -> None:
         self._store, self._query, self._exponent = store, query, exponent

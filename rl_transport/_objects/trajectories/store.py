@@ -68,8 +68,9 @@ class _Open:
 
 
 class Store:
-    """Rows have serials, from `start` to `end`. A row's *position* is its serial in the ring.
+    """The rows that a learner draws from, with the episodes that they belong to.
 
+    Rows have serials, from `start` to `end`. A row's *position* is its serial in the ring.
     A row is a step, or what `end` was given. The latter has the key of the row before it.
     """
 
@@ -125,7 +126,7 @@ class Store:
         new, moved = self.positions(self.start, self.end), np.full(before + 1, NOWHERE, np.int32)
         for ring in self._rings():
             source = rings.pop(0)
-            for at in range(0, len(old), 2**16):  # in parts, for want of a third copy
+            for at in range(0, len(old), 2**16):  # in parts, to avoid a third copy
                 ring[new[at : at + 2**16]] = source[old[at : at + 2**16]]
         moved[old] = new
         for links in (self.successors, self.predecessors):
@@ -162,9 +163,9 @@ class Store:
                 chunk_row = row
         if spans:
             at = self.positions(start, self.end)
-            self._fill(at, self._membership(at, spans), chunks)
+            self._fill(at, self._link_rows(at, spans), chunks)
 
-    def _membership(self, at: Any, spans: list[tuple[int, ...]]) -> Any:
+    def _link_rows(self, at: Any, spans: list[tuple[int, ...]]) -> Any:
         """Give new rows their keys and neighbours. Returns which rows of their chunks they are."""
         counts, rows, keys, steps, firsts, places, tails = np.array(spans, np.int64).T
         ends, span = counts.cumsum(), np.repeat(np.arange(len(spans)), counts)

@@ -1,5 +1,5 @@
 -- Adds chunks in order, for as long as the limiter lets steps in, and evicts to stay within the limits. An entry's
--- extras are its number of steps, its source, the highest priority that it gives, and whether its first step has none.
+-- own arguments are its number of steps, its source, its highest priority, and whether its first step has none.
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
