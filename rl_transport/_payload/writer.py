@@ -106,10 +106,9 @@ class Writer(Part):
             )
         return frame
 
-    def write_later(self, entry: Entry, timeout: float | None) -> None:
+    def write_later(self, entry: Entry) -> None:
         """Hand an entry to the sender thread."""
         client = self._client
-        limit_time(timeout)
         if client.is_closed or client.is_inherited or client.reads:
             client.seat()
             client.as_writer()

@@ -71,13 +71,13 @@ class Numbering:
             self.is_outdated = True
             writer.write([entry])
 
-    def store_next_later(self, writer: Writer, entry: EpisodeEntry, timeout: float | None) -> None:
+    def store_next_later(self, writer: Writer, entry: EpisodeEntry) -> None:
         with self._turns.take():
             entry.number = number = self._next_number(writer)
             entry.is_numbered, entry.origin = True, self._origin
             self._next = None  # after an interrupt, only the server can say whether it was used
             try:
-                writer.write_later(entry, timeout)
+                writer.write_later(entry)
             except Timeout:
                 self._next = number
                 raise

@@ -97,11 +97,11 @@ class RolloutPublisher(Handle):
         if number is None and confirm:
             self._numbering.store_next(self._writer, entry)
         elif number is None:
-            self._numbering.store_next_later(self._writer, entry, timeout)
+            self._numbering.store_next_later(self._writer, entry)
         elif confirm:
             self._writer.write([entry])
         else:
-            self._writer.write_later(entry, timeout)
+            self._writer.write_later(entry)
         return self._result_of_joined(entry)
 
     def _entry_for(

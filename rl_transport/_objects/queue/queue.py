@@ -123,7 +123,7 @@ class Queue(LeasingHandle):
         confirm it. An error then lists the unconfirmed ones, counted from the handle's first.
         """
         limit_time(timeout)
-        return self._producer.put(labels_of(worker, version), b"", value, confirm, timeout)
+        return self._producer.put(labels_of(worker, version), b"", value, confirm)
 
     def _entry_to_join(
         self, value: Any, *, version: int | None = None, worker: int | None = None

@@ -38,7 +38,7 @@ class Slot(Block):
     ) -> int:
         self._check(version)
         limit_time(timeout)
-        pushed = self._put(value, confirm, timeout)
+        pushed = self._put(value, confirm)
         self._mark_ended()
         return pushed
 

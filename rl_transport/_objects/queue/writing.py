@@ -89,14 +89,12 @@ class Producer:
         self._writer = writer
         self._counts = PerProcess(functools.partial(_start_counting, client))
 
-    def put(
-        self, labels: Labels, reservation: bytes, value: Any, confirm: bool, timeout: float | None
-    ) -> int:
+    def put(self, labels: Labels, reservation: bytes, value: Any, confirm: bool) -> int:
         entry = self.entry_for(labels, reservation, value)
         if confirm:
             return self.put_now([entry])
         entry.number = next(self._counts.here.serials)
-        self._writer.write_later(entry, timeout)
+        self._writer.write_later(entry)
         return 0
 
     def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> QueueEntry:

@@ -162,7 +162,7 @@ class ReplayBuffer(Handle):
         if confirm:
             return self._add_now([entry])[0]
         entry.number = next(self._serials.here)
-        self._writer.write_later(entry, timeout)
+        self._writer.write_later(entry)
         return None
 
     def _entry_to_join(
