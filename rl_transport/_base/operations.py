@@ -175,8 +175,13 @@ def limit_time(timeout: float | None) -> None:
     """Apply the caller's `timeout` to all that the operation does from here on."""
     if timeout is not None:
         this = this_operation()
-        ends = time.monotonic() + seconds("timeout", timeout)
-        this.deadline, this.wait_deadline = min(this.deadline, ends), min(this.wait_deadline, ends)
+        if not (type(timeout) in (int, float) and 0 <= timeout < 1e9):  # which is quicker to see
+            timeout = seconds("timeout", timeout)
+        ends = time.monotonic() + timeout
+        if ends < this.deadline:
+            this.deadline = ends
+        if ends < this.wait_deadline:
+            this.wait_deadline = ends
 
 
 def deadline() -> float:

@@ -1,12 +1,13 @@
 -- Paces samples and inserts against each other. It reads the settings that both buffers share (see buffers.py).
 
 local Budget = require('delivery.budget')
+local Hooks = require('kind.hooks')
 local M = ...
 
-local function least() return limit('min_items') or limit('min_steps') end
+local function least() return Hooks.least_stored() end
 
--- Returns how many samples the inserts beyond `min_items` still call for, the rate, and the slack by which that balance
--- may differ from 0. All three are nil without a limiter.
+-- Returns how many samples the inserts beyond the buffer's minimum still call for, the rate, and the slack by which
+-- that balance may differ from 0. All three are nil without a limiter.
 function M.owed()
   local rate = limit('samples_per_insert')
   local exact = rate and string.format('%.17g', rate)

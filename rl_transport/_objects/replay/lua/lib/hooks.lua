@@ -10,6 +10,7 @@ local M = ...
 M.on_configure = Writers.forget_waits
 
 function M.modules_with_jobs() return {Items, Sampling, Pins} end
+function M.least_stored() return limit('min_items') end
 function M.end_read(read) Items.end_read(read) end
 
 function M.on_left(id, seat)

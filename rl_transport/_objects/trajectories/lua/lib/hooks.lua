@@ -7,6 +7,7 @@ local Writers = require('delivery.writers')
 local M = ...
 
 function M.modules_with_jobs() return {Log} end
+function M.least_stored() return limit('min_steps') end
 
 function M.on_configure()
   Writers.forget_waits()
