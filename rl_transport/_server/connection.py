@@ -202,7 +202,10 @@ def _open_socket(address: Address, node: Node, timeout: float, to_sentinel: bool
         connection = kind(**options)
         connection.connect()
         opened: socket.socket = connection._sock
-        connection._sock = None  # or redis-py would shut it down when it is collected
+        # redis-py would shut the socket down when its objects are collected. They also form cycles,
+        # so their finalizers could run on the main thread, and swallow a handler's exception there.
+        vars(connection._parser).clear()
+        vars(connection).clear()
         return opened
     except redis.AuthenticationError:
         problem: Exception = login_refused(node, to_sentinel)

@@ -1,6 +1,7 @@
 """A signal handler's exception reaches the caller, however the handler is written."""
 
 import functools
+import gc
 import random
 import signal
 
@@ -62,3 +63,15 @@ def put_until_alarms(pipe, url, run_name, style):
 @pytest.mark.parametrize("style", HANDLERS)
 def test_each_exception_of_a_watchdog_comes_out_as_itself(spawn, server, run_name, style):
     assert spawn(put_until_alarms, server.url, run_name, style).receive() == [True] * 40
+
+
+def finalizers_left_by_connecting(pipe, url, run_name):
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    with rt.connect(url, run_name):
+        gc.collect()
+        pipe.send([repr(type(each)) for each in gc.garbage if hasattr(type(each), "__del__")])
+
+
+def test_connecting_leaves_no_finalizer_that_could_swallow_one(spawn, server, run_name):
+    assert spawn(finalizers_left_by_connecting, server.url, run_name).receive() == []

@@ -63,7 +63,7 @@ def test_other_cut_calls_happen_once(table, cut):
     assert cut(scripts.FORGET, table.metrics, reset=True) == {"length": [3]}
     table.take("rollout", 2)
     assert cut(scripts.REISSUE, table.reissue, [2]) == 2
-    cut(scripts.DROP, table.drop, {2: table.rows()[2]})
+    cut(scripts.DROP, table.drop, table.rows())
     add(table, 2, "prompt")
     cut(scripts.CLEAR, table.clear)
     assert counters(table, "dropped_discarded", "items") == (4, 0)
