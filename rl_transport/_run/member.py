@@ -212,7 +212,9 @@ class Member:
         """What came from the server and, if the script has run, its reply."""
         lane, serial = pop_last(self._lanes) or (next(self.serials), 0)
         sent = _Sent(script, head[0].decode(), lane, serial + 1, undo)
-        # Once an operation calls a script again, it has dealt with that script's earlier reply.
+        # With `undo`, this step stays after the reply has come, since the operation may yet fail
+        # before its caller has the result. Calling the script again replaces the step: by then the
+        # operation has dealt with the earlier reply.
         key, resolve = script if undo else sent, functools.partial(self._resolve, sent)
         on_failure(key, resolve, self.upkeep)
         try:

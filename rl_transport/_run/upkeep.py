@@ -18,8 +18,8 @@ from rl_transport._run.waiting import Mutex
 class Upkeep:
     """What one process still has to do in one run. It is tried until the server has answered.
 
-    Some of it is *urgent*: the undo steps of failed calls, and the like. No handle starts anything
-    new before that is done, so a read cannot overtake the release of an earlier batch, and any
+    Some of it is *urgent*: the undo steps of failed calls, and the like. No handle reads or writes
+    before that is done, so a read cannot overtake the release of an earlier batch, and any
     thread may do it. The rest is left to the membership's upkeep thread.
     """
 

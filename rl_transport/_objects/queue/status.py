@@ -12,7 +12,7 @@ from rl_transport._run.object_status import Clause, Row, Topic
 class QueueStatus(BacklogStatus, kind="queue"):
     """Tells how far its groups are behind, and who waits for items or for the pacing."""
 
-    totals = ("late", "lease_timeouts")
+    totals = ("late",)
     noted: ClassVar = {
         "in_flight": "in flight",
         "blocked_writers": "blocked",
