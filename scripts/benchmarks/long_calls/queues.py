@@ -228,9 +228,10 @@ def queue_drop_oldest_in_many_groups(site: Site) -> None:
 @workload
 def queue_large_item_pushes_out_many(site: Site) -> None:
     queue, _ = own_queue(site, site.size, when_full="drop_oldest")
-    budget = queue.stats()["bytes"]
+    stored = queue.stats()["bytes"]
+    budget = stored + 512 * (site.size - 128)  # each item after the first 128 has bookkeeping
     queue.configure(max_bytes=budget)
-    large = bytes(budget * 9 // 10)
+    large = bytes((stored + 512 * site.size) * 86 // 100)
     pushed = queue.put(large, timeout=PATIENCE)
     assert site.size * 0.85 < pushed < site.size * 0.95, pushed
     assert queue.stats()["bytes"] <= budget
