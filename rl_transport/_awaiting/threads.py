@@ -20,7 +20,7 @@ from greenlet import getcurrent, greenlet
 
 from rl_transport._base import operations
 from rl_transport._base.fork import reset_in_children
-from rl_transport._base.interrupts import Wakeup, ignoring
+from rl_transport._base.interrupts import Wakeup, pop_first
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 2.0
@@ -164,8 +164,8 @@ class _Thread:
                 if pool.queued and pool.idle:  # this thread may have been woken for those
                     pool.wake_a_thread()
                 return runnable
-            with ignoring(IndexError):
-                return pool.queued.popleft()
+            if (runnable := pop_first(pool.queued)) is not None:
+                return runnable
             with pool.lock:
                 ends_at = idle_since + pool.idle_seconds
                 until = self._alarms[0][0] if self.parked else ends_at

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._base.errors import Unplaced
-from rl_transport._base.interrupts import unless_interrupt
+from rl_transport._base.interrupts import pop_last, unless_interrupt
 from rl_transport._values.codec.blame import blame_reader
 
 STAGING_BYTES = 8 * 2**20
@@ -120,10 +120,8 @@ def _adopting(cuda: Any, stream: Any) -> Iterator[None]:
 
 
 def _staging_buffer() -> Any:
-    try:
-        return _staging.pop()
-    except unless_interrupt(IndexError):
-        pass
+    if (idle := pop_last(_staging)) is not None:
+        return idle
     torch = sys.modules["torch"]
     # A tensor that is made in inference mode could never be written to outside that mode.
     with torch.inference_mode(False), sparing_captures():
