@@ -33,3 +33,10 @@ def patch(module_name: str, **replacements: Any) -> bool:
             if original is not None and getattr(other, "__dict__", {}).get(name) is original:
                 setattr(other, name, replacement)
     return True
+
+
+def restored(kind: type, fields: dict[str, Any]) -> Any:
+    """An instance made without its constructor, which would redo the writer's work."""
+    made: Any = object.__new__(kind)
+    vars(made).update(fields)
+    return made

@@ -7,15 +7,10 @@ import logging
 import multiprocessing.util
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
 import rl_transport as rt
 from rl_transport._base.errors import Closed
-from rl_transport._base.fork import PerProcess
-from rl_transport._base.interrupts import unless_interrupt
-
-T = TypeVar("T")
+from rl_transport._base.interrupts import pop_first
 
 SLICE_SECONDS = 0.1
 """How long one blocking call may wait, and so how long a cancellation may take."""
@@ -23,18 +18,6 @@ SLICE_SECONDS = 0.1
 _EXIT_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
-_made = PerProcess[dict[tuple[Any, ...], Any]](dict)
-_lock = PerProcess(threading.RLock)
-
-
-def shared(make: Callable[..., T], run: rt.Run, *arguments: Any) -> T:
-    """`make(run, *arguments)`, once in a process, however many copies of a client it unpickles."""
-    key, made = (make, run, arguments), _made.here
-    if key not in made:
-        with _lock.here:
-            if key not in made:
-                made[key] = make(run, *arguments)
-    return cast(T, made[key])
 
 
 class InUse:
@@ -51,10 +34,10 @@ class InUse:
 
     def acknowledge(self) -> None:
         for _ in range(len(self._batches)):
-            try:
-                self._batches.popleft().ack()
-            except unless_interrupt(IndexError):  # another thread has been quicker
+            if (batch := pop_first(self._batches)) is None:  # another thread has been quicker
                 return
+            try:
+                batch.ack()
             except rt.LeaseLost as error:
                 _log.info("%s", error)
 

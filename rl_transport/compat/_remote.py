@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine, Generator
 from types import SimpleNamespace
 from typing import Any
 
+from rl_transport._awaiting.blocking import on_thread
 from rl_transport._awaiting.own_loop import TaskOnThread
 
 
@@ -40,6 +41,21 @@ class RemoteHandle:
 
     def __repr__(self) -> str:
         return f"<RemoteHandle of {self._target!r}>"
+
+
+class AwaitedHandle(RemoteHandle):
+    """On an event loop, `handle.method.remote(...)` gives a future, which `ray.get` cannot take.
+
+    It is for calls that the host awaits, and that must leave its loop running while they wait.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        blocking = super().__getattr__(name)
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return blocking
+        return SimpleNamespace(remote=functools.partial(_as_future, getattr(self._target, name)))
 
 
 class Remotable:
@@ -97,3 +113,16 @@ def _start(coroutine: Coroutine[Any, Any, Any]) -> Reply:
     running = TaskOnThread("remote", coroutine, settle)
     reply.add_done_callback(lambda _: running.cancel())
     return reply
+
+
+def _as_future(method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if inspect.iscoroutinefunction(method):
+        return asyncio.ensure_future(method(*arguments, **keywords))
+
+    def call() -> Any:
+        try:
+            return method(*arguments, **keywords)
+        except StopIteration:  # a coroutine cannot raise this one
+            raise StopAsyncIteration from None
+
+    return asyncio.shield(on_thread(call))  # a cancelled caller does not wait for a long read

@@ -3,10 +3,14 @@
 import dataclasses
 import os
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import rl_transport as rt
 from rl_transport._base.environment import run_name
 from rl_transport._base.fork import PerProcess
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,19 @@ class Site:
                 )
             return _runs[self]
 
+    def shared(self, make: Callable[..., T], *arguments: Any) -> T:
+        """`make(run, *arguments)`, once in a process, however many clients it unpickles."""
+        run, made = self.connect(), _made.here
+        if (found := made.get(key := (make, run, arguments))) is None:
+            with _making.here:
+                if (found := made.get(key)) is None:
+                    found = made[key] = make(run, *arguments)
+        return cast(T, found)
+
+    def forget(self, make: Callable[..., Any], *arguments: Any) -> None:
+        """Let go of what `shared` has made."""
+        _made.here.pop((make, self.connect(), arguments), None)
+
     def disconnect(self) -> None:
         """Close this process's member with all its handles. The next `connect` joins anew."""
         with _lock.here:
@@ -51,6 +68,8 @@ class Site:
 # A run stays usable in a forked child, where it becomes a new member by itself. A lock does not.
 _runs: dict[Site, rt.Run] = {}
 _lock = PerProcess(threading.Lock)
+_made = PerProcess[dict[tuple[Any, ...], Any]](dict)
+_making = PerProcess(threading.RLock)
 
 
 @dataclasses.dataclass
@@ -58,6 +77,13 @@ class Installation:
     """What one adapter's `install` was told in this process."""
 
     site: Site | None = None
+    max_bytes: int | str | None = None
+    timeout: float = 300
+
+    @property
+    def budget(self) -> dict[str, Any]:
+        """Without `max_bytes`, an object keeps the limit that it has."""
+        return {} if self.max_bytes is None else {"max_bytes": self.max_bytes}
 
     def current(self) -> Site:
         """The installed site, or else the default run on the default server."""

@@ -5,6 +5,7 @@ its own, so that a late episode cannot be taken for one of the next policy.
 """
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
@@ -12,12 +13,13 @@ import operator
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import rl_transport as rt
-from rl_transport.compat._coach import register_coach_types
-from rl_transport.compat._host import patch
+from rl_transport.compat._host import host_module, patch, restored
 from rl_transport.compat._site import Installation, Site
 
 __all__ = [
@@ -34,7 +36,6 @@ _REPORT_SECONDS = 30.0
 
 _log = logging.getLogger(__name__)
 _installation = Installation()
-_budget: dict[str, Any] = {}
 
 
 def install(
@@ -51,9 +52,7 @@ def install(
     (2 GiB unless stored otherwise) bounds what workers may store ahead of the trainer.
     """
     _installation.site = Site(url, run, allow_pickle, heartbeat_timeout)
-    _budget.clear()
-    if max_bytes is not None:
-        _budget["max_bytes"] = max_bytes
+    _installation.max_bytes = max_bytes
     patch(
         "markov.deepracer_memory",
         DeepRacerRolloutBackEnd=DeepRacerRolloutBackEnd,
@@ -82,7 +81,7 @@ class _BackEnd:
 
     def __init__(self, params: Any) -> None:
         self.params = params
-        register_coach_types()
+        _register_coach_types()
         site = _installation.current()
         if site.url is None:
             host = params.redis_address or "localhost"
@@ -165,7 +164,9 @@ class DeepRacerTrainerBackEnd(_BackEnd):
         self._max_steps = _step_cap(params.network_type)
         super().__init__(params)
         self._fetcher = self._handles.enter_context(
-            rt.TrainerFetcher(self._run, name=params.channel, agents=self._agents, **_budget)
+            rt.TrainerFetcher(
+                self._run, name=params.channel, agents=self._agents, **_installation.budget
+            )
         )
         self._opened = time.monotonic()
         self._steps = dict.fromkeys(self._agents, 0)
@@ -269,3 +270,55 @@ def _step_cap(network_type: Any) -> int:
             raise ValueError(f"MAX_MEMORY_STEPS must be a positive whole number, not {override!r}")
         return int(override)
     return 10_000 if getattr(network_type, "value", network_type) == _SHALLOW_NETWORK else 3_000
+
+
+class _Observation(NamedTuple):
+    """Refers to an array, so that a step's next state and the next step's state travel once."""
+
+    position: int
+
+
+def _register_coach_types() -> None:
+    """Lets Intel Coach's Episode and Transition travel without pickle.
+
+    Their getters raise for a field that is None, so both go by their instance dicts.
+    """
+    types = host_module("rl_coach.core_types")
+    if types is None:
+        return
+
+    def decode_episode(state: Any) -> Any:
+        fields, arrays = state
+        episode = restored(types.Episode, fields)
+        return _swapped(episode, _Observation, lambda observation: arrays[observation.position])
+
+    rt.register_type(_Observation, "coach.Observation")
+    rt.register_type(
+        types.Transition, "coach.Transition", vars, lambda state: restored(types.Transition, state)
+    )
+    rt.register_type(types.Episode, "coach.Episode", _encode_episode, decode_episode)
+
+
+def _encode_episode(episode: Any) -> Any:
+    arrays: list[Any] = []
+    seen: dict[int, _Observation] = {}
+
+    def refer(array: Any) -> _Observation:
+        if id(array) not in seen:
+            seen[id(array)] = _Observation(len(arrays))
+            arrays.append(array)
+        return seen[id(array)]
+
+    return vars(_swapped(episode, np.ndarray, refer)), arrays
+
+
+def _swapped(episode: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
+    """A copy in whose transitions' dicts, such as states, each value of that kind is swapped."""
+    episode = copy.copy(episode)
+    episode.transitions = [copy.copy(transition) for transition in episode.transitions]
+    for transition in episode.transitions:
+        fields = vars(transition)
+        for name, field in fields.items():
+            if type(field) is dict:
+                fields[name] = {k: swap(v) if type(v) is kind else v for k, v in field.items()}
+    return episode

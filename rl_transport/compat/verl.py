@@ -4,22 +4,30 @@ Calls that need not wait run on the caller's event loop, as the host makes four 
 and handing one to a thread takes longer than the call itself.
 """
 
+import asyncio
+import collections
+import contextlib
 import functools
-from typing import Any
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import rl_transport as rt
 from rl_transport._awaiting.blocking import on_thread
+from rl_transport._base.interrupts import pop_first
 from rl_transport.compat._host import patch
-from rl_transport.compat._popping import shared
+from rl_transport.compat._popping import SLICE_SECONDS, InUse
 from rl_transport.compat._remote import Remotable, RemoteHandle, local
 from rl_transport.compat._site import Installation, Site
-from rl_transport.compat._verl_channel import NAME, Channel
 
 __all__ = ["MessageQueue", "MessageQueueClient", "install"]
 
+_NAME = "verl"
+_MOST_AT_ONCE = 256
+_COUNTS_LAST_SECONDS = 0.01
 
 _installation = Installation()
-_budget: dict[str, Any] = {}
 
 
 def install(
@@ -35,14 +43,168 @@ def install(
     `max_bytes` (2 GiB unless stored otherwise) bounds the samples that wait or are in use.
     """
     _installation.site = Site(url, run, allow_pickle, heartbeat_timeout)
-    _budget.clear()
-    if max_bytes is not None:
-        _budget["max_bytes"] = max_bytes
+    _installation.max_bytes = max_bytes
     patch(
         "verl.experimental.fully_async_policy.message_queue",
         MessageQueue=MessageQueue,
         MessageQueueClient=MessageQueueClient,
     )
+
+
+class _Counts(NamedTuple):
+    """The queue's statistics as verl counts them, in which what is read ahead still waits."""
+
+    waiting: int
+    produced: int
+    consumed: int
+    dropped: int
+
+
+class _Channel:
+    """One process's end of the queue. It joins the host's many calls into few round trips."""
+
+    def __init__(self, run: rt.Run) -> None:
+        self._run = run
+        self._in_use = InUse()
+        self._given_in_step = 0
+        # Each sample, how many were behind it, and its batch if it is that batch's last.
+        self._fetched: collections.deque[tuple[Any, int, rt.Batch | None]] = collections.deque()
+        self._dropped_before_wait: int | None = None
+        self._counts = _Counts(0, 0, 0, 0)
+        self._counts_expire = 0.0
+        self._puts_since_counted = 0
+        self._unsent: collections.deque[tuple[bytes, Future[bool]]] = collections.deque()
+        self._sending = threading.Lock()
+        self.knows_versions = False
+        self.samples = rt.Queue(
+            run, _NAME, when_full="drop_oldest", max_attempts=None, groups=["default"]
+        )
+
+    @functools.cached_property
+    def validations(self) -> rt.Queue:
+        return rt.Queue(self._run, f"{_NAME}/validations")
+
+    @functools.cached_property
+    def versions(self) -> rt.Weights:
+        return rt.Weights(self._run, f"{_NAME}/version", via="redis")
+
+    def put(self, sample: Any, version: int | None) -> bool:
+        self.knows_versions |= version is not None
+        self._send()
+        if sample is None:
+            self.samples.finish()
+            return True
+        return not self._count_puts(1, self.samples.put(sample, version=version))
+
+    async def put_with_others(self, sample: bytes) -> bool:
+        """The puts that a loop's tasks make in the same turn share a round trip."""
+        outcome: Future[bool] = Future()
+        self._unsent.append((sample, outcome))
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self._send()
+        return outcome.result()
+
+    def _send(self) -> None:
+        with self._sending:
+            while count := min(len(self._unsent), _MOST_AT_ONCE):
+                samples, outcomes = zip(
+                    *(self._unsent.popleft() for _ in range(count)), strict=True
+                )
+                try:
+                    dropped = self._count_puts(count, self.samples.put_many(samples))
+                except BaseException as error:  # each caller raises it; some may have been stored
+                    for outcome in outcomes:
+                        outcome.set_exception(error)
+                else:
+                    for position, outcome in enumerate(outcomes):
+                        outcome.set_result(position < count - dropped)
+
+    def _count_puts(self, count: int, dropped: int) -> int:
+        self._puts_since_counted += count
+        if dropped:
+            self._counts_expire = 0.0
+        return dropped
+
+    def counts(self) -> _Counts:
+        stats, ahead = self.samples.stats(), len(self._fetched)
+        self._counts = _Counts(
+            stats["depth"] + ahead,
+            stats["produced"],
+            stats["consumed"] + stats["in_flight"] - ahead,
+            stats["dropped_overflow"],
+        )
+        self._counts_expire, self._puts_since_counted = time.monotonic() + _COUNTS_LAST_SECONDS, 0
+        return self._counts
+
+    def recent_counts(self, max_queue_size: int) -> _Counts:
+        """While this process is putting, what it has just read, plus its own puts.
+
+        Never an estimate that says full, on which the host would pause for seconds.
+        """
+        known, puts = self._counts, self._puts_since_counted
+        if (
+            puts
+            and time.monotonic() < self._counts_expire
+            and known.waiting + puts < max_queue_size
+        ):
+            return known._replace(waiting=known.waiting + puts, produced=known.produced + puts)
+        return self.counts()
+
+    def begin_get(self, samples_per_step: int) -> int:
+        """Returns how many the step still needs. To ask past a step is to have finished it."""
+        self._dropped_before_wait, self._counts_expire = None, 0.0
+        if self._given_in_step >= samples_per_step:
+            self.end_step()
+        return min(samples_per_step - self._given_in_step, _MOST_AT_ONCE)
+
+    def end_step(self) -> None:
+        self._given_in_step = 0
+        self._in_use.acknowledge()
+
+    def take(self, most: int) -> rt.Batch:
+        """What is there now. Raises `Finished` at the end."""
+        return self.samples.get(most, at_least=0)
+
+    def wait_and_take(self, most: int, max_queue_size: int) -> rt.Batch:
+        """Wait a moment for several, as a step cannot start with fewer. May return none."""
+        enough = min(most, (max_queue_size + 1) // 2)
+        with contextlib.suppress(rt.Timeout, rt.Full):
+            return self.samples.get(most, at_least=enough, timeout=SLICE_SECONDS)
+        if not (batch := self.take(most)):
+            dropped = self.samples.stats()["dropped_overflow"]
+            if self._dropped_before_wait not in (None, dropped):
+                self._in_use.acknowledge()  # these fill the byte budget, so nothing new gets in
+            self._dropped_before_wait = dropped
+        return batch
+
+    def keep(self, batch: rt.Batch) -> None:
+        for behind, item in zip(reversed(range(len(batch))), batch, strict=True):
+            left = behind + (batch.remaining or 0)
+            self._fetched.append((item.value, left, None if behind else batch))
+
+    def pop(self) -> tuple[Any, int] | None:
+        if (fetched := pop_first(self._fetched)) is None:
+            return None
+        sample, left, batch = fetched
+        self._given_in_step += 1
+        if batch is not None:
+            self._in_use.add(batch)
+        return sample, left
+
+    def last_answer(self) -> tuple[Any, int]:
+        """After the end: what another caller has fetched meanwhile, or else the end marker."""
+        if (found := self.pop()) is not None:
+            return found
+        self.end_step()
+        return None, 0
+
+    def clear(self) -> None:
+        self.end_step()
+        self._fetched.clear()
+        self._counts_expire = 0.0
+        self.samples.clear()
 
 
 class _Methods:
@@ -54,8 +216,8 @@ class _Methods:
     _staleness_threshold: float | None
 
     @property
-    def _channel(self) -> Channel:
-        return shared(Channel, self._site.connect())
+    def _channel(self) -> _Channel:
+        return self._site.shared(_Channel)
 
     async def put_sample(self, sample: Any, param_version: int | None = None) -> bool:
         """Append a sample, or end the stream with None. False means that a sample was dropped."""
@@ -165,7 +327,7 @@ class MessageQueue(_Methods, Remotable):
         )
         self._staleness_threshold = _lookup(config, "async_training.staleness_threshold", None)
         samples = self._channel.samples
-        samples.configure(max_waiting=self.max_queue_size, **_budget)
+        samples.configure(max_waiting=self.max_queue_size, **_installation.budget)
         if samples.stats()["finished"]:  # or this launch's trainer would stop at once
             self._channel.clear()
 
@@ -203,7 +365,7 @@ class MessageQueueClient(_Methods):
         queue.max_queue_size = _positive("max_queue_size", max_queue_size)
         queue._samples_per_step = _positive("samples_per_step", samples_per_step)
         queue._staleness_threshold = None
-        rt.Queue(queue._site.connect(), NAME, max_waiting=queue.max_queue_size).close()
+        rt.Queue(queue._site.connect(), _NAME, max_waiting=queue.max_queue_size).close()
         return cls(RemoteHandle(queue))
 
 

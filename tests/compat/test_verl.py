@@ -92,7 +92,7 @@ def test_a_sample_does_not_wait_for_the_rest_of_its_step(make, background):
 
 
 def test_a_producers_statistics_have_its_own_puts_and_never_a_false_full(make, join, monkeypatch):
-    monkeypatch.setattr("rl_transport.compat._verl_channel._COUNTS_LAST_SECONDS", 3600)
+    monkeypatch.setattr("rl_transport.compat.verl._COUNTS_LAST_SECONDS", 3600)
     client, elsewhere = make(3), rt.Queue(join(), "verl")
     sizes = []
     for number in range(4):

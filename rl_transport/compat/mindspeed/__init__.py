@@ -5,9 +5,8 @@ Using it needs torch and tensordict, as the host does.
 
 from rl_transport.compat._host import patch
 from rl_transport.compat._site import Site
-from rl_transport.compat.mindspeed._dock import GRPOTransferDock, TransferDock
-from rl_transport.compat.mindspeed._multimodal import MMGRPOTransferDock
-from rl_transport.compat.mindspeed._opening import installation
+from rl_transport.compat.mindspeed._board import installation
+from rl_transport.compat.mindspeed._dock import GRPOTransferDock, MMGRPOTransferDock, TransferDock
 from rl_transport.compat.mindspeed._strategy import DataStrategy
 from rl_transport.compat.mindspeed._topics import (
     TransferQueueClient,

@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import rl_transport as rt
-from rl_transport.compat._site import Site
+from rl_transport.compat._site import Installation, Site
 from rl_transport.compat.mindspeed._batches import Cells, numbers_as_cells
 from rl_transport.compat.mindspeed._layout import Layout, View, whole_number
-from rl_transport.compat.mindspeed._names import ROLLOUT
-from rl_transport.compat.mindspeed._opening import let_go, open_table, per_process
 
 _CELLS_PER_WRITE = 50_000
 _DELETED = "this dock or topic has been deleted"
+_KEEPER = ""  # a stage that nobody takes, so that rows stay until they are dropped
+_NO_LIMIT = 10**15 - 1  # the rows bound a dock; a full byte budget could only make it hang
 
 _log = logging.getLogger(__name__)
+installation = Installation()
 
 
 def _except_lost(action: Callable[[slice], object], start: int, stop: int) -> set[int]:
@@ -35,6 +36,11 @@ def _except_lost(action: Callable[[slice], object], start: int, stop: int) -> se
         middle = (start + stop) // 2
         return _except_lost(action, start, middle) | _except_lost(action, middle, stop)
     return set()
+
+
+def open_table(run: rt.Run, name: str, consumers: Iterable[str] = ()) -> rt.Table:
+    stages = dict.fromkeys([_KEEPER, *consumers])
+    return rt.Table(run, f"mindspeed/{name}", stages=stages, max_bytes=_NO_LIMIT)
 
 
 def _open_layouts(run: rt.Run, name: str) -> rt.Weights:
@@ -99,7 +105,7 @@ class Board:
         try:
             yield
         except rt.Gone:
-            let_go(self.site, self.name, _Handles)
+            self.site.forget(_Handles, self.name)
             raise ValueError(_DELETED) from None
 
     def publish(self, layout: Layout, **changes: Any) -> None:
@@ -185,19 +191,19 @@ class Board:
                 overseer.complete(consumer, freed)
         overseer.drop(freed)
 
-    def offer_again(self, layout: Layout, rows: Iterable[int]) -> None:
-        if ROLLOUT in layout.consumers and (listed := list(rows)):
-            self.change(functools.partial(self.table.redo, ROLLOUT), listed)
+    def redo(self, consumer: str, rows: Sequence[int]) -> None:
+        """Offer the rows to the consumer again."""
+        self.change(functools.partial(self.table.redo, consumer), rows)
 
     def delete(self) -> None:
         with contextlib.suppress(ValueError):  # it has been deleted already
             handles = self._open()
             for handle in (handles.layouts, handles.cells, handles.metrics, handles.cursor):
                 handle.delete()
-        let_go(self.site, self.name, _Handles)
+        self.site.forget(_Handles, self.name)
 
     def _open(self) -> _Handles:
-        return per_process(self.site, self.name, _Handles)
+        return self.site.shared(_Handles, self.name)
 
 
 def timed_out(view: View, columns: list[str], indexes: list[int], *, partial: bool) -> rt.Timeout:

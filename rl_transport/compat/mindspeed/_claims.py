@@ -163,8 +163,7 @@ class Claims:
         except BaseException:
             for index in indexes:
                 self._held.get(consumer, {}).pop(index, None)
-            rows = [view.layout.rows[index] for index in indexes]
-            self.board.change(functools.partial(self.board.table.redo, consumer), rows)
+            self.board.redo(consumer, [view.layout.rows[index] for index in indexes])
             raise
 
 

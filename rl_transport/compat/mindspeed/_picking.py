@@ -30,10 +30,6 @@ def units_of(view: View, eligible: set[int], grouped: bool) -> list[range]:
     return view.whole_groups(eligible) if grouped else [range(i, i + 1) for i in sorted(eligible)]
 
 
-def oldest_first(view: View, units: list[range]) -> list[range]:
-    return sorted(units, key=lambda unit: -view.layout.ages[unit.start])
-
-
 def first(units: Sequence[range], count: int, *, or_fewer: bool = False) -> list[int]:
     indexes = [index for unit in units for index in unit][:count]
     return indexes if or_fewer or len(indexes) == count else []

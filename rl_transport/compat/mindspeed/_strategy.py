@@ -1,6 +1,7 @@
 """`DataStrategy`, which builds a trainer's docks."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,18 +9,13 @@ from rl_transport.compat._host import host_module
 from rl_transport.compat._remote import RemoteHandle, local
 from rl_transport.compat.mindspeed._batches import Cells, numbers_as_cells, to_cells
 from rl_transport.compat.mindspeed._claims import put_indexes
-from rl_transport.compat.mindspeed._directory import Directory
-from rl_transport.compat.mindspeed._dock import GRPOTransferDock
-from rl_transport.compat.mindspeed._multimodal import MMGRPOTransferDock
+from rl_transport.compat.mindspeed._dock import GRPOTransferDock, MMGRPOTransferDock
 from rl_transport.compat.mindspeed._names import COMPLETED, RESPONSES, TRAIN, pipeline_inputs
-from rl_transport.compat.mindspeed._opening import installation
 from rl_transport.compat.mindspeed._topics import (
     DEFAULT,
-    MANAGER,
     TransferQueueClient,
-    TransferQueueManager,
-    get_transfer_queue_client,
     is_partial,
+    start_topic,
 )
 
 _STRATEGIES = {
@@ -72,6 +68,11 @@ class TopicDock(GRPOTransferDock):
 class DataStrategy:
     """Builds docks for GRPO, PPO or DAPO. Under "tq" they are topics as well."""
 
+    td = property(operator.attrgetter("docks.td"))
+    mm_td = property(operator.attrgetter("docks.mm_td"))
+    sampling_td = property(operator.attrgetter("docks.sampling_td"))
+    mm_sampling_td = property(operator.attrgetter("docks.mm_sampling_td"))
+
     def __init__(self, rl_config: Any, strategy: str | None = None) -> None:
         chosen = str(strategy or getattr(rl_config, "data_strategy", None) or "td").strip().lower()
         if chosen not in _STRATEGIES:
@@ -79,22 +80,6 @@ class DataStrategy:
         self.rl_config, self.strategy = rl_config, _STRATEGIES[chosen]
         self.docks = TransferDocks()
         self.tq: TransferQueueClient | None = None
-
-    @property
-    def td(self) -> Any:
-        return self.docks.td
-
-    @property
-    def mm_td(self) -> Any:
-        return self.docks.mm_td
-
-    @property
-    def sampling_td(self) -> Any:
-        return self.docks.sampling_td
-
-    @property
-    def mm_sampling_td(self) -> Any:
-        return self.docks.mm_sampling_td
 
     def build_grpo(
         self,
@@ -223,13 +208,7 @@ class DataStrategy:
             self.rl_config, dataset_keys or [], partial=layout.partial, multimodal=_is_multimodal()
         )
         board.publish(layout, inputs=inputs)
-        directory = Directory(installation.current(), MANAGER)
-        if not directory.exists():
-            TransferQueueManager()
-        if (earlier := directory.boards().get(topic)) is not None:  # of an earlier launch
-            earlier.delete()
-        directory.enter(topic, board)
-        self.tq = get_transfer_queue_client()
+        self.tq = start_topic(topic, board)
         return RemoteHandle(dock)
 
 

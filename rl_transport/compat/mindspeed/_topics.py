@@ -3,25 +3,114 @@
 import dataclasses
 import functools
 import logging
+import math
+import threading
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import rl_transport as rt
 from rl_transport.compat._remote import Remotable, RemoteHandle, local
+from rl_transport.compat._site import Site
 from rl_transport.compat.mindspeed import _metrics, _picking
 from rl_transport.compat.mindspeed._batches import Cells, to_cells, to_padded, with_fillers
-from rl_transport.compat.mindspeed._board import Board, timed_out
+from rl_transport.compat.mindspeed._board import Board, installation, open_table, timed_out
 from rl_transport.compat.mindspeed._claims import PATIENCE, Claims, put_indexes
-from rl_transport.compat.mindspeed._directory import Directory
 from rl_transport.compat.mindspeed._layout import Layout, View, names, whole_number
 from rl_transport.compat.mindspeed._names import RESPONSES, TRAIN
-from rl_transport.compat.mindspeed._opening import installation
 
 MANAGER = "TransferQueueManager"
 DEFAULT = "default_topic"
+_BUILT_IN_TIMERS = ("put", "get", "put_prompt", "dispatch")
+
+_Tallies = dict[str, tuple[float, int]]
+"""For each timer its seconds, and how many additions they came in."""
 
 _log = logging.getLogger(__name__)
+
+
+class _Handles:
+    """This process's tables of one directory, and its own totals of the timers."""
+
+    def __init__(self, run: rt.Run, name: str) -> None:
+        self.topics = open_table(run, f"manager/{name}/topics")
+        # Each process logs its own running totals, so nobody has to read in order to add.
+        self.timers = open_table(run, f"manager/{name}/timers")
+        self.token = uuid.uuid4().hex
+        self.totals: _Tallies = {}
+        self.lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Directory:
+    """What a manager's clients share apart from rows: the topics' names, and the timers."""
+
+    site: Site
+    name: str
+
+    def exists(self) -> bool:
+        return "started" in self._open().topics.metrics()
+
+    def boards(self) -> dict[str, Board]:
+        return {
+            key.removeprefix("topic "): Board(self.site, name)
+            for key, name in self._open().topics.metrics().items()
+            if key.startswith("topic ") and name is not None
+        }
+
+    def enter(self, topic: str, board: Board | None) -> None:
+        self._open().topics.log(f"topic {topic}", board and board.name)
+
+    def reset(self) -> None:
+        boards, topics = self.boards(), self._open().topics
+        topics.log("started", True)
+        for topic, board in boards.items():
+            self.enter(topic, None)
+            board.delete()
+        self.zero_timers(forget=True)
+
+    def add_time(self, name: str, seconds: float) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a timer's name must be a string that is not empty, not {name!r}")
+        if not math.isfinite(seconds):
+            raise ValueError(f"seconds must be a finite number, not {seconds}")
+        handles = self._open()
+        with handles.lock:
+            total, additions = handles.totals.get(name, (0.0, 0))
+            handles.totals[name] = (total + seconds, additions + 1)
+            handles.timers.log(f"{handles.token} {name}", handles.totals[name])
+
+    def timings(self) -> dict[str, float]:
+        totals, zeros = self._timers()
+        found = dict.fromkeys(_BUILT_IN_TIMERS, 0.0)
+        for name, (total, additions) in totals.items():
+            zero, forgotten = zeros.get(name, (0.0, 0))
+            if additions > forgotten:
+                found[name] = round(total - zero, 6)
+        return found
+
+    def zero_timers(self, *, forget: bool) -> None:
+        """A forgotten timer is left out until somebody adds to it."""
+        totals, zeros = self._timers()
+        for name, (total, additions) in totals.items():
+            forgotten = additions if forget else zeros.get(name, (0.0, 0))[1]
+            self._open().timers.log(f"zero {name}", (total, forgotten))
+
+    def _timers(self) -> tuple[_Tallies, _Tallies]:
+        """Over all processes: now, and when each timer was last set to zero."""
+        totals: _Tallies = {}
+        zeros: _Tallies = {}
+        for key, (seconds, additions) in self._open().timers.metrics().items():
+            owner, _, name = key.partition(" ")
+            tallies = zeros if owner == "zero" else totals
+            before = tallies.get(name, (0.0, 0))
+            tallies[name] = (before[0] + seconds, before[1] + additions)
+        return totals, zeros
+
+    def _open(self) -> _Handles:
+        return self.site.shared(_Handles, self.name)
 
 
 class TransferQueueManager(Remotable):
@@ -55,6 +144,17 @@ def get_transfer_queue_client(name: str | None = MANAGER) -> "TransferQueueClien
     if not directory.exists():
         raise ValueError(f"run {directory.site.run!r} has no manager called {directory.name!r}")
     return TransferQueueClient(SimpleNamespace(_directory=directory))
+
+
+def start_topic(topic: str, board: Board) -> "TransferQueueClient":
+    """Enter a board with the default manager, in place of that of an earlier launch."""
+    directory = Directory(installation.current(), MANAGER)
+    if not directory.exists():
+        directory.reset()
+    if (earlier := directory.boards().get(topic)) is not None:
+        earlier.delete()
+    directory.enter(topic, board)
+    return get_transfer_queue_client()
 
 
 class TransferQueueClient:
@@ -205,8 +305,7 @@ class TransferQueueClient:
         layout = claims.board.layout()
         layout.check_consumer(consumer)
         claims.move_on(consumer)
-        rows = layout.rows if indexes is None else layout.at(indexes)
-        claims.board.change(functools.partial(claims.board.table.redo, consumer), rows)
+        claims.board.redo(consumer, layout.rows if indexes is None else layout.at(indexes))
 
     def clear_data_status(
         self, columns: Iterable[str], indexes: Iterable[int], topic: str | None = DEFAULT
@@ -276,9 +375,8 @@ class TransferQueueClient:
         self._directory.zero_timers(forget=False)
 
     def _board(self, topic: str | None) -> Board:
-        if (topic := DEFAULT if topic is None else topic) not in (
-            found := self._directory.boards()
-        ):
+        topic, found = DEFAULT if topic is None else topic, self._directory.boards()
+        if topic not in found:
             raise ValueError(f"there is no topic {topic!r}; there are {list(found)}")
         return found[topic]
 
@@ -329,7 +427,8 @@ class _Request:
 
         def pick(view: View, eligible: set[int]) -> list[int]:
             if self.partial or trains:
-                oldest = _picking.oldest_first(view, _picking.units_of(view, eligible, grouped))
+                units = _picking.units_of(view, eligible, grouped)
+                oldest = sorted(units, key=lambda unit: -view.layout.ages[unit.start])
                 return sorted(_picking.first(oldest, count, or_fewer=self.partial))
             return sorted(
                 _picking.spread(board, view, self.consumer, eligible, count, grouped, balance)

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import rl_transport as rt
 from rl_transport.compat.trinity._experience import register_experience_types
-from rl_transport.compat.trinity._place import default_path, installation
-from rl_transport.compat.trinity._users import Counted
+from rl_transport.compat.trinity._storage import Counted, default_path, installation
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 import rl_transport as rt
-from rl_transport.compat._host import host_module
+from rl_transport.compat._host import host_module, restored
 
 MODULE = "trinity.common.experience"
 
@@ -19,12 +19,8 @@ def register_experience_types() -> None:
 
 @functools.cache
 def _register(module: Any) -> None:
-    def experience(fields: dict[str, Any]) -> Any:
-        made = object.__new__(module.Experience)  # its constructor would redo the writer's work
-        vars(made).update(fields)
-        return made
-
-    rt.register_type(module.Experience, "trinity.Experience", vars, experience)
+    restore = functools.partial(restored, module.Experience)
+    rt.register_type(module.Experience, "trinity.Experience", vars, restore)
     rt.register_type(module.EID, "trinity.EID")
     if kind := getattr(module, "ExperienceType", None):
         rt.register_type(kind, "trinity.ExperienceType", operator.attrgetter("value"), kind)

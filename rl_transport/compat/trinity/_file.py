@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import rl_transport as rt
-from rl_transport.compat.trinity._place import default_path
-from rl_transport.compat.trinity._users import Counted
+from rl_transport.compat.trinity._storage import Counted, default_path
 
 SUFFIXES = (".json", ".jsonl")
 

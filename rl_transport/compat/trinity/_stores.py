@@ -1,15 +1,22 @@
-"""The two orders in which a queue keeps its groups. Every call waits for one slice at most."""
+"""The two orders in which a queue keeps its groups. Every call waits for one slice at most.
 
-import abc
+`put` raises `Timeout` while there is no room, and `Finished` once the store is closed. `take` gives
+one group. It raises `Timeout` while there is none, and `Finished` when none will come.
+"""
+
 import contextlib
+import dataclasses
+import functools
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import rl_transport as rt
+from rl_transport.compat._host import host_module
 from rl_transport.compat._popping import SLICE_SECONDS
 from rl_transport.compat.trinity._experience import model_version
-from rl_transport.compat.trinity._users import Users
+from rl_transport.compat.trinity._storage import Users
 
 Group = list[Any]
 Priority = Callable[[Group], tuple[float, bool]]
@@ -18,24 +25,17 @@ Priority = Callable[[Group], tuple[float, bool]]
 _PRIORITY_OFFSET = 2.0**24  # the host's priorities may be negative, and a replay buffer's may not
 
 
-class Store(abc.ABC):
-    """Where a queue keeps its groups of experiences."""
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """The host's settings for priorities and reuse."""
 
-    users: Users
-
-    @abc.abstractmethod
-    def put(self, group: Group) -> None:
-        """Raises `Timeout` while there is no room, and `Finished` once the store is closed."""
-
-    @abc.abstractmethod
-    def take(self, min_version: int | None) -> rt.Batch:
-        """One group. Raises `Timeout` while there is none, and `Finished` when none will come."""
-
-    @abc.abstractmethod
-    def length(self) -> int: ...
+    function: str
+    arguments: Mapping[str, Any] = dataclasses.field(hash=False)
+    default_decay: float
+    cooldown: float | None
 
 
-class Fifo(Store):
+class Fifo:
     """Gives each group once, oldest first."""
 
     def __init__(self, run: rt.Run, name: str, capacity: int, **budget: Any) -> None:
@@ -58,29 +58,23 @@ class Fifo(Store):
         return int(self._queue.stats()["depth"])
 
 
-class Prioritized(Store):
+class Prioritized:
     """A read removes its group. One that will be reused waits out its cool-down in a queue.
 
     So it takes no capacity meanwhile, and any function of the host's can give its next priority.
     """
 
     def __init__(
-        self,
-        run: rt.Run,
-        name: str,
-        capacity: int,
-        priority: Priority,
-        cooldown: float | None,
-        **budget: Any,
+        self, run: rt.Run, name: str, capacity: int, replay: Replay, **budget: Any
     ) -> None:
+        self._priority = _priority_function(replay)
+        self._cooldown = replay.cooldown
         self._ready = rt.ReplayBuffer(
             run, name, max_items=capacity, sampler="highest", evict="lowest", max_uses=1, **budget
         )
         self._cooling = rt.Queue(
             run, f"{name}/cooling", when_full="drop_oldest", groups=["default"], **budget
         )
-        self._priority = priority
-        self._cooldown = cooldown
         self.users = Users(self._cooling)  # so closing also turns reuse off
 
     def put(self, group: Group) -> None:
@@ -128,3 +122,42 @@ class Prioritized(Store):
             with ended, self._cooling.get(at_least=0) as batch:
                 for group in batch.values:
                     self._add(group)
+
+
+def _linear_decay(group: Group, decay: float) -> tuple[float, bool]:
+    info = group[0].info
+    return info["model_version"] - decay * info["use_count"], True
+
+
+def _limited_decay(
+    group: Group, decay: float, use_count_limit: int = 3, sigma: float = 0.0
+) -> tuple[float, bool]:
+    priority = _linear_decay(group, decay)[0] + random.gauss(0.0, sigma)
+    return priority, use_count_limit <= 0 or group[0].info["use_count"] < use_count_limit
+
+
+_BUILT_IN: dict[str, Any] = {
+    "linear_decay": _linear_decay,
+    "decay_limit_randomization": _limited_decay,
+}
+
+
+def _priority_function(replay: Replay) -> Priority:
+    """By its name: from the host's registry, or else one of its built-in ones."""
+    name, arguments = replay.function, replay.arguments
+    found = _registered(name)
+    if isinstance(found, type):  # as in 0.6
+        function = found(**{**found.default_config(), **arguments})  # type: ignore[attr-defined]
+        return lambda group: function(item=group)
+    if found is not None:  # as in 0.2
+        return lambda group: (found(item=group, **arguments), True)
+    if name not in _BUILT_IN:
+        raise ValueError(f"no priority function is called {name!r}")
+    return functools.partial(_BUILT_IN[name], **{"decay": replay.default_decay, **arguments})
+
+
+def _registered(name: str) -> Any:
+    for module in ("trinity.buffer.storage", "trinity.buffer.queue"):
+        if (registry := getattr(host_module(module), "PRIORITY_FUNC", None)) is not None:
+            return registry.get(name)
+    return None

@@ -1,7 +1,7 @@
 import pytest
 
 from rl_transport.compat import mindspeed
-from rl_transport.compat.mindspeed._opening import installation
+from rl_transport.compat.mindspeed._board import installation
 
 
 @pytest.fixture(autouse=True)

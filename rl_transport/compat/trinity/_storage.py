@@ -1,13 +1,34 @@
-"""Counting who has acquired a storage. It closes when the last of them releases it."""
+"""What every storage has: a name, a path, and users, the last of whom closes it."""
 
 import contextlib
+import os
+import sys
 import threading
 from typing import Any
 
 import rl_transport as rt
-from rl_transport.compat._popping import shared
 from rl_transport.compat._remote import RemoteHandle
-from rl_transport.compat.trinity._place import installation, object_name
+from rl_transport.compat._site import Installation
+
+installation = Installation()
+
+
+def object_name(kind: str, storage_config: Any) -> str:
+    """The name that the host's actor would have had, within its Ray namespace."""
+    namespace = getattr(storage_config, "ray_namespace", None)
+    ray = sys.modules.get("ray")
+    if not namespace and ray is not None and ray.is_initialized():
+        namespace = ray.get_runtime_context().namespace
+    name = f"{kind}-{storage_config.name}"
+    return f"{namespace}/{name}" if namespace else name
+
+
+def default_path(storage_config: Any, config: Any, suffix: str) -> str:
+    if getattr(config, "cache_dir", None) is None:
+        raise ValueError(
+            f"storage {storage_config.name!r} needs a path, or a cache_dir to put it in"
+        )
+    return os.path.join(config.cache_dir, f"{storage_config.name}{suffix}")
 
 
 class Users:
@@ -82,4 +103,4 @@ class Counted:
     def _users(self) -> Users | None:
         if self._site is None:
             return None
-        return shared(_named_users, self._site.connect(), self._name)
+        return self._site.shared(_named_users, self._name)
