@@ -53,12 +53,11 @@ def _as_tensors(value: Any, device: torch.device | None) -> Any:
 def _from_numpy(array: Any) -> Any:
     """The array stays as it is if torch has no such dtype."""
     if array.dtype.type.__module__ == "ml_dtypes":  # bfloat16 and the like, which NumPy lacks
-        if not array.dtype.name.startswith(("bfloat", "float8")) or not hasattr(
-            torch, array.dtype.name
-        ):
+        name = array.dtype.name
+        if not name.startswith(("bfloat", "float8")) or not hasattr(torch, name):
             return array
         bits = _from_numpy(array.view(f"i{array.itemsize}"))
-        return bits.view(getattr(torch, array.dtype.name))
+        return bits.view(getattr(torch, name))
     if array.dtype.kind not in "biufc":
         return array
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
@@ -81,12 +80,10 @@ def _moved(value: Any, paths: set[Path], device: torch.device, path: Path = ()) 
     """The value with its tensors at `paths` on `device`. Parts without any stay the same object."""
     if not any(path == each[: len(path)] for each in paths):
         return value
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) or tensor_dict_in(value) is not None:
         return value.to(device)
     if isinstance(value, list):
         return [_moved(part, paths, device, path) for part in value]
-    if tensor_dict_in(value) is not None:
-        return value.to(device)
     if (fields := fields_of(value)) is None:
         return value
     return rebuild(value, {k: _moved(v, paths, device, (*path, k)) for k, v in fields.items()})
@@ -250,11 +247,8 @@ class RolloutDataset(IterableDataset[Any]):
             distributed.is_available() and distributed.is_initialized()
         ):
             return
-        if (
-            source.world_size * getattr(source, "replica_size", 1)
-            == 1
-            < (ranks := distributed.get_world_size())
-        ):
+        ranks = distributed.get_world_size()
+        if ranks > 1 and source.world_size * getattr(source, "replica_size", 1) == 1:
             warnings.warn(
                 f"torch.distributed has {ranks} ranks, but {source!r} was opened without rank= and "
                 "world_size=. If several ranks read it, they may get the same data or different "

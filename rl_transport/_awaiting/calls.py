@@ -3,19 +3,23 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from rl_transport._awaiting.loops import state_of
-from rl_transport._awaiting.threads import Runnable, Submit
+from rl_transport._awaiting.threads import Runnable, Submit, ThreadPool
+from rl_transport._base import operations
 from rl_transport._base.errors import Closed, Timeout, TransportError, Unavailable
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import Operation, operation, pass_result_on
 from rl_transport._run.waiting import POLL_SECONDS, Cancellation, Signal, cancellation
 from rl_transport._values.codec import gpu
+
+T = TypeVar("T")
 
 GIVING_BACK_SECONDS = 2.0
 OVERDUE_SECONDS = 3.0
@@ -27,6 +31,7 @@ _BUSY = (
     "other awaited calls of this process keep its threads busy. They may be waiting for "
     "Redis to answer"
 )
+_FOR_BLOCKING = ThreadPool(32)
 
 
 def not_begun() -> Timeout:
@@ -259,3 +264,19 @@ async def awaited(
         if state.timer is not None:
             state.timer.cancel()
     return call.take_outcome()
+
+
+async def on_thread(work: Callable[[], T], discard: Callable[[T], object] = lambda _: None) -> T:
+    """The result of `work`, which runs to its end. If the task is cancelled, `discard` gets it.
+
+    It is for code that makes several calls of the library, or none, as an adapter's methods do.
+    Unlike a single awaited call, `work` is never parked, since it may hold locks of its own. Nor
+    is it cut short or undone, since it may have kept what its calls have returned.
+    """
+    context = contextvars.copy_context()  # the task's, in which there is no awaited call to park
+
+    def run() -> T:
+        operations.current.operation = None  # or that would keep the undo steps of each call
+        return context.run(work)
+
+    return cast(T, await awaited(_FOR_BLOCKING.submit, run, discard=discard))

@@ -8,6 +8,7 @@ call. So each gets the wait or the error that is its own.
 import asyncio
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import threading
@@ -44,31 +45,19 @@ class Joinable(Protocol):
     def _result_of_joined(self, entry: Any) -> Any: ...
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class _Write:
     """One task's value on its way to a joint commit, and its outcome."""
 
-    __slots__ = (
-        "deadline",
-        "ended",
-        "error",
-        "handle",
-        "has_ended",
-        "loop_state",
-        "options",
-        "result",
-        "value",
-    )
-
-    def __init__(
-        self, handle: Joinable, value: Any, options: dict[str, Any], deadline: float
-    ) -> None:
-        loop = asyncio.get_running_loop()
-        self.handle, self.value, self.options, self.deadline = handle, value, options, deadline
-        self.loop_state: LoopState = state_of(loop)
-        self.ended: asyncio.Future[None] = loop.create_future()
-        self.has_ended = False
-        self.result: Any = ALONE
-        self.error: BaseException | None = None
+    handle: Joinable
+    value: Any
+    options: dict[str, Any]
+    deadline: float
+    loop_state: LoopState
+    ended: "asyncio.Future[None]"
+    has_ended: bool = False
+    result: Any = ALONE
+    error: BaseException | None = None
 
 
 class _Lines:
@@ -92,7 +81,8 @@ async def write_joined(
 ) -> Any:
     """The write's result, or `ALONE`."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    write, timer, cuda = _Write(handle, value, options, deadline), None, gpu.started_cuda()
+    loop, timer, cuda = asyncio.get_running_loop(), None, gpu.started_cuda()
+    write = _Write(handle, value, options, deadline, state_of(loop), loop.create_future())
     # GPU tensors must be copied on their own caller's stream.
     key = handle._writer, timeout, cuda and cuda.current_stream()
     with _lines.here.lock:
@@ -101,13 +91,13 @@ async def write_joined(
     if is_first:
         _send_soon(submit, key)
     if timeout is not None:
-        timer = write.ended.get_loop().call_later(timeout + OVERDUE_SECONDS, _expire, key, write)
+        timer = loop.call_later(timeout + OVERDUE_SECONDS, _expire, key, write)
     try:
         await write.ended
     except asyncio.CancelledError:
         with _lines.here.lock:
             is_being_sent = not (_lines.here.withdraw(key, write) or write.has_ended)
-            write.ended = asyncio.get_running_loop().create_future()
+            write.ended = loop.create_future()
         if is_being_sent:  # its value is still being read
             await asyncio.wait([write.ended], timeout=GIVING_BACK_SECONDS)
         raise
@@ -166,10 +156,8 @@ def _send(writes: list[_Write]) -> None:
             list(entries.values()), None if left == math.inf else left
         )
     except BaseException as error:
-        is_refusal = isinstance(error, TransportError | Closed) and not isinstance(
-            error, Unavailable
-        )
-        failure = None if is_refusal else error
+        if isinstance(error, Unavailable) or not isinstance(error, TransportError | Closed):
+            failure = error  # anything else is a refusal
     for write, entry in entries.items():
         if entry.confirmed:
             write.result = write.handle._result_of_joined(entry)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Coroutine, Generator
 from types import SimpleNamespace
 from typing import Any
 
-from rl_transport._awaiting.blocking import on_thread
+from rl_transport._awaiting.calls import on_thread
 from rl_transport._awaiting.own_loop import TaskOnThread
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import rl_transport as rt
-from rl_transport._awaiting.blocking import on_thread
+from rl_transport._awaiting.calls import on_thread
 from rl_transport._base.interrupts import pop_first
 from rl_transport.compat._host import patch
 from rl_transport.compat._popping import SLICE_SECONDS, InUse

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import rl_transport as rt
-from rl_transport._awaiting.blocking import on_thread
+from rl_transport._awaiting.calls import on_thread
 from rl_transport.compat._host import host_module, patch
 from rl_transport.compat._remote import Remotable, local
 from rl_transport.compat._site import Installation, Site

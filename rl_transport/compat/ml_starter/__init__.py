@@ -2,20 +2,18 @@
 
 from rl_transport.compat._host import patch
 from rl_transport.compat._site import Site
-from rl_transport.compat.ml_starter._pools import (
-    AsyncWorkerPool,
-    SyncWorkerPool,
-    WorkerPool,
-    clear_queue,
-    get_worker_pool,
-)
 from rl_transport.compat.ml_starter._workers import (
     AsyncEnvironmentWorker,
+    AsyncWorkerPool,
     BaseEnvironmentWorker,
     SyncEnvironmentWorker,
+    SyncWorkerPool,
     Terminated,
     Verbatim,
+    WorkerPool,
     cast_worker_mode,
+    clear_queue,
+    get_worker_pool,
     installation,
     serve,
 )

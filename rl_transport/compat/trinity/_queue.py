@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import rl_transport as rt
-from rl_transport._awaiting.blocking import on_thread
+from rl_transport._awaiting.calls import on_thread
 from rl_transport.compat._popping import InUse
 from rl_transport.compat._remote import AwaitedHandle, RemoteHandle
 from rl_transport.compat.trinity import _experience
