@@ -1,6 +1,5 @@
 """Looking at a server and its runs from outside, without joining any."""
 
-from rl_transport._tools.observe.flat import flat_stats
-from rl_transport._tools.observe.observer import Observer
+from rl_transport._tools.observe.observer import Observer, flat_stats
 
 __all__ = ["Observer", "flat_stats"]

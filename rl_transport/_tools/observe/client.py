@@ -7,10 +7,19 @@ from rl_transport._run.scripts import Scripts
 from rl_transport._run.upgrade import check_format
 from rl_transport._run.upkeep import Upkeep
 from rl_transport._server import names
+from rl_transport._server.replies import Reply
 from rl_transport._server.server import Server
-from rl_transport._tools.observe import replies
 
-_FIND = Scripts("observe").read_only("find").replying(replies.Found)
+
+class _Found(Reply, ok="epoch format scopes"):
+    """A run and its objects. The epoch is None if there is no such run."""
+
+    epoch: bytes | None
+    format: bytes
+    scopes: list[bytes]
+
+
+_FIND = Scripts("observe").read_only("find").replying(_Found)
 
 
 class _NoUpkeep:
@@ -33,10 +42,10 @@ class ObserverClient(Member):
         self.payloads = _NoUpkeep()
         self.run = run
         found = self.call(_FIND)
-        epoch, self._format, self.scopes = found.epoch, found.format, found.scopes
-        if epoch is None:
+        self._format, self.scopes = found.format, found.scopes
+        if found.epoch is None:
             raise Gone(f"{server.address} has no run {shown(run)}")
-        self.epoch = names.escape(epoch.decode())
+        self.epoch = names.escape(found.epoch.decode())
 
     def checked(self) -> "ObserverClient":
         check_format(self.run, self._format)

@@ -11,19 +11,33 @@ from rl_transport._payload.record import Location, parse_location, unpack_record
 from rl_transport._run.object_status import status_type
 from rl_transport._run.scripts import KINDS, Scripts
 from rl_transport._server import names
+from rl_transport._server.replies import Reply
 from rl_transport._server.script import Script
-from rl_transport._tools.observe import replies
 from rl_transport._tools.observe.client import ObserverClient
 from rl_transport._tools.observe.structure import describe, header_of, structure
 
+
+class _Where(Reply, ok="location"):
+    """A payload's present location, or None if it has been freed."""
+
+    location: bytes | None
+
+
+class _Peeked(Reply, ok="key parts"):
+    """From any kind's peek.lua. Each part is a name, a record and, in a bundle, a length."""
+
+    key: int
+    parts: list[Any]
+
+
 _UNLABELLED = dict.fromkeys(("name", "worker", "version", "steps"))
-_WHERE = Scripts("observe").read_only("where", "id").replying(replies.Where)
+_WHERE = Scripts("observe").read_only("where", "id").replying(_Where)
 
 
 @functools.cache
-def _script(kind: str) -> Script[replies.Peeked]:
+def _script(kind: str) -> Script[_Peeked]:
     """The kind's own peek.lua."""
-    return KINDS[kind].read_only("peek", "key").replying(replies.Peeked)
+    return KINDS[kind].read_only("peek", "key").replying(_Peeked)
 
 
 def peek(client: ObserverClient, name: str, key: int | None, kind: str | None) -> dict[str, Any]:
