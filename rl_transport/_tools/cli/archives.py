@@ -126,15 +126,7 @@ def _counted(count: int, kind: str) -> str:
     help='Each archive of a queue needs its own, starting with "archive".',
 )
 def run_archive(
-    name: str,
-    target: str,
-    url: str | None,
-    run_name: str,
-    replay: bool,
-    drain: bool,
-    consume: bool,
-    leave: bool,
-    group: str,
+    name: str, url: str | None, run_name: str, replay: bool, leave: bool, group: str, **options: Any
 ) -> None:
     """Write the items of queue NAME to TARGET, until the queue finishes.
 
@@ -144,7 +136,7 @@ def run_archive(
     kind = _kind_to_archive(url, run_name, name, replay)
     with connect(url, run_name) as run, _stoppable() as stop:
         source = _HANDLES[kind](run, name)
-        count = rt.archive(source, target, group=group, drain=drain, consume=consume, stop=stop)
+        count = rt.archive(source, group=group, stop=stop, **options)
         click.echo(f"Archived {_counted(count, kind)}.")
         if leave and not replay:
             source.remove_group(group)

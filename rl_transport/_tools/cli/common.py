@@ -1,21 +1,24 @@
-"""What all commands share: the options that name a run, messages, and the ways to end.
+"""What the commands share: the options that name a run, finding runs, and printing.
 
 The exit code is 1 for a failure, 2 for a mistake in the command line, and 128 plus the number of a
 signal that stopped the command.
 """
 
 import contextlib
-import logging
-import signal
-import sys
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import click
 
 import rl_transport as rt
+from rl_transport._base.text import printable, shown
 
 _CommandT = TypeVar("_CommandT", bound=Callable[..., Any])
+any_run_option = click.option(
+    "--run", "run_name", metavar="NAME", help="The run.  [default: all on the server]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class Mistake(click.ClickException):
@@ -24,13 +27,11 @@ class Mistake(click.ClickException):
     exit_code = 2
 
 
-def url_option(without: str = "local port 6379") -> Callable[[_CommandT], _CommandT]:
-    return click.option(
-        "--url",
-        envvar="RL_TRANSPORT_URL",
-        metavar="URL",
-        help=f"The Redis server.  [default: $RL_TRANSPORT_URL, else {without}]",
-    )
+def url_option(
+    without: str = "local port 6379", meaning: str = "The Redis server"
+) -> Callable[[_CommandT], _CommandT]:
+    about = f"{meaning}.  [default: $RL_TRANSPORT_URL, else {without}]"
+    return click.option("--url", envvar="RL_TRANSPORT_URL", metavar="URL", help=about)
 
 
 def run_option(default: str = "default") -> Callable[[_CommandT], _CommandT]:
@@ -53,37 +54,39 @@ def connect(url: str | None, run_name: str, **options: Any) -> rt.Run:
         raise Mistake(str(error)) from None
 
 
-class _Notices(logging.Handler):
-    """Prints the library's warnings on standard error."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looks sys.stderr up each time, as a live display replaces it to keep lines above itself.
-        print(self.format(record), file=sys.stderr, flush=True)
-
-
 @contextlib.contextmanager
-def plain_endings() -> Iterator[None]:
-    """Show the library's warnings, unwind on a signal, and turn expected errors into messages."""
-    log, notices = logging.getLogger("rl_transport"), _Notices(logging.WARNING)
-    log.addHandler(notices)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def observing(url: str | None) -> Iterator[rt.Observer]:
+    """An observer, with a malformed URL or name as the user's mistake."""
     try:
-        yield
-    except click.UsageError as error:
-        raise Mistake(error.format_message()) from None
-    except rt.TransportError as error:
-        raise click.ClickException(str(error)) from None
-    except KeyboardInterrupt:
-        click.echo("Interrupted.", err=True)
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-        log.removeHandler(notices)
+        with rt.Observer(url) as observer:
+            yield observer
+    except ValueError as error:
+        raise Mistake(str(error)) from None
 
 
-class Commands(click.Group):
-    """A group whose commands all run under `plain_endings`."""
+def status_of(observer: rt.Observer, run_name: str) -> dict[str, Any]:
+    """For a run that is not there, the error names those that are."""
+    try:
+        return observer.status(run_name)
+    except rt.Gone as error:
+        runs = [shown(name) for name in observer.runs()]
+        more = f" and {len(runs) - 10} more" if runs[10:] else ""
+        raise rt.Gone(f"{error}; it has {', '.join(runs[:10]) or 'none'}{more}") from None
 
-    def invoke(self, ctx: click.Context) -> Any:
-        with plain_endings():
-            return super().invoke(ctx)
+
+def statuses(observer: rt.Observer, run_name: str | None) -> list[dict[str, Any]]:
+    """Of the named run if it is there, or of all."""
+    found = []
+    for name in observer.runs() if run_name is None else [run_name]:
+        with contextlib.suppress(rt.Gone):
+            found.append(observer.status(name))
+    return found
+
+
+def plain(text: str) -> str:
+    """Another process's text as one line that a terminal will only show."""
+    return printable(text).replace("\n", "\\n")
+
+
+def print_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from rl_transport._tools.cli.looking import plain
+from rl_transport._tools.cli.common import plain
 
 _GAP = 2
 

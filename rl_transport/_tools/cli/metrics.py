@@ -8,9 +8,7 @@ import click
 
 import rl_transport as rt
 from rl_transport._run.object_status import STATUS_TYPES, ObjectStatus, Sample, objects_in
-from rl_transport._tools.cli import looking
-from rl_transport._tools.cli.common import url_option
-from rl_transport._tools.cli.looking import plain
+from rl_transport._tools.cli.common import any_run_option, observing, plain, statuses, url_option
 
 _TOTALS = {
     *("produced", "consumed", "dropped", "via"),
@@ -72,7 +70,7 @@ class _Collector:
         from prometheus_client import Metric
 
         try:
-            found = looking.statuses(self._observer, self._run_name)
+            found = statuses(self._observer, self._run_name)
             samples = [("up", {}, 1.0), *(each for status in found for each in _samples(status))]
         except rt.TransportError as error:
             click.echo(f"Error: {error}", err=True)
@@ -91,7 +89,7 @@ class _Collector:
 
 @click.command("metrics")
 @url_option()
-@looking.any_run_option
+@any_run_option
 @click.option(
     "--host",
     default="127.0.0.1",
@@ -118,8 +116,8 @@ def run_metrics(url: str | None, run_name: str | None, host: str, port: int, onc
     except ImportError:
         hint = "metrics needs prometheus-client: pip install 'rl_transport[metrics]'"
         raise click.ClickException(hint) from None
-    with looking.observing(url) as observer:
-        looking.statuses(observer, run_name)  # a mistyped URL should not look like an outage
+    with observing(url) as observer:
+        statuses(observer, run_name)  # a mistyped URL should not look like an outage
         registry = prometheus.CollectorRegistry()
         registry.register(_Collector(observer, run_name))
         if once:

@@ -8,8 +8,15 @@ import click
 from rl_transport._base.text import amount, shown
 from rl_transport._run.object_status import status_type
 from rl_transport._run.scripts import KINDS
-from rl_transport._tools.cli import looking
-from rl_transport._tools.cli.common import run_option, url_option
+from rl_transport._tools.cli.common import (
+    json_option,
+    observing,
+    plain,
+    print_json,
+    run_option,
+    status_of,
+    url_option,
+)
 
 _OUT_OF_REACH = {
     "redis": "its bytes are missing from Redis",
@@ -52,7 +59,7 @@ def _lines(item: dict[str, Any]) -> Iterator[str]:
 @url_option()
 @run_option()
 @click.option("--kind", type=click.Choice(sorted(KINDS)), help="If several objects have that name.")
-@looking.json_option
+@json_option
 def run_peek(
     name: str, key: int | None, url: str | None, run_name: str, kind: str | None, as_json: bool
 ) -> None:
@@ -62,12 +69,12 @@ def run_peek(
     item's key; by default it is the oldest item, or the newest weights. Nothing is unpickled. The
     exit code is 1 if there is no such item or its bytes are out of reach.
     """
-    with looking.observing(url) as observer:
-        looking.status_of(observer, run_name)
+    with observing(url) as observer:
+        status_of(observer, run_name)
         item = observer.peek(run_name, name, key, kind=kind)
     if as_json:
-        looking.print_json(item)
+        print_json(item)
     else:
-        click.echo("\n".join(map(looking.plain, _lines(item))))
+        click.echo("\n".join(map(plain, _lines(item))))
     if any(part["structure"] is None for part in item["parts"]):
         raise SystemExit(1)

@@ -8,8 +8,8 @@ from rich.text import Text
 from rl_transport._base.text import amount, duration, printable, shown
 from rl_transport._run.conditions import Data, is_silent
 from rl_transport._run.object_status import ObjectStatus, Row, objects_in
+from rl_transport._tools.cli.common import plain
 from rl_transport._tools.cli.grid import Column, grid
-from rl_transport._tools.cli.looking import plain
 
 _STYLES = {
     **dict.fromkeys(("failed", "dead", "silent", "stuck"), "bold red"),

@@ -14,8 +14,7 @@ import click
 
 import rl_transport as rt
 from rl_transport._server.local import ServerAtUrl
-from rl_transport._tools.cli import looking
-from rl_transport._tools.cli.common import Mistake, run_option
+from rl_transport._tools.cli.common import Mistake, observing, plain, run_option, url_option
 
 
 def _is_loopback(host: str) -> bool:
@@ -27,13 +26,13 @@ def _is_loopback(host: str) -> bool:
 
 def _listening(url: str) -> dict[str, str]:
     """The settings that make a server answer at `url`."""
-    with looking.observing(url):  # refuses a malformed URL, without repeating its password
+    with observing(url):  # refuses a malformed URL, without repeating its password
         parts = urlsplit(url.strip())
     if parts.scheme not in ("redis", "unix") or parts.query or parts.username or "," in url:
         raise Mistake("serve listens on redis://[:password@]host:port or unix:///path/to.sock")
     if parts.scheme == "unix":
         if Path(path := unquote(parts.path)).exists():  # the server would replace it
-            raise click.ClickException(f"{looking.plain(path)} exists already")
+            raise click.ClickException(f"{plain(path)} exists already")
         return {"port": "0", "unixsocket": path, "unixsocketperm": "700"}
     host = parts.hostname or "127.0.0.1"
     if not (parts.password or _is_loopback(host)):
@@ -43,12 +42,7 @@ def _listening(url: str) -> dict[str, str]:
 
 
 @click.command("serve")
-@click.option(
-    "--url",
-    envvar="RL_TRANSPORT_URL",
-    metavar="URL",
-    help="Where to listen.  [default: $RL_TRANSPORT_URL, else a private Unix socket]",
-)
+@url_option(without="a private Unix socket", meaning="Where to listen")
 @run_option()
 @click.option(
     "--directory",
@@ -70,8 +64,8 @@ def run_serve(url: str | None, run_name: str, directory: Path | None) -> None:
             else:
                 stack.enter_context(ServerAtUrl(url, _listening(url), directory))
         except (OSError, rt.Unavailable) as error:
-            raise click.ClickException(looking.plain(str(error))) from None
-        observer = stack.enter_context(looking.observing(url))
+            raise click.ClickException(plain(str(error))) from None
+        observer = stack.enter_context(observing(url))
         observer.runs()
         told = re.sub(r"(?<=://):.+@", ":PASSWORD@", url)
         click.echo(f"export RL_TRANSPORT_URL={shlex.quote(told)}")

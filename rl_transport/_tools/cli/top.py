@@ -14,8 +14,7 @@ from rich.text import Text
 import rl_transport as rt
 from rl_transport._run.conditions import Data
 from rl_transport._run.object_status import ObjectStatus, Row, objects_in
-from rl_transport._tools.cli import looking, report
-from rl_transport._tools.cli.common import Mistake, url_option
+from rl_transport._tools.cli import common, report
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _LONGEST_SPARKLINE = 30
@@ -65,11 +64,11 @@ class _Screen:
 
     def update(self, *, patient: bool) -> None:
         try:
-            self._statuses, self._outage = looking.statuses(self._observer, self._run_name), ""
+            self._statuses, self._outage = common.statuses(self._observer, self._run_name), ""
         except rt.Unavailable as error:
             if not patient:
                 raise
-            self._outage = looking.plain(str(error))
+            self._outage = common.plain(str(error))
             return
         now, earlier, self._rates = time.monotonic(), self._rates, {}
         for status in self._statuses:
@@ -116,8 +115,8 @@ class _Screen:
 
 
 @click.command("top")
-@url_option()
-@looking.any_run_option
+@common.url_option()
+@common.any_run_option
 @click.option(
     "--interval",
     type=float,
@@ -134,9 +133,9 @@ def run_top(url: str | None, run_name: str | None, interval: float, count: int |
     it prints each update below the last.
     """
     if not 0.05 <= interval <= 3600:
-        raise Mistake("--interval must be between 0.05 and 3600 seconds")
+        raise common.Mistake("--interval must be between 0.05 and 3600 seconds")
     console = Console()
-    with looking.observing(url) as observer:
+    with common.observing(url) as observer:
         screen = _Screen(observer, run_name)
         screen.update(patient=False)
 

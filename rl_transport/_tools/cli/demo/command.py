@@ -1,18 +1,23 @@
-"""The demo's options, and which of its parts this process runs."""
+"""The demo's options, which of its parts this process runs, and what it shows."""
 
 import contextlib
 import functools
 import importlib.util
 import sys
 import time
+from collections.abc import Callable, Iterator
 
 import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 import rl_transport as rt
-from rl_transport._tools.cli.common import Mistake, run_option, url_option
-from rl_transport._tools.cli.demo import display, roles
+from rl_transport._tools.cli.common import Mistake, connect, run_option, url_option
+from rl_transport._tools.cli.demo.learning import ENVIRONMENT
+from rl_transport._tools.cli.demo.roles import GOAL, WINDOW, Record, train, work
 from rl_transport._tools.cli.launch.supervisor import Supervisor
 
+_HEARTBEAT_SECONDS = 3.0
 _LEAVING_SECONDS = 10.0
 
 
@@ -53,9 +58,9 @@ def run_demo(
     _check(url, workers, role, worker)
     with contextlib.ExitStack() as stack:
         url = url or stack.enter_context(rt.local_server()).url
-        run = stack.enter_context(roles.join(url, run_name))
+        run = stack.enter_context(connect(url, run_name, heartbeat_timeout=_HEARTBEAT_SECONDS))
         if worker is not None:
-            roles.work(run, worker, workers)
+            work(run, worker, workers)
             return
         supervisor = None
         if role != "trainer":
@@ -66,11 +71,13 @@ def run_demo(
                     [*program, f"--workers={workers}", f"--worker={index}"], index, 0
                 )
             if role == "worker":
-                _supervise(supervisor)
+                supervisor.wait()
+                if all(child.status for child in supervisor.children):
+                    raise click.ClickException("every worker has ended before the trainer finished")
                 return
         start = time.monotonic()
-        with display.progress() as show:
-            record = roles.train(
+        with _progress() as show:
+            record = train(
                 run,
                 workers,
                 seed=seed,
@@ -78,7 +85,7 @@ def run_demo(
                 on_update=show,
                 on_stall=functools.partial(_stalled, supervisor),
             )
-        click.echo(display.summary(record, workers, time.monotonic() - start))
+        click.echo(_summary(record, workers, time.monotonic() - start))
         if supervisor is not None:
             supervisor.wait(seconds=_LEAVING_SECONDS)
     if not record.solved:
@@ -96,16 +103,43 @@ def _check(url: str | None, workers: int, role: str | None, worker: int | None) 
         raise click.ClickException("the demo needs Gymnasium; install the extra [demo]")
 
 
-def _supervise(supervisor: Supervisor) -> None:
-    supervisor.wait()
-    if all(child.status for child in supervisor.children):
-        raise click.ClickException("every worker has ended before the trainer finished")
-
-
-def _stalled(supervisor: Supervisor | None, record: roles.Record, error: rt.TransportError) -> None:
+def _stalled(supervisor: Supervisor | None, record: Record, error: rt.TransportError) -> None:
     if supervisor is not None and not supervisor.is_running:
         raise click.ClickException("every worker has ended before CartPole was solved")
     if isinstance(error, rt.Timeout):
         print(f"Still waiting: {error}", file=sys.stderr)
     elif record.returns:  # before that, the dead are those of an earlier demo
         raise error
+
+
+def _standing(record: Record) -> str:
+    return f"mean return {record.mean_return:5.1f} of {GOAL}, {len(record.returns)} episodes"
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[Record], None]]:
+    """A bar on a terminal, and one line for each update anywhere else."""
+    console = Console()
+    if not console.is_interactive:
+        yield lambda record: click.echo(_standing(record))
+        return
+    columns = (ENVIRONMENT, BarColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
+    with Progress(*columns, console=console) as bar:
+        task = bar.add_task("waiting for workers", total=GOAL)
+        yield lambda record: bar.update(
+            task, completed=record.mean_return, description=_standing(record)
+        )
+
+
+def _summary(record: Record, num_workers: int, seconds: float) -> str:
+    episodes = len(record.returns)
+    shares = ", ".join(str(record.episodes_by_worker[worker]) for worker in range(num_workers))
+    rows = {
+        "mean return": f"{record.mean_return:.1f} over the last {min(WINDOW, episodes)} episodes",
+        "episodes": f"{episodes} ({record.steps:,} steps, {record.updates} updates)",
+        "by worker": shares,
+        "taken over": f"{record.taken_over} episodes",
+    }
+    verdict = "Solved" if record.solved else "Did not solve"
+    lines = [f"  {label:<13}{text}" for label, text in rows.items()]
+    return "\n".join([f"{verdict} {ENVIRONMENT} in {seconds:.1f} s", *lines])

@@ -9,7 +9,6 @@ from statistics import fmean
 import click
 
 import rl_transport as rt
-from rl_transport._tools.cli.common import connect
 from rl_transport._tools.cli.demo import learning
 
 GOAL = 475
@@ -17,7 +16,6 @@ WINDOW = 100
 _BATCH = 20
 _NAME = "cartpole"
 """Not the default names, so that a demo in somebody's run cannot drop their episodes."""
-_HEARTBEAT_SECONDS = 3.0
 _PATIENCE_SECONDS = 5.0
 
 
@@ -46,10 +44,6 @@ class Record:
             self.episodes_by_worker[item.worker] += 1
             self.taken_over += item.worker != item.key % num_workers
             self.steps += item.steps or 0
-
-
-def join(url: str, run_name: str) -> rt.Run:
-    return connect(url, run_name, heartbeat_timeout=_HEARTBEAT_SECONDS)
 
 
 def train(
