@@ -74,6 +74,7 @@ def everything(buffer):
 @pytest.mark.parametrize("group_bytes", [1, 2**20])
 def test_a_restored_buffer_samples_the_same(run, saved, path, monkeypatch, group_bytes):
     monkeypatch.setattr(steps, "BATCH_BYTES", group_bytes)
+    monkeypatch.setattr("rl_transport._tools.archive.rows.BATCH_BYTES", group_bytes)
     copy = rt.TrajectoryBuffer(run, "copy")
     assert rt.archive(saved, path) == rt.load(path, copy, timeout=20) == saved.stats()["items"] < 30
     assert settings_of(run, "copy") == settings_of(run, "saved")

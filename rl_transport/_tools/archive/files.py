@@ -1,9 +1,10 @@
-"""Locking files, and replacing them so that a crash leaves either the old one or the new one."""
+"""What the writers of files share: locks, replacing a file at once, and the ids it has."""
 
 import contextlib
 import fcntl
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -34,7 +35,10 @@ def draft_of(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, title: str, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """An empty draft, which takes the place of `path` if the block ends without an error."""
+    """An empty draft, which takes the place of `path` if the block ends without an error.
+
+    A crash leaves either the old file or the new one.
+    """
     draft = draft or draft_of(path)
     with draft.open("a+b") as file:
         lock(file.fileno(), draft, title)
@@ -51,3 +55,20 @@ def replacing(path: Path, title: str, draft: Path | None = None) -> Iterator[Bin
             draft.unlink(missing_ok=True)
             raise
     sync_directory(path.parent)
+
+
+class WrittenIds:
+    """The ids that an archive has already, so that an item which comes again is saved once."""
+
+    def __init__(self) -> None:
+        # A nameless database spills to disk, so memory stays level in an endless run.
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE ids (id TEXT PRIMARY KEY) WITHOUT ROWID")
+
+    def add(self, identifier: str) -> bool:
+        """Returns whether it is new."""
+        cursor = self._database.execute("INSERT OR IGNORE INTO ids VALUES (?)", [identifier])
+        return cursor.rowcount > 0
+
+    def close(self) -> None:
+        self._database.close()

@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, shown
-from rl_transport._tools.archive.files import lock, replacing, sync_directory
+from rl_transport._tools.archive.files import WrittenIds, lock, replacing, sync_directory
 from rl_transport._tools.archive.rows import FORMAT, Entry, Loadable, Origin, Row, checked_labels
 from rl_transport._tools.archive.text import TextSource
-from rl_transport._tools.archive.written import WrittenIds
 from rl_transport._values.codec import encode
 
 MARK = "rl_transport"

@@ -36,6 +36,17 @@ def outline(frame: bytes) -> Outline:
         blame_reader(error, "reading the frame in this process")
 
 
+def content_of(value: Any) -> Any:
+    while isinstance(value, StandIn):
+        value = value.content
+    return value
+
+
+def storable(text: str) -> str:
+    """Parquet and databases hold UTF-8, which has no lone surrogates."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def _is_json(value: Any, depth: int = 0) -> bool:
     """Whether strict JSON gives back the same types and bits."""
     kind = type(value)
@@ -52,8 +63,7 @@ def _is_json(value: Any, depth: int = 0) -> bool:
 
 
 def _top_level(value: Any) -> Any:
-    while isinstance(value, StandIn):
-        value = value.content
+    value = content_of(value)
     if type(value) not in (dict, OrderedDict):
         return None if (scalar := _scalar(value)) is NOTHING else scalar
     fields = ((key, _scalar(field)) for key, field in value.items() if type(key) is str)
@@ -61,13 +71,12 @@ def _top_level(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    while isinstance(value, StandIn):
-        value = value.content
+    value = content_of(value)
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         kind = {"b": bool, "i": int, "u": int, "f": float, "U": str}.get(value.dtype.kind)
         value = kind(value) if kind else NOTHING
     if type(value) is str:
-        return value.encode(errors="replace").decode()
+        return storable(value)
     if value is None or type(value) in (bool, int, float):
         return value if _is_json(value) else None
     return NOTHING

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from rl_transport._tools.archive import delimited
@@ -22,11 +21,12 @@ Place = str | os.PathLike[str]
 _LINES = (".jsonl", ".ndjson")
 _SQLITE = (".sqlite", ".sqlite3", ".db")
 _PARQUET = ".parquet"
+_NEEDS = {"parquet": "Parquet needs pyarrow", "sql": "SQL archives need SQLAlchemy"}
 
 
 def open_queue_sink(target: Place, origin: Origin) -> QueueSink:
     if path := parquet_path(target):
-        with needing_pyarrow():
+        with importing("parquet"):
             from rl_transport._tools.archive.parquet.folder import FolderSink
         return FolderSink(path, origin)
     return _open_shared_sink(target, origin)
@@ -34,7 +34,7 @@ def open_queue_sink(target: Place, origin: Origin) -> QueueSink:
 
 def open_snapshot_sink(target: Place, origin: Origin) -> SnapshotSink:
     if path := parquet_path(target):
-        with needing_pyarrow():
+        with importing("parquet"):
             from rl_transport._tools.archive.parquet.snapshot import SnapshotFile
         return SnapshotFile(path)
     return _open_shared_sink(target, origin)
@@ -44,7 +44,9 @@ def _open_shared_sink(target: Place, origin: Origin) -> "LineSink | SqlSink":
     """These hold queues and snapshots alike."""
     place = _parsed(target)
     if isinstance(place, str) or place.suffix.lower() in _SQLITE:
-        return _sql().SqlSink(place)  # type: ignore[no-any-return]
+        with importing("sql"):
+            from rl_transport._tools.archive import sql
+        return sql.SqlSink(place)
     if place.suffix.lower() not in _LINES:
         endings = ", ".join((*_LINES, _PARQUET, *_SQLITE))
         raise ValueError(f"the target must be an SQL URL or a file that ends in one of {endings}")
@@ -54,9 +56,11 @@ def _open_shared_sink(target: Place, origin: Origin) -> "LineSink | SqlSink":
 def open_source(source: Place, encoding: str | None) -> Source:
     place = _parsed(source)
     if isinstance(place, str) or place.suffix.lower() in _SQLITE:
-        return _sql().SqlSource(place)  # type: ignore[no-any-return]
+        with importing("sql"):
+            from rl_transport._tools.archive import sql
+        return sql.SqlSource(place)
     if parquet_path(place) or (place.is_dir() and any(place.glob(f"*{_PARQUET}"))):
-        with needing_pyarrow():
+        with importing("parquet"):
             from rl_transport._tools.archive.parquet.source import ParquetSource
         return ParquetSource(place)
     if ending_of(place) in delimited.ENDINGS:
@@ -70,13 +74,12 @@ def parquet_path(place: Place) -> Path | None:
 
 
 @contextlib.contextmanager
-def needing_pyarrow() -> Iterator[None]:
+def importing(extra: str) -> Iterator[None]:
+    """For the import of a module that needs an extra, which the error then names."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ValueError(
-            f"Parquet needs pyarrow, which the [parquet] extra installs ({error})"
-        ) from None
+        raise ValueError(f"{_NEEDS[extra]}, which the [{extra}] extra installs ({error})") from None
 
 
 def _parsed(place: Place) -> str | Path:
@@ -90,13 +93,3 @@ def _parsed(place: Place) -> str | Path:
             "an SQL URL must be a str of the form dialect+driver://user:password@host/database"
         )
     return path
-
-
-def _sql() -> ModuleType:
-    try:
-        from rl_transport._tools.archive import sql
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"SQL archives need SQLAlchemy, which the [sql] extra installs ({error})"
-        ) from None
-    return sql

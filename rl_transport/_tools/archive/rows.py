@@ -107,12 +107,14 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def in_batches(things: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def in_batches(
+    things: Iterable[T], size_of: Callable[[T], int], most: int | None = None
+) -> Iterator[list[T]]:
     batch, size = [], 0
     for thing in things:
         batch.append(thing)
         size += size_of(thing)
-        if len(batch) == BATCH_ITEMS or size >= BATCH_BYTES:
+        if len(batch) == (most or BATCH_ITEMS) or size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

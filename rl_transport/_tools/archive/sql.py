@@ -14,6 +14,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError, SQLAlchemy
 from rl_transport._base.errors import CodecError, Unavailable
 from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.text import printable, shown
+from rl_transport._tools.archive.outline import storable
 from rl_transport._tools.archive.rows import (
     BATCH_BYTES,
     BATCH_ITEMS,
@@ -50,9 +51,9 @@ _SQLITE_PATIENCE = 60.0
 
 
 def _storable(value: Any) -> Any:
-    """PostgreSQL has no NUL in text, and no database has lone surrogates."""
+    """PostgreSQL has no NUL in text."""
     if isinstance(value, str):
-        return value.encode(errors="replace").decode().replace("\0", "\ufffd")
+        return storable(value).replace("\0", "\ufffd")
     if isinstance(value, dict):
         return {_storable(key): _storable(child) for key, child in value.items()}
     return list(map(_storable, value)) if isinstance(value, list) else value
@@ -218,5 +219,4 @@ class SqlSource(_Database):
 
 
 def _loadable(columns: Mapping[str, Any]) -> Loadable:
-    labels = checked_labels(columns["format"], columns)
-    return Loadable.of(columns["frame"], labels)
+    return Loadable.of(columns["frame"], checked_labels(columns["format"], columns))

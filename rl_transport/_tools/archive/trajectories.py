@@ -9,7 +9,7 @@ from rl_transport._base.errors import Gone, TransportError, Unavailable
 from rl_transport._base.text import shown
 from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
 from rl_transport._objects.trajectories.snapshots import Restorer, Scan, Stretch, keeping_all
-from rl_transport._tools.archive.places import Place, needing_pyarrow, parquet_path
+from rl_transport._tools.archive.places import Place, importing, parquet_path
 from rl_transport._tools.archive.settings import SavedSettings
 from rl_transport._tools.archive.verbatim import check, origin_of
 
@@ -19,7 +19,7 @@ def holds_steps(source: Place) -> bool:
     path = parquet_path(source)
     if path is None or path.is_dir():
         return False
-    with needing_pyarrow():
+    with importing("parquet"):
         from rl_transport._tools.archive.parquet import format
     with format.opened(path) as file:
         return format.header_of(file, shown(str(path))).get("kind") == "trajectories"
@@ -27,7 +27,7 @@ def holds_steps(source: Place) -> bool:
 
 def save(buffer: TrajectoryBuffer, target: Place, stop: threading.Event | None) -> int:
     path = _file(target)
-    with needing_pyarrow():
+    with importing("parquet"):
         from rl_transport._tools.archive.parquet.steps import write_steps
     scan = Scan(buffer)
     stretches = _until(stop, scan.stretches())
@@ -46,7 +46,7 @@ def restore(
     stop: threading.Event | None,
 ) -> int:
     path = _file(source)
-    with needing_pyarrow():
+    with importing("parquet"):
         from rl_transport._tools.archive.parquet import format, steps
     count, has_begun = 0, False
     try:

@@ -72,7 +72,7 @@ class Column:
         return leaves.get(self._kind, pa.null())
 
     def count(self, values: Any) -> None:
-        """Takes a list of what `fields_of` gives, or an array of numbers."""
+        """Takes a list of items' fields, or an array of numbers."""
         if isinstance(values, np.ndarray):
             self._counts["number"] += len(values)
             self._number = _wider(self._number, pa.from_numpy_dtype(values.dtype))

@@ -11,10 +11,9 @@ import pyarrow as pa  # type: ignore[import-untyped]
 from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import shown
-from rl_transport._tools.archive.files import draft_of, lock, replacing, sync_directory
+from rl_transport._tools.archive.files import WrittenIds, draft_of, lock, replacing, sync_directory
 from rl_transport._tools.archive.parquet import format, items
 from rl_transport._tools.archive.rows import Origin, Row
-from rl_transport._tools.archive.written import WrittenIds
 
 _PART = re.compile(r"part-(\d{8})\.parquet")
 _PART_BYTES = 4 * 2**20

@@ -18,7 +18,7 @@ from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.snapshots import Stretch
 from rl_transport._tools.archive.parquet import format
-from rl_transport._tools.archive.rows import BATCH_BYTES, Origin
+from rl_transport._tools.archive.rows import BATCH_BYTES, Origin, in_batches
 
 _LABELS = pa.schema(
     [
@@ -47,7 +47,8 @@ def write_steps(
         format.replacing_snapshot(path, origin) as draft,
         format.writer_of(draft, schema) as writer,
     ):
-        for group in _row_groups(_with_endings_on_rows(stretches)):
+        with_rows = (each for each in _with_endings_on_rows(stretches) if len(each.versions))
+        for group in in_batches(with_rows, _size, _GROUP_STRETCHES):
             columns = [
                 _to_arrow(field, np.concatenate([stretch.columns[number] for stretch in group]))
                 for number, field in enumerate(fields)
@@ -144,18 +145,9 @@ def _part(stretch: Stretch, start: int, end: int) -> Stretch:
     )
 
 
-def _row_groups(stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
-    group, size = [], 0
-    for stretch in stretches:
-        if len(stretch.versions):
-            group.append(stretch)
-            size += sum(column.nbytes for column in stretch.columns)
-            size += len(stretch.versions) * 8 * len(_LABELS)
-        if size >= BATCH_BYTES or len(group) == _GROUP_STRETCHES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _size(stretch: Stretch) -> int:
+    labels = len(stretch.versions) * 8 * len(_LABELS)
+    return labels + sum(column.nbytes for column in stretch.columns)
 
 
 def _labels(group: list[Stretch]) -> list[pa.Array]:
