@@ -1,15 +1,30 @@
 """A run's status as lines of text, for `status` and `top`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from rl_transport._base.text import amount, duration, printable, shown
 from rl_transport._run.conditions import Data, is_silent
 from rl_transport._run.object_status import ObjectStatus, Row, objects_in
 from rl_transport._tools.cli.common import plain
-from rl_transport._tools.cli.grid import Column, grid
+
+
+class Column(NamedTuple):
+    """How one column looks, and how it gives way in a narrow terminal."""
+
+    title: str
+    expendable: int = 0
+    """The highest goes first, and 0 never does."""
+    numeric: bool = False
+    shortest: int | None = None
+    """How far its text may be cut before a column has to go."""
+    styles: Mapping[str, str] = {}
+    """For cells that are one of these words."""
+
 
 _STYLES = {
     **dict.fromkeys(("failed", "dead", "silent", "stuck"), "bold red"),
@@ -42,6 +57,7 @@ _MEMBER_COLUMNS = (
     Column("NOTE", 3, shortest=24),
 )
 _MOST_ENDED = 5
+_GAP = 2
 
 
 def heading(status: Data) -> list[Text]:
@@ -58,7 +74,7 @@ def object_lines(
     rows = []
     for each in objects_in(status):
         rows += [{**_object_row(each), **each.cells(), **more(each)}, *each.detail_rows()]
-    return grid(_OBJECT_COLUMNS, rows, width)
+    return _grid(_OBJECT_COLUMNS, rows, width)
 
 
 def _object_row(each: ObjectStatus) -> Row:
@@ -110,7 +126,7 @@ def member_lines(status: Data, width: int | None = None, worst_first: bool = Fal
     if worst_first:
         order = {state: position for position, state in enumerate(_STYLES)}
         rows.sort(key=lambda row: min(order.get(row["STATE"], len(order)), order["advancing"]))
-    return grid(_MEMBER_COLUMNS, rows, width)
+    return _grid(_MEMBER_COLUMNS, rows, width)
 
 
 def _process(member: Data) -> Row:
@@ -156,3 +172,42 @@ def traceback_lines(status: Data) -> list[Text]:
         lines += [Text(), Text(plain(f"In {who}:"), style="bold")]
         lines += [Text(f"  {line}") for line in printable(error).splitlines()]
     return lines
+
+
+def _grid(columns: Sequence[Column], rows: Sequence[Row], width: int | None) -> list[Text]:
+    """A heading and a line for each row. A column that is empty throughout is left out."""
+    cells = [{title: plain(cell) for title, cell in row.items()} for row in rows]
+    kept = [column for column in columns if any(row.get(column.title) for row in cells)]
+    cells.insert(0, {column.title: column.title for column in kept})
+    sizes = {c.title: max(cell_len(row.get(c.title, "")) for row in cells) for c in kept}
+    if width is not None:
+        kept = _fit(kept, sizes, width)
+    lines = []
+    for row in cells:
+        texts = [_cell(column, row.get(column.title, ""), sizes[column.title]) for column in kept]
+        lines.append(Text(" " * _GAP).join(texts))
+        lines[-1].rstrip()
+    lines[0].stylize("dim")
+    return lines if rows else []
+
+
+def _fit(columns: list[Column], sizes: dict[str, int], width: int) -> list[Column]:
+    """The columns that stay. Lowers `sizes` where that is needed."""
+
+    def least(column: Column) -> int:
+        return min(sizes[column.title], column.shortest or sizes[column.title])
+
+    for column in sorted(columns, key=lambda column: -column.expendable):
+        if column.expendable and sum(least(each) + _GAP for each in columns) - _GAP > width:
+            columns = [each for each in columns if each is not column]
+    for column in reversed(columns):
+        excess = sum(sizes[each.title] + _GAP for each in columns) - _GAP - width
+        sizes[column.title] = max(least(column), sizes[column.title] - max(0, excess))
+    return columns
+
+
+def _cell(column: Column, content: str, size: int) -> Text:
+    text = Text(content, style=column.styles.get(content, ""))
+    text.truncate(size, overflow="ellipsis")
+    text.align("right" if column.numeric else "left", size)
+    return text

@@ -67,11 +67,10 @@ class Observer:
                 epochs[client.epoch] = name
                 if run in (None, name):
                     statuses[name] = run_status(client.checked(), name)
-        budget = checks.budget(statuses.values())
         return [
             *results,
             checks.memory(self._server, list(statuses.values())),
-            checks.shared_memory(budget),
+            checks.shared_memory(checks.budget(statuses.values())),
             *checks.leftovers(epochs, statuses),
             cuda.check(),
         ]
