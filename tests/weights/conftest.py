@@ -2,7 +2,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport._objects.weights import assembling, cutting, publishing
-from rl_transport._objects.weights.leaves import estimated_size
+from rl_transport._objects.weights.cutting import estimated_size
 from tests.weights.models import PIECE
 
 

@@ -1,12 +1,20 @@
 """What a handle has read last, and what the run's status is told about that."""
 
+import enum
+from collections.abc import Iterator
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rl_transport._base.operations import on_failure
-from rl_transport._objects.weights.addresses import addresses_in
+from rl_transport._objects.weights.fill.leaves import is_dense
+from rl_transport._objects.weights.fill.modules import is_module
 from rl_transport._objects.weights.reading import Read
+from rl_transport._objects.weights.shards import is_dtensor
 from rl_transport._run.client import ObjectClient
+from rl_transport._values.containers import fields_of, is_jax_array, is_tensor, is_written_in_python
 
 _ADDRESSES_KEPT = 4
 """A few are enough to recognize a target, and every read that fills one has to find them."""
@@ -49,10 +57,10 @@ class LastRead:
         if self._before is None or self._before[0] != read.number:
             self._before = read.number, state
         goes_back = read.is_by_label and state.shown is not None and read.ordinal < state.shown[1]
-        if goes_back and state.filled and state.filled.isdisjoint(addresses_in(into)):
+        if goes_back and state.filled and state.filled.isdisjoint(_addresses_in(into)):
             self._set(state._replace(label=read.label, serial=0))
         else:
-            filled = frozenset(islice(addresses_in(into), _ADDRESSES_KEPT))
+            filled = frozenset(islice(_addresses_in(into), _ADDRESSES_KEPT))
             self._set(_State(read.label, 0, (read.label, read.ordinal), filled))
 
     def note_returned(self, read: Read) -> None:
@@ -74,3 +82,42 @@ class LastRead:
         shown = zip(("version", "ordinal"), map(str, state.shown or ()), strict=False)
         # The end of each read sends these to the server, and so does taking a new seat.
         self._state, self._client.fields = state, self._fields | dict(shown)
+
+
+def _addresses_in(target: Any, outer: tuple[int, ...] = ()) -> Iterator[int]:
+    """Where the target's arrays and tensors lie, and other objects that are filled in place.
+
+    A target is known by its memory, since the container around that may be new at each read.
+    `outer` has the ids of the containers around it, since a target may contain itself.
+    """
+    if target is None or is_jax_array(target) or id(target) in outer:
+        return
+    if isinstance(target, np.ndarray):
+        yield target.ctypes.data
+    elif is_tensor(target):
+        local = target.detach().to_local() if is_dtensor(target) else target
+        yield (is_dense(local) and local.data_ptr()) or id(target)
+    elif is_module(target):
+        yield id(target)  # which stays the same if the module moves to another device
+        for parameter in target.parameters():
+            yield from _addresses_in(parameter)
+    elif (children := _children_of(target)) is not None:
+        for child in children:
+            yield from _addresses_in(child, (*outer, id(target)))
+    elif _is_mutable_object(target):
+        yield id(target)
+
+
+def _is_mutable_object(target: Any) -> bool:
+    """Constants, such as a dtype or the member of an enum, may be in several targets at once."""
+    has_state = hasattr(target, "__dict__") and not isinstance(target, enum.Enum)
+    return has_state and is_written_in_python(type(target))
+
+
+def _children_of(target: Any) -> Any:
+    if isinstance(target, list):
+        return target
+    if "tensordicts" in getattr(target, "__dict__", ()):
+        return target.tensordicts  # the entries of a lazy stack would be copies
+    fields = vars(target) if isinstance(target, SimpleNamespace) else fields_of(target)
+    return None if fields is None else fields.values()

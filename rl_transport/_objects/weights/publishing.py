@@ -15,8 +15,7 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.agreement import Proposal, decide, proposal_from
-from rl_transport._objects.weights.cutting import Cutter
-from rl_transport._objects.weights.leaves import estimated_size
+from rl_transport._objects.weights.cutting import Cutter, estimated_size
 from rl_transport._objects.weights.meeting import (
     PROPOSING,
     SENDING,
@@ -33,7 +32,7 @@ from rl_transport._objects.weights.refusals import (
     WantsDeltas,
 )
 from rl_transport._objects.weights.replies import Publication
-from rl_transport._objects.weights.room import advice_on_room
+from rl_transport._objects.weights.status import advice_on_room
 from rl_transport._objects.weights.uploading import Draft, Uploader
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_transport._base.text import amount, shown
-from rl_transport._objects.weights import peek, room
+from rl_transport._objects.weights import manifest as m
+from rl_transport._payload import chunks
+from rl_transport._payload.record import Location, unpack_record
 from rl_transport._run.conditions import Data
-from rl_transport._run.object_status import Clause, ObjectStatus, Row, Topic
+from rl_transport._run.member import Member
+from rl_transport._run.object_status import Clause, ObjectStatus, Preview, Row, Topic
 from rl_transport._run.scripts import fields_of
+from rl_transport._values.codec.builder import dtype_of
+from rl_transport._values.codec.decoder import read
+from rl_transport._values.codec.outline import LEFT_OUT
+from rl_transport._values.codec.sketch import Sketch, StandIn, dtype_name
 
 _MOST_VERSIONS, _MOST_HOSTS = 8, 4
 
@@ -19,7 +26,6 @@ class WeightsStatus(ObjectStatus, kind="weights"):
     stores_items = False
     seat_numbers = ("version", "ordinal")
     member_keys = ("weights", "lag")
-    preview = staticmethod(peek.preview)
 
     def complete(self, contents: list[Any]) -> None:
         members = {member["id"]: member for member in self.status["members"]}
@@ -86,10 +92,37 @@ class WeightsStatus(ObjectStatus, kind="weights"):
         return {**self.stats, "max_lag": self._max_lag()}
 
     def room_needed(self) -> int:
-        return room.room_needed(self.entry)
+        newest = self.entry["versions"][-1]["bytes"] if self.entry["versions"] else 0
+        count = self.entry["settings"]["keep"] + 1 + self.stats.get("retained", 0)
+        return int(max(self.stats["bytes"], count * newest))
 
     def advice_on_room(self) -> str:
-        return room.advice_on_room(self.stats, self.entry["settings"])
+        return advice_on_room(self.stats, self.entry["settings"])
+
+    @staticmethod
+    def preview(member: Member, record: bytes) -> Preview | None:
+        """From the manifest, which is never left in a slot. None for a version of one record."""
+        data: Any = unpack_record(record)[-1]
+        if isinstance(data, Location):
+            (data,) = chunks.read(member, [data]) if data.carrier == "redis" else (None,)
+        if data is None or not m.is_packed(data):
+            return None
+        manifest = m.manifest_from(m.unpack(data))
+        carriers = {piece.slot.partition(":")[0] or "redis" for piece in manifest.pieces}
+        return Preview(
+            min(carriers, default="redis"), m.size_of(manifest), _nested(manifest.fields)
+        )
+
+
+def advice_on_room(stats: Data, settings: Data) -> str:
+    keep, retained = settings["keep"], stats.get("retained", 0)
+    ways = [f"lower keep from {keep}"] if keep > 1 else []
+    ways += [f"release some of the {retained} retained versions"] if retained else []
+    ways += [] if settings.get("delta") else ["set delta=True"]
+    return (
+        "Weights need room for up to keep + 1 whole versions, and one more for each that is "
+        f"retained or open{'; to need less, ' if ways else ''}{' or '.join(ways)}"
+    )
 
 
 def _versions(contents: list[Any], handles: list[Data], members: dict[str, Data]) -> list[Data]:
@@ -128,3 +161,38 @@ def _version_row(version: Data) -> Row:
         "BYTES": amount(version["bytes"]),
         "NOTE": ", ".join(notes),
     }
+
+
+def _nested(fields: list[m.Field]) -> Any:
+    dicts: dict[tuple[str, ...], dict[Any, Any]] = {}
+    for field in fields:
+        keys = read(field.path, Sketch(None))
+        path, value = tuple(map(repr, keys)), _sketch_of(field)
+        if field.form == m.DICT:
+            dicts[path] = value
+        if keys:
+            dicts[path[:-1]][keys[-1]] = value
+        else:
+            whole = value
+    return whole
+
+
+def _sketch_of(field: m.Field) -> Any:
+    class Completed(Sketch):
+        def registered(self, name: Any, state: Any) -> Any:
+            is_leaf = name == LEFT_OUT
+            return _stand_in(field.leaves[state]) if is_leaf else super().registered(name, state)
+
+    if field.form == m.LEAF:
+        return _stand_in(field.leaves[0])
+    if field.form == m.LONG_OUTLINE:
+        return StandIn("value", {"bytes": sum(leaf.size for leaf in field.leaves)})
+    return read(field.outline, Completed(None))
+
+
+def _stand_in(leaf: m.Leaf) -> StandIn:
+    if leaf.type == m.ARRAY:
+        dtype = "structured" if isinstance(leaf.dtype, bytes) else dtype_name(dtype_of(leaf.dtype))
+        return StandIn("ndarray", {"dtype": dtype, "shape": list(leaf.shape)})
+    details = {"dtype": leaf.dtype, "shape": list(leaf.shape), "gpu": leaf.gpu is not None}
+    return StandIn("Tensor" if leaf.type == m.TENSOR else "Parameter", details)
