@@ -10,9 +10,9 @@ import numpy as np
 
 from rl_transport._base.errors import CodecError
 from rl_transport._objects.weights import manifest as m
-from rl_transport._objects.weights.fill.leaves import is_dense
 from rl_transport._objects.weights.shards import (
     Region,
+    is_dense,
     is_dtensor,
     local_regions,
     may_have_replicas,
@@ -194,11 +194,10 @@ class Cutter:
         for field, parts in self._splitter.fields(value):
             self.fields.append(field)
             for at, (leaf, part) in enumerate(zip(field.leaves, parts, strict=True)):
-                is_shard = is_dtensor(part)
                 is_offered = self._world_size > 1 and (
-                    not is_shard or may_have_replicas(part, self._world_size)
+                    not is_dtensor(part) or may_have_replicas(part, self._world_size)
                 )
-                for region in local_regions(part) if is_shard else [((0,) * part.ndim, part)]:
+                for region in local_regions(part):
                     if is_offered:
                         self._offer(at, leaf, region)
                     else:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.operations import on_failure
-from rl_transport._objects.weights.fill.leaves import is_dense
 from rl_transport._objects.weights.fill.modules import is_module
 from rl_transport._objects.weights.reading import Read
-from rl_transport._objects.weights.shards import is_dtensor
+from rl_transport._objects.weights.shards import is_dense, is_dtensor
 from rl_transport._run.client import ObjectClient
 from rl_transport._values.containers import fields_of, is_jax_array, is_tensor, is_written_in_python
 

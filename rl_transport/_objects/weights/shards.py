@@ -31,6 +31,16 @@ class Scattered(Deferred):
         return self._join(True)
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether it is nothing but elements in memory."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
@@ -76,8 +86,14 @@ def _cuts_in_order(tensor: Any) -> dict[int, list[tuple[int, Any]]]:
     return cuts
 
 
+def regions_of(source: Any) -> Iterator[Region]:
+    yield from source.regions if isinstance(source, Scattered) else [((0,) * source.ndim, source)]
+
+
 def local_regions(tensor: Any) -> list[Region]:
-    """Views of this rank's memory. It talks to no other rank."""
+    """Views of this rank's memory: all of it, unless it is a DTensor. It talks to no other rank."""
+    if not is_dtensor(tensor):
+        return [((0,) * tensor.ndim, tensor)]
     mesh, local = tensor.device_mesh, tensor.detach().to_local()
     if (coordinate := mesh.get_coordinate()) is None or not local.numel():
         return []

@@ -4,13 +4,12 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_transport._objects.weights.fill.misfits import Misfit
-from rl_transport._objects.weights.shards import Region, slabs
+from rl_transport._objects.weights.shards import regions_of, slabs
 from rl_transport._values.containers import is_tensor
 
 _BOOLEAN, _INTEGER, _REAL, _COMPLEX = range(4)
@@ -72,8 +71,9 @@ def check_unscaled(path: str, wanted: Any, given: Any) -> None:
         )
 
 
-def check_cast(path: str, wanted: Any, given: Any, regions: Iterator[Region]) -> None:
-    """The `regions` hold the weights, and are only looked at if their numbers might not fit."""
+def check_cast(path: str, wanted: Any, source: Any) -> None:
+    """The numbers in `source` are only looked at if they might not fit the dtype `wanted`."""
+    given = source.dtype
     if type(wanted) is type(given) and wanted == given:
         return
     check_small_floats(path, wanted, given)
@@ -83,7 +83,7 @@ def check_cast(path: str, wanted: Any, given: Any, regions: Iterator[Region]) ->
         if not (are_arrays and np.can_cast(given, wanted, "safe")):
             raise Misfit(f"{path} has dtype {wanted}; the weights there have {given}")
     elif theirs.lowest < ours.lowest or theirs.highest > ours.highest:
-        for region in regions:
+        for region in regions_of(source):
             for _, slab in slabs(region):
                 for number in _extremes(slab):
                     if not ours.lowest <= number <= ours.highest:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,31 +14,19 @@ from rl_transport._objects.weights.shards import (
     Region,
     Scattered,
     common_part,
+    is_dense,
     is_dtensor,
     local_regions,
+    regions_of,
     slabs,
 )
 from rl_transport._values.containers import is_jax_array, is_tensor
 from rl_transport._values.paths import subscript
 
 
-def regions_of(source: Any) -> Iterator[Region]:
-    yield from source.regions if isinstance(source, Scattered) else [((0,) * source.ndim, source)]
-
-
 def owned(source: Any) -> Any:
     """A copy for the target to keep, since the weights may be views of shared memory."""
     return copy.deepcopy(source)
-
-
-def is_dense(tensor: Any) -> bool:
-    """Whether it is nothing but elements in memory."""
-    torch = sys.modules["torch"]
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
 
 
 def as_elements(path: str, source: Any) -> Any:
@@ -62,7 +49,7 @@ def _checked(path: str, target: Any, source: Any) -> Any:
             f"{path} has the shape {tuple(target.shape)}; the weights there have "
             f"{tuple(source.shape)}"
         )
-    check_cast(path, target.dtype, source.dtype, regions_of(source))
+    check_cast(path, target.dtype, source)
     return source
 
 
@@ -138,21 +125,17 @@ def writing_to(tensors: list[Any]) -> Any:
     return torch.inference_mode() if any(map(torch.is_inference, tensors)) else torch.no_grad()
 
 
-def own_regions(target: Any) -> list[Region]:
-    return local_regions(target) if is_dtensor(target) else [((0,) * target.ndim, target)]
-
-
 def copy_into(target: Any, source: Any) -> None:
     if isinstance(target, np.ndarray):
         if type(source) is np.ndarray:
             np.copyto(target, source, "unsafe")
         else:
-            copy_regions(own_regions(target), source)
+            copy_regions(local_regions(target), source)
     elif is_tensor(source) and is_dense(target) and not target.is_inference():
         target.detach().copy_(source.detach())
     else:
         with writing_to([target]):
-            copy_regions(own_regions(target.detach()), source)
+            copy_regions(local_regions(target.detach()), source)
 
 
 def copy_regions(targets: list[Region], source: Any) -> None:

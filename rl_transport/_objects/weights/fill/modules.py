@@ -17,7 +17,7 @@ from rl_transport._objects.weights.fill.casts import as_tensor, check_cast, chec
 from rl_transport._objects.weights.fill.misfits import blame
 from rl_transport._objects.weights.fill.names import dotted, pair_names, unpaired
 from rl_transport._objects.weights.fill.plan import Change, Load, Plan, Write
-from rl_transport._objects.weights.shards import is_dtensor
+from rl_transport._objects.weights.shards import is_dense, is_dtensor
 from rl_transport._values.containers import is_jax_array, is_tensor
 from rl_transport._values.paths import subscript
 
@@ -127,7 +127,7 @@ def _has_shape(value: Any, shape: Any) -> bool:
 
 def _identity(value: Any) -> Any:
     """Equal for the entries of a state dict that are one tensor."""
-    if is_tensor(value) and leaves.is_dense(value) and value.data_ptr():
+    if is_tensor(value) and is_dense(value) and value.data_ptr():
         return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
     return id(value) if is_tensor(value) else object()
 
@@ -148,11 +148,11 @@ def _entry(plan: Plan, path: str, target: Any, source: Any) -> Any:
         return leaves.owned(source)
     if target.is_meta or not _is_lazy(target):
         leaves.check_tensor(path, target)
-    if not (leaves.is_dense(target) or is_dtensor(target) or _is_lazy(target)):
+    if not (is_dense(target) or is_dtensor(target) or _is_lazy(target)):
         check_small_floats(path, target.dtype, getattr(source, "dtype", target.dtype))
         return _kept(source)
     source = leaves.as_elements(path, source)
-    check_cast(path, target.dtype, source.dtype, leaves.regions_of(source))
+    check_cast(path, target.dtype, source)
     if _has_shape(target, source.shape):
         plan.writes.append(Write(path, target, source))
         if is_dtensor(target):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_transport._base.interrupts import unless_interrupt
-from rl_transport._objects.weights.fill.leaves import copy_regions, is_dense, own_regions
+from rl_transport._objects.weights.fill.leaves import copy_regions
 from rl_transport._objects.weights.fill.misfits import Misfit, blame
 from rl_transport._objects.weights.fill.plan import Write
-from rl_transport._objects.weights.shards import Region, is_dtensor, slabs
+from rl_transport._objects.weights.shards import Region, is_dense, is_dtensor, local_regions, slabs
 from rl_transport._values.containers import is_tensor
 
 
@@ -46,7 +46,7 @@ def check_overlaps(writes: list[Write]) -> None:
         target = write.target
         if not is_tensor(target) or is_dense(target) or is_dtensor(target):
             try:
-                regions = own_regions(target)
+                regions = local_regions(target)
             except unless_interrupt(Exception) as error:
                 blame(write.path, error)
             for region in regions:

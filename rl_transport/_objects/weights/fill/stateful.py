@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_transport._base.interrupts import ignoring
 from rl_transport._objects.weights.fill.casts import check_cast, check_small_floats, check_unscaled
-from rl_transport._objects.weights.fill.leaves import owned, regions_of
+from rl_transport._objects.weights.fill.leaves import owned
 from rl_transport._objects.weights.fill.misfits import Misfit, wrong_kind
 from rl_transport._objects.weights.fill.names import pair_names, unpaired
 from rl_transport._objects.weights.fill.plan import Change, Load, Plan
@@ -108,9 +108,7 @@ def _check_optimizer(path: str, optimizer: Any, state: Any) -> None:
             )
         if parameter.is_floating_point():
             for name, moment in moments.items():
-                check_cast(
-                    subscript(where, name), parameter.dtype, moment.dtype, regions_of(moment)
-                )
+                check_cast(subscript(where, name), parameter.dtype, moment)
 
 
 def _spans(shape: tuple[int, ...], whole: Any) -> bool:
