@@ -5,7 +5,6 @@ import functools
 import itertools
 import secrets
 from collections.abc import Callable, ItemsView, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import Full, NoSlot, TooLarge, Unavailable
@@ -33,8 +32,7 @@ from rl_transport._objects.weights.refusals import (
 )
 from rl_transport._objects.weights.replies import Publication
 from rl_transport._objects.weights.status import advice_on_room
-from rl_transport._objects.weights.uploading import Draft, Uploader
-from rl_transport._payload.entry import Entry
+from rl_transport._objects.weights.uploading import Draft, Submission, Uploader, note_reply
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient
@@ -57,37 +55,6 @@ class _Share(NamedTuple):
     uploads: int
 
 
-class _OfPieces(NamedTuple):
-    """What publish.lua must know of a version in pieces."""
-
-    size: int
-    drafts: str
-    """Each one's name, and how many uploads it has."""
-    ticket: str
-    """Of the ranks' meeting, if there is one."""
-    host: str
-    """The one that has all the pieces, if there is one."""
-
-
-@dataclass(slots=True, eq=False)
-class _VersionEntry(Entry):
-    """A version on its way: one record, or the manifest of pieces that are stored already."""
-
-    label: int | None
-    of_pieces: _OfPieces | None = None
-    result: Published = field(init=False)
-
-    def arguments(self) -> tuple[bytes, ...]:
-        label = b"" if self.label is None else b"%d" % self.label
-        return label, *(str(part).encode() for part in self.of_pieces or ())
-
-
-def _note_reply(client: ObjectClient, reply: Publication, taken: list[_VersionEntry]) -> None:
-    client.check(reply)
-    for entry in taken:
-        entry.result = Published(reply.label, reply.serial)
-
-
 class Publisher:
     """The writing side of a handle. It chooses the form of each version, and commits it."""
 
@@ -100,7 +67,7 @@ class Publisher:
         warn: Callable[[str], None],
     ) -> None:
         self._client, self._warn = client, warn
-        destination = Destination(scripts.PUBLISH, on_reply=functools.partial(_note_reply, client))
+        destination = Destination(scripts.PUBLISH, on_reply=functools.partial(note_reply, client))
         self._writer = Writer(client, destination, via, compress)
         self._manifests = Writer(client, destination, "redis")
         self._uploader = Uploader(client, via)
@@ -134,8 +101,8 @@ class Publisher:
             return None
         if (frame := self._writer.encode(value)).size > most:
             return None
-        self._writer.write([entry := _VersionEntry(frame, NO_LABELS, label)])
-        return entry.result.label
+        self._writer.write([entry := _version(frame, label)])
+        return entry.reply.label
 
     def _begin(self) -> Draft:
         """Whatever ends the operation, the server then drops all that is not published."""
@@ -168,17 +135,15 @@ class Publisher:
         draft.close(reply.serial)
         return reply.label
 
-    def _commit(self, shares: list[_Share], label: int | None, ticket: str) -> Published:
+    def _commit(self, shares: list[_Share], label: int | None, ticket: str) -> Publication:
         manifest = m.united([share.manifest for share in shares])
         # A piece in a slot has a location, in which its writer's host follows the carrier.
         hosts = {piece.host or piece.slot.partition(":")[2][:8] for piece in manifest.pieces}
         drafts = " ".join(f"{share.draft} {share.uploads}" for share in shares)
-        of_pieces = _OfPieces(
-            m.size_of(manifest), drafts, ticket, hosts.pop() if len(hosts) == 1 else ""
-        )
-        entry = _VersionEntry(Frame.of(m.pack(manifest)), NO_LABELS, label, of_pieces)
-        self._manifests.write_now([entry])
-        return entry.result
+        host = hosts.pop() if len(hosts) == 1 else ""
+        frame, size = Frame.of(m.pack(manifest)), str(m.size_of(manifest))
+        self._manifests.write_now([entry := _version(frame, label, size, drafts, ticket, host)])
+        return entry.reply
 
     def _with_ranks(self, rank: Rank, value: Any, label: int | None) -> int:
         upkeep, meeting = self._client.upkeep, Meeting(self._client, rank)
@@ -239,6 +204,12 @@ class Publisher:
             f"{str(error).partition(', so ')[0]}, so no new version of {self._client.title} was "
             f"published. Raise maxmemory. {advice_on_room(found.stats, found.settings)}"
         )
+
+
+def _version(frame: Frame, label: int | None, *of_pieces: str) -> Submission[Publication]:
+    """One record, or a manifest with what publish.lua must know of its pieces."""
+    words = b"" if label is None else b"%d" % label, *map(str.encode, of_pieces)
+    return Submission(frame, NO_LABELS, words)
 
 
 def _share(draft: Draft, cutter: Cutter) -> _Share:

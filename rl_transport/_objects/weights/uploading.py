@@ -4,8 +4,8 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,8 +26,11 @@ from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.shm import finds_token
 from rl_transport._payload.writer import Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.replies import Written
 from rl_transport._run.waiting import stop_if_cancelled
 from rl_transport._values.codec import Bytes, Frame, buffers
+
+R = TypeVar("R", bound=Written)
 
 # A late reader needs a whole piece and all patches since. So a piece is sent whole again when those
 # have reached a share of its size, or a number. Each piece draws its limits from between a half and
@@ -74,28 +77,21 @@ def _hashed(frame: Frame) -> _HashedFrame:
 
 
 @dataclass(slots=True, eq=False)
-class _UploadEntry(Entry):
-    """A piece or a patch on its way into a draft."""
+class Submission(Entry, Generic[R]):
+    """A version or an upload on its way. Its script says what its `words` mean."""
 
-    draft: str
-    base: bytes
-    """For a patch: the checksum of what it applies to."""
-    parent: bytes
-    """For a patch that continues a chain: the upload before it."""
-    result: Uploaded | None = None
+    words: tuple[bytes, ...]
+    draft: str = ""
+    reply: R = field(init=False)
 
     def arguments(self) -> tuple[bytes, ...]:
-        return self.base.hex().encode(), self.parent
+        return self.words
 
 
-def _name_draft(seat: Seat, entry: _UploadEntry) -> dict[str, Any]:
-    return {"draft": entry.draft}
-
-
-def _note_reply(client: ObjectClient, reply: Uploaded, taken: list[_UploadEntry]) -> None:
+def note_reply(client: ObjectClient, reply: R, taken: list[Submission[R]]) -> None:
     client.check(reply)
     for entry in taken:
-        entry.result = reply
+        entry.reply = reply
 
 
 class Uploader:
@@ -104,7 +100,9 @@ class Uploader:
     def __init__(self, client: ObjectClient, via: str) -> None:
         self.client, self.via = client, via
         destination = Destination(
-            scripts.UPLOAD, _name_draft, functools.partial(_note_reply, client)
+            scripts.UPLOAD,
+            lambda seat, first: {"draft": first.draft},
+            functools.partial(note_reply, client),
         )
         self.slot_writers = {
             carrier: Writer(client, destination, carrier, starts_cuda=via == "cuda")
@@ -229,10 +227,13 @@ class Draft:
     def _upload(
         self, writer: Writer, frame: Frame, base: bytes = b"", parent: bytes = b""
     ) -> Uploaded:
-        writer.write_now([entry := _UploadEntry(frame, NO_LABELS, self.name, base, parent)])
-        assert entry.result is not None
-        self.uploads.append(entry.result.id)
-        return entry.result
+        """For a patch, `base` is the checksum of what it applies to. If it continues a chain,
+        `parent` is the upload before it."""
+        words = base.hex().encode(), parent
+        entry: Submission[Uploaded] = Submission(frame, NO_LABELS, words, self.name)
+        writer.write_now([entry])
+        self.uploads.append(entry.reply.id)
+        return entry.reply
 
     def _left_here(self, number: int, piece: Piece, data: Bytes) -> Piece:
         """Readers on this host should not have to download what was made here."""
