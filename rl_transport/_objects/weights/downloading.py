@@ -1,6 +1,5 @@
 """Getting the pieces of one version to this process, with each downloaded once for the host."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -66,17 +65,14 @@ class Downloader:
         self.client, self.warn = client, warn
         self.bases: dict[bytes, Bytes] = {}
         """Pieces that shared memory had no room for, and that patches may follow."""
-        self._reader = Reader(client, decode=_undecoded, unpacks=False)
+        self.reader = Reader(client, decode=_undecoded, unpacks=False)
 
     def load(self, record: bytes, how: Reading) -> Any:
         """The bytes behind a record. Raises `Gone`, `Lost` or `Damaged`."""
-        (item,) = self._reader.try_to_load([None], [record], how)
+        (item,) = self.reader.try_to_load([None], [record], how)
         if not isinstance(item, Item):
             raise item
         return item.value
-
-    def await_move(self, record: bytes) -> None:
-        self._reader.await_move(record)
 
 
 class Download:
@@ -149,13 +145,12 @@ class Download:
         self, numbers: Iterable[int], may_be_private: bool, keeps_bases: bool = True
     ) -> None:
         busy: list[int] = []
-        get = functools.partial(self._get, may_be_private=may_be_private)
 
         def attempt(number: int) -> bool:
             if not self._marker.claim(number):
                 return False
             try:
-                get(number, keeps_base=keeps_bases)
+                self._get(number, may_be_private, keeps_bases)
             finally:
                 self._marker.give_up(number)
             return True
@@ -172,7 +167,7 @@ class Download:
                 if sign != (sign := self._marker.sign_of_life(number)):
                     seen_at = time.monotonic()
                 elif time.monotonic() > seen_at + _STALLED_SECONDS:
-                    return get(number, keeps_base=keeps_bases)
+                    return self._get(number, may_be_private, keeps_bases)
 
         def try_once(number: int) -> None:
             if not attempt(number):
@@ -184,8 +179,6 @@ class Download:
     def _get(self, number: int, may_be_private: bool, keeps_base: bool) -> None:
         piece = self._listed[number]
         found, carrier = self._in_slot(piece), piece.slot.partition(":")[0]
-        if found is not None and piece.checksum and not self._is_intact(number, found):
-            raise Damaged("a piece in the writer's shared memory does not match its checksum")
         if found is None:
             if not piece.checksum:
                 piece = self._moved_off_gpu(number)
@@ -196,6 +189,8 @@ class Download:
             is_from_here = self._host.tag in (piece.host, piece.slot.partition(":")[2][:8])
             carrier = "shm" if found is not None and is_from_here else "redis"
             found = found or self._download(number, piece, may_be_private)
+        elif piece.checksum and not self._is_intact(number, found, piece.checksum):
+            raise Damaged("a piece in the writer's shared memory does not match its checksum")
         if found is None:
             return
         if not found.path and carrier != "cuda":
@@ -225,12 +220,12 @@ class Download:
         path = names.file_path(self._payloads.member.epoch, place.file)
         return Mapped(data, path, segment.start_of(place.slot))
 
-    def _is_intact(self, number: int, found: Mapped, checksum: bytes = b"") -> bool:
+    def _is_intact(self, number: int, found: Mapped, checksum: bytes) -> bool:
         """Readers that are at it together share this work. One that comes later checks again."""
         if self._marker.was_verified(number, since=this_operation().started):
             return True
         started = time.monotonic()
-        if is_intact := checksum_of([found.data]) == (checksum or self._listed[number].checksum):
+        if is_intact := checksum_of([found.data]) == checksum:
             self._marker.note_verified(number, started)
         return is_intact
 
@@ -261,7 +256,7 @@ class Download:
         piece = self._listed[number]
         chain, _, checksum = self._chain(piece, 1)
         if not checksum:
-            self._downloader.await_move(chain[0].record)
+            self._downloader.reader.await_move(chain[0].record)
             _, _, checksum = self._chain(piece, 1)
         self._marker.name_piece(number, checksum)
         return piece._replace(checksum=checksum)
@@ -274,7 +269,8 @@ class Download:
             base = uploads[-1].base
             if base and base not in self._downloader.bases and not self._host.has(base):
                 continue
-            new = self._host.take(base, piece.size) if self._is_spare(base) else None
+            is_spare = bool(base) and base.hex() not in self._needed
+            new = self._host.take(base, piece.size) if is_spare else None
             is_copied = new is None
             if (new := new or self._new_file(piece.size)) is None and not may_be_private:
                 return None
@@ -296,9 +292,6 @@ class Download:
                 if new is not None:
                     self._host.discard(new)
         raise Damaged("a piece does not match its checksum")
-
-    def _is_spare(self, checksum: bytes) -> bool:
-        return bool(checksum) and checksum.hex() not in self._needed
 
     def _new_file(self, size: int) -> NewFile | None:
         """None if shared memory has no room, even without the versions that nobody is reading."""

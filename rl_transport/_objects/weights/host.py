@@ -32,14 +32,6 @@ _IN_USE, _PATCHING = 2**40, 2**40 + 1
 _BY_LABEL, _BY_LABEL_SECONDS = ".labelled", 600
 
 
-def _open(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
-
-def _create(path: str, flags: int) -> int:
-    return _open(path, flags | os.O_CREAT)
-
-
 def _is_locked(file: io.FileIO, offset: int) -> bool:
     found = locks.lock_range(file.fileno(), fcntl.F_OFD_GETLK, fcntl.F_WRLCK, offset)
     return found != fcntl.F_UNLCK
@@ -65,7 +57,7 @@ class Marker:
     def open(self) -> None:
         if locks.SUPPORTED:
             with ignoring(OSError):
-                self._file = file = io.FileIO(self._path, "r+", opener=_create)
+                self._file = file = mapping.opened(self._path, "r+", os.O_CREAT)
                 when_collected(self, functools.partial(file.close))
                 self._lock(fcntl.F_RDLCK, _IN_USE)
 
@@ -260,7 +252,7 @@ class HostStore:
     def _markers(self, found: list[str]) -> Iterator[_Listed]:
         for name in found:
             if name.startswith("v"):
-                with ignoring(OSError), io.FileIO(self._path(name), opener=_open) as file:
+                with ignoring(OSError), mapping.opened(self._path(name), "r") as file:
                     held = _is_locked(file, _IN_USE), _is_locked(file, _PATCHING)
                     raw = file.readall()
                     files = {raw[at : at + 16].hex() for at in range(0, len(raw), _ENTRY.size)}

@@ -91,10 +91,6 @@ def pack(message: Any) -> bytes:
     return zstd.compress_with_checksum(msgpack.packb(message))
 
 
-def is_packed(data: Any) -> bool:
-    return zstd.is_compressed(data)
-
-
 def unpack(data: Any) -> Any:
     """Lists come back as tuples."""
     message = zstd.decompress(data, 0, MAX_HEADER, "its manifest")

@@ -50,8 +50,11 @@ def _map(size: int, flags: int, descriptor: int = -1, start: int = 0, at: int | 
     return int(address)
 
 
-def _opened(path: str) -> io.FileIO:
-    return io.FileIO(path, "r+", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))
+def opened(path: str, mode: str = "r+", more_flags: int = 0) -> io.FileIO:
+    more_flags |= os.O_NOFOLLOW
+    return io.FileIO(
+        path, mode, opener=lambda path, flags: os.open(path, flags | more_flags, 0o600)
+    )
 
 
 def _share(file: io.FileIO, path: str, end: int) -> None:
@@ -64,7 +67,7 @@ def _share(file: io.FileIO, path: str, end: int) -> None:
 
 
 def is_unused(path: str, size: int) -> bool:
-    with ignoring(BlockingIOError), _opened(path) as file:
+    with ignoring(BlockingIOError), opened(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(file, fcntl.LOCK_UN)
         return os.fstat(file.fileno()).st_size == size
@@ -72,13 +75,13 @@ def is_unused(path: str, size: int) -> bool:
 
 
 def writable(path: str, size: int) -> Bytes:
-    with _opened(path) as file:
+    with opened(path) as file:
         return np.asarray(_Memory(_map(size, mmap.MAP_SHARED | _MAP_POPULATE, file.fileno()), size))
 
 
 def copy_on_write(path: str, size: int) -> Mapped:
     """What is written to the array stays in this process."""
-    with _opened(path) as file:
+    with opened(path) as file:
         _share(file, path, size)
         return Mapped(np.asarray(_Memory(_map(size, mmap.MAP_PRIVATE, file.fileno()), size)), path)
 
@@ -97,7 +100,7 @@ class OverlaidMemory:
         head = min(size, -position % page)
         body, mapped = (size - head) // page * page, 0
         if body and piece.path and (start - position) % page == 0:
-            with ignoring(OSError), _opened(piece.path) as file:
+            with ignoring(OSError), opened(piece.path) as file:
                 _share(file, piece.path, start + size)
                 at = self._address + position + head
                 _map(body, mmap.MAP_PRIVATE | _MAP_FIXED, file.fileno(), start + head, at)

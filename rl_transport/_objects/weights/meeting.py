@@ -107,7 +107,7 @@ class Meeting:
         self._await(stage, message, lambda reply: reply.posted == size)
         while len(posts) < size:
             named: dict[str, Any] = {"ticket": self.ticket, "stage": stage, "first": len(posts)}
-            if not (page := self._client.call(scripts.POSTS, **named).posts):
+            if not (page := self._client.call(scripts.POSTS, **named).entries):
                 self._await(stage, message, lambda reply: reply.posted == size)
             posts += page
         return posts

@@ -33,10 +33,6 @@ class MissingRanks(Reply, ok="ranks"):
     ranks: list[int]
 
 
-class Posts(Reply, ok="posts"):
-    posts: list[bytes]
-
-
 class Pinned(Reply, ok="serial label ordinal record in_pieces retained"):
     serial: int
     label: int
@@ -52,9 +48,5 @@ class Chain(Reply, ok="chain shortcut checksum"):
     checksum: bytes
 
 
-class InSlots(Reply, ok="locations"):
-    locations: list[bytes]
-
-
-class Labels(Reply, ok="entries"):
+class Listed(Reply, ok="entries"):
     entries: list[bytes]

@@ -16,7 +16,7 @@ _ATTENDEE = "#rank #world_size token #has_met #attempt #call"
 MEET = KIND.repeatable("meet", f"{_ATTENDEE} #stage message").replying(replies.Met)
 GIVE_UP = KIND.repeatable("give_up", f"{_ATTENDEE} failure").replying(replies.Met)
 MISSING_RANKS = KIND.repeatable("missing_ranks", "#rank #world_size").replying(replies.MissingRanks)
-POSTS = KIND.repeatable("posts", "ticket #stage #first").replying(replies.Posts)
+POSTS = KIND.repeatable("posts", "ticket #stage #first").replying(replies.Listed)
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 
 PIN = KIND.repeatable("pin", "read #after #min_version label").replying(replies.Pinned)
@@ -25,6 +25,6 @@ UNPIN = KIND.repeatable("unpin", "read has ordinal on_host")
 UNPIN.is_counted = UNPIN.stores = True
 DROP = KIND.once("drop", "serial outcome")
 RETAIN = KIND.once("retain", "label")
-IN_SLOTS = KIND.repeatable("in_slots", "label").replying(replies.InSlots)
+IN_SLOTS = KIND.repeatable("in_slots", "label").replying(replies.Listed)
 RELEASE = KIND.once("release", "label")
-LABELS = KIND.repeatable("labels", "after").replying(replies.Labels)
+LABELS = KIND.repeatable("labels", "after").replying(replies.Listed)

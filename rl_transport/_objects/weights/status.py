@@ -11,6 +11,7 @@ from rl_transport._run.conditions import Data
 from rl_transport._run.member import Member
 from rl_transport._run.object_status import Clause, ObjectStatus, Preview, Row, Topic
 from rl_transport._run.scripts import fields_of
+from rl_transport._values import zstd
 from rl_transport._values.codec.builder import dtype_of
 from rl_transport._values.codec.decoder import read
 from rl_transport._values.codec.outline import LEFT_OUT
@@ -105,7 +106,7 @@ class WeightsStatus(ObjectStatus, kind="weights"):
         data: Any = unpack_record(record)[-1]
         if isinstance(data, Location):
             (data,) = chunks.read(member, [data]) if data.carrier == "redis" else (None,)
-        if data is None or not m.is_packed(data):
+        if data is None or not zstd.is_compressed(data):
             return None
         manifest = m.manifest_from(m.unpack(data))
         carriers = {piece.slot.partition(":")[0] or "redis" for piece in manifest.pieces}

@@ -224,7 +224,7 @@ class Weights(Handle):
         """A retained version must outlast the processes of its writer's host."""
         listed = self._client.call_from(seat, scripts.IN_SLOTS, label=label)
         payloads = Payloads.of(seat.member)
-        for text in map(bytes.decode, listed.locations):
+        for text in map(bytes.decode, listed.entries):
             if not payloads.move_if_reached(parse_location(text), self._client.scope):
                 self._reader.await_move(pack_record(NO_LABELS, text))
 
