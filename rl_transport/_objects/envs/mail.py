@@ -36,20 +36,13 @@ COLLECT = _kind.repeatable("collect", "reader #serial").replying(replies.Collect
 ROSTER = _kind.repeatable("roster", "cursor").replying(replies.RosterPage)
 
 
-class News(NamedTuple):
-    """The state of the pool and its servers, as of the last read of the stored mailbox."""
-
-    finished_at: int
-    roster_version: bytes
-    silent_servers: list[bytes]
-
-
 class Mail(NamedTuple):
     """What one `Inbox.collect` has found."""
 
     messages: list[tuple[bytes, Item | TransportError]]
     """Each with its request's ticket, which is kept outside the value, as that may be damaged."""
-    news: News | None
+    news: replies.Collected | None
+    """The state of the pool and its servers, if the stored mailbox has been read to its end."""
     serial: int
     """The last message's serial. The handle sets `Inbox.serial` to it once it has handled them."""
 
@@ -86,10 +79,7 @@ class Inbox(Part):
         return self._client.call_from(seat, COLLECT, **self.mark(seat))
 
     def collect(self, signal: MailSignal, how: Reading) -> Mail:
-        """New messages. Asks the server only now and then, or if `signal` is stale.
-
-        There is news only if it has asked, and no older messages are left to read.
-        """
+        """New messages. Asks the server only now and then, or if `signal` is stale."""
         on_failure(signal, signal.resubscribe, unless=TransportError)
         try:
             lines, news, now = signal.take(), None, time.monotonic()
@@ -100,7 +90,7 @@ class Inbox(Part):
                 if reply.has_more:
                     signal.ring()
                 else:
-                    news = News(reply.finished_at, reply.roster_version, reply.silent)
+                    news = reply
                 signal.listen()
             parts = [line.split(b" ", 4) for line in lines]
             parts = [part for part in parts if int(part[0]) > self.serial]

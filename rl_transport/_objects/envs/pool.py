@@ -17,7 +17,7 @@ from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import dismiss, limit_time, on_failure, operation
 from rl_transport._base.text import listing, log
 from rl_transport._objects.envs.local_servers import LocalServers
-from rl_transport._objects.envs.mail import MAX_ENVS, POOL, ROSTER, News, message_for, open_mail
+from rl_transport._objects.envs.mail import MAX_ENVS, POOL, ROSTER, message_for, open_mail
 from rl_transport._objects.envs.mail_signal import MailSignal
 from rl_transport._objects.envs.messages import (
     CALL,
@@ -28,8 +28,8 @@ from rl_transport._objects.envs.messages import (
     pack_requests,
     unpack_replies,
 )
+from rl_transport._objects.envs.replies import Collected
 from rl_transport._objects.envs.roster import Roster
-from rl_transport._objects.envs.seeds import Seeds, each_seed
 from rl_transport._objects.envs.spaces import register_spaces
 from rl_transport._objects.envs.tracker import Failure, RequestTracker, Step, worker_failed
 from rl_transport._payload.reader import Reading, reading
@@ -41,6 +41,8 @@ from rl_transport._values.codec import Frame
 from rl_transport._values.items import Item
 
 _CHECK_SERVERS_SECONDS = 0.1
+_MAX_SEED = 2**256  # Gymnasium gives an unseeded environment a seed of 128 bits
+Seeds = int | Iterable[int | None] | Mapping[int, int | None] | None
 
 
 class EnvPool(Handle):
@@ -52,7 +54,7 @@ class EnvPool(Handle):
     """
 
     _is_for_vector = False
-    """Whether servers answer as a vector environment needs it. See `performing`."""
+    """Whether servers answer as a vector environment needs it. See server.py."""
 
     @operation
     def __init__(
@@ -144,7 +146,7 @@ class EnvPool(Handle):
         more = {} if options is None else {"options": dict(options)}
         requests = [
             Request(number, RESET, {"seed": seed, **more})
-            for number, seed in zip(numbers, each_seed(seeds, numbers), strict=True)
+            for number, seed in zip(numbers, _each_seed(seeds, numbers), strict=True)
         ]
         self._request_once_served(requests)
 
@@ -366,7 +368,7 @@ class EnvPool(Handle):
         if roster.departures:
             self._act_on_departures()
 
-    def _file_replies(self, how: Reading) -> News | None:
+    def _file_replies(self, how: Reading) -> Collected | None:
         tracker = self._tracker
         messages, news, serial = self._inbox.collect(self._signal, how)
         for ticket, message in messages:
@@ -378,7 +380,7 @@ class EnvPool(Handle):
                 tracker.answered(ticket, *unpack_replies(message.value))
         self._inbox.serial = serial
         if news is not None:
-            self._silent_servers = frozenset(news.silent_servers)
+            self._silent_servers = frozenset(news.silent)
         if messages:
             self._signal.wake()  # it may be what another thread waits for
         return news
@@ -420,3 +422,17 @@ class EnvPool(Handle):
             tracker = self._tracker
             current = {step.id: step for step in steps if step.id not in tracker.due}
             tracker.steps = current | tracker.steps
+
+
+def _each_seed(seeds: Seeds, ids: list[int]) -> list[int | None]:
+    if seeds is None:
+        return [None] * len(ids)
+    if isinstance(seeds, Mapping):
+        each = [seeds.get(number) for number in ids]
+    elif isinstance(seeds, Iterable):
+        each = list(seeds)
+    else:
+        each = [integer("seeds", seeds, 0, _MAX_SEED) + number for number in ids]
+    if len(each) != len(ids):
+        raise ValueError(f"there are {len(each)} seeds for {len(ids)} environments")
+    return [None if seed is None else integer("seeds", seed, 0, _MAX_SEED) for seed in each]

@@ -2,16 +2,26 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from rl_transport._base.arguments import integers
 from rl_transport._base.errors import CodecError, TransportError
 from rl_transport._base.operations import operation
-from rl_transport._objects.envs.arrays import plain_observation
+from rl_transport._objects.envs.attributes import answer, look_up
 from rl_transport._objects.envs.mail import POOL, message_for, open_mail
-from rl_transport._objects.envs.messages import CALL, Request, pack_replies, unpack_requests
-from rl_transport._objects.envs.performing import perform, perform_for_vector
+from rl_transport._objects.envs.messages import (
+    CALL,
+    RESET,
+    STEP,
+    UNSEEDED,
+    Request,
+    pack_replies,
+    unpack_requests,
+)
 from rl_transport._objects.envs.roster import OUTSIDE
 from rl_transport._objects.envs.spaces import register_spaces
 from rl_transport._payload.reader import Reading
@@ -20,7 +30,10 @@ from rl_transport._run.membership import traceback_of
 from rl_transport._run.run import Run
 from rl_transport._run.waiting import rounds
 from rl_transport._values.codec import Frame
+from rl_transport._values.containers import is_tensor
 from rl_transport._values.items import Item
+
+_PLAIN = frozenset({np.ndarray, int, float, bool, np.int64, np.int32, np.float32, np.float64})
 
 
 @operation
@@ -115,8 +128,8 @@ class _Server(Handle):
                         return
                     for ticket, message in messages:
                         if self._is_in_order(ticket):
-                            answer = message_for(POOL, ticket, self._answer(envs, message))
-                            self._writer.write_now([answer])
+                            reply = message_for(POOL, ticket, self._answer(envs, message))
+                            self._writer.write_now([reply])
                     if messages or seat is not self._client.last_seat:
                         break
 
@@ -133,7 +146,7 @@ class _Server(Handle):
         if not isinstance(message, Item):
             return self._writer.encode(f"its server cannot read the request: {message}")
         requests, is_for_vector = unpack_requests(message.value)
-        carry_out = perform_for_vector if is_for_vector else perform
+        carry_out = _perform_for_vector if is_for_vector else _perform
         results, failures = {}, {}
         for request in requests:
             try:
@@ -157,6 +170,68 @@ class _Server(Handle):
         except CodecError:
             if request.kind == CALL or not hasattr(env, "observation_space"):
                 raise
-            row = plain_observation(env.observation_space, row[0]), *row[1:]
+            row = _plain_observation(env.observation_space, row[0]), *row[1:]
             self._writer.encode(row)
         return row
+
+
+def _perform(env: Any, request: Request) -> tuple[Any, ...]:
+    if request.kind == STEP:
+        observation, reward, terminated, truncated, info = env.step(request.argument)
+        return observation, reward, terminated, truncated, info
+    if request.kind == RESET:
+        observation, info = env.reset(**request.argument)
+        return observation, 0.0, False, False, info
+    name, arguments, keywords = request.argument
+    if name.startswith("_"):
+        raise AttributeError(f"{name!r} is private")
+    found = look_up(env, name)
+    return (found(*arguments, **keywords) if callable(found) else found,)
+
+
+def _perform_for_vector(env: Any, request: Request) -> tuple[Any, ...]:
+    """The results are bound for a batch of arrays, so their own types need not travel."""
+    if request.kind == STEP:
+        observation, reward, terminated, truncated, info = env.step(request.argument)
+    elif request.kind == RESET:
+        observation, info = env.reset(**({} if request.argument is UNSEEDED else request.argument))
+        reward, terminated, truncated = 0.0, False, False
+    else:
+        question, arguments, _ = request.argument
+        return (answer(env, question, *arguments),)
+    observation = _plain_observation(env.observation_space, observation)
+    if type(reward) is not float:
+        reward = float(_array(reward).astype(np.float64).item())
+    return observation, reward, bool(terminated), bool(truncated), info
+
+
+def _plain_observation(space: Any, observation: Any) -> Any:
+    """The observation with a NumPy array for each array-like, in plain dicts and tuples.
+
+    It is read the way that Gymnasium's `concatenate` reads it, so whatever that accepts will do.
+    """
+    spaces = sys.modules.get("gymnasium.spaces")
+    if type(observation) in _PLAIN or spaces is None:
+        return observation
+    if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
+        array = _array(observation)
+        if array.dtype.hasobject:
+            kind = type(observation).__name__
+            raise TypeError(f"the observation for {space} is a {kind}, and no array of numbers")
+        return array[()] if isinstance(observation, np.generic) else array
+    if isinstance(space, spaces.Dict):
+        return {key: _plain_observation(part, observation[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_plain_observation(part, observation[at]) for at, part in enumerate(space))
+    if isinstance(space, spaces.OneOf):
+        choice, chosen = observation
+        return choice, _plain_observation(space.spaces[choice], chosen)
+    if isinstance(space, spaces.Sequence):
+        if space.stack:
+            return _plain_observation(space.stacked_feature_space, observation)
+        return tuple(_plain_observation(space.feature_space, each) for each in observation)
+    return observation
+
+
+def _array(value: Any) -> Any:
+    return np.asarray(value.detach() if is_tensor(value) else value)
