@@ -23,11 +23,10 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories import gathering, scripts
 from rl_transport._objects.trajectories.appending import Allowance, Appender
-from rl_transport._objects.trajectories.gathering import Finish, Sample
+from rl_transport._objects.trajectories.gathering import Sample
 from rl_transport._objects.trajectories.replica import Replica
 from rl_transport._objects.trajectories.sampling import Gather, Sampler
 from rl_transport._objects.trajectories.starts import Query
-from rl_transport._objects.trajectories.store import Store
 from rl_transport._objects.trajectories.writer import TrajectoryWriter
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
@@ -122,10 +121,7 @@ class TrajectoryBuffer(Handle):
         """
         length = integer("length", length, 1, _MAX_LENGTH)
         query = Query(True, length - 1, flag("pad", pad))
-
-        def gather(store: Store, at: Any, sample: Sample) -> Finish:
-            return gathering.windows(store, at, length, sample)
-
+        gather = functools.partial(gathering.windows, length=length)
         device = reading(copy, device).device
         limit_time(timeout)
         return self._draw(count, query, gather, device)
@@ -149,10 +145,7 @@ class TrajectoryBuffer(Handle):
         """
         n_step = integer("n_step", n_step, 1, _MAX_LENGTH)
         gamma, stack = real("gamma", gamma, high=1), integer("stack", stack, 1, _MAX_LENGTH)
-
-        def gather(store: Store, at: Any, sample: Sample) -> Finish:
-            return gathering.transitions(store, at, n_step, gamma, stack)
-
+        gather = functools.partial(gathering.transitions, n_step=n_step, gamma=gamma, stack=stack)
         query = Query(False, n_step, behind=stack - 1)
         device = reading(copy, device).device
         limit_time(timeout)

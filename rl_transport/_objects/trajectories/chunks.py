@@ -32,6 +32,12 @@ class Ending(enum.IntFlag):
     HAS_LAST_OBS = 8
 
 
+# Arithmetic on a flag is slow, so loops and arrays use these.
+TERMINATED, HAS_LAST, HAS_LAST_OBS = map(
+    int, (Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
+)
+
+
 class Segment(NamedTuple):
     """Consecutive steps of one episode, and its ending if that is among them."""
 
@@ -43,10 +49,7 @@ class Segment(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.steps + bool(self.ending & _HAS_LAST)
-
-
-_HAS_LAST = int(Ending.HAS_LAST)
+        return self.steps + bool(self.ending & HAS_LAST)
 
 
 class Chunk(NamedTuple):

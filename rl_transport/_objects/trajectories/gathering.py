@@ -7,16 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_transport._base.arguments import real
-from rl_transport._objects.trajectories.chunks import Ending
+from rl_transport._objects.trajectories.chunks import HAS_LAST, HAS_LAST_OBS, TERMINATED
 from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.store import NOWHERE, Frames, Store
 from rl_transport._values.codec import buffers
 from rl_transport._values.codec.compression import decompress
-
-_TERMINATED, _HAS_LAST, _HAS_LAST_OBS = map(
-    int, (Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
-)
 
 
 class Sample:
@@ -97,15 +93,15 @@ def _following(store: Store, at: Any, count: int) -> Any:
     return rows
 
 
-def windows(store: Store, at: Any, length: int, sample: Sample) -> Finish:
+def windows(store: Store, at: Any, sample: Sample, length: int) -> Finish:
     rows = np.ascontiguousarray(_following(store, at, length - 1).T)
     episodes = store.episodes[at]
     endings = store.table.endings[episodes][:, None]
     index = store.indices[at][:, None] + np.arange(length)
-    final = store.table.steps[episodes][:, None] - (endings & _HAS_LAST == 0)
+    final = store.table.steps[episodes][:, None] - (endings & HAS_LAST == 0)
     sample.mask, sample.is_first = rows != NOWHERE, index == 0
     sample.is_last = (index == final) & (endings != 0)
-    sample.is_terminal = sample.is_last & (endings & _TERMINATED != 0)
+    sample.is_terminal = sample.is_last & (endings & TERMINATED != 0)
     layout, has_gaps = store.layout, not sample.mask.all()
     taken = [_take(store, number, rows, has_gaps) for number in range(len(layout.fields))]
 
@@ -153,12 +149,14 @@ def _as_reward(field: Field, values: Any, device: Any) -> Any:
     return field.typed(values.astype(dtype, copy=False), device)
 
 
-def transitions(store: Store, at: Any, n_step: int, gamma: float, stack: int) -> Finish:
+def transitions(
+    store: Store, at: Any, sample: Sample, n_step: int, gamma: float, stack: int
+) -> Finish:
     layout, episodes = store.layout, store.episodes[at]
     endings = store.table.endings[episodes]
     steps_left = store.table.steps[episodes] - store.indices[at]
     # Without a last observation or a termination, the final step serves only as `next_obs`.
-    count = np.minimum(n_step, steps_left - (endings & (_TERMINATED | _HAS_LAST_OBS) == 0))
+    count = np.minimum(n_step, steps_left - (endings & (TERMINATED | HAS_LAST_OBS) == 0))
     columns = {number: store.columns[number] for number in layout.below("reward")}
     if n_step == 1:
         later = store.successors[at]
@@ -170,7 +168,7 @@ def transitions(store: Store, at: Any, n_step: int, gamma: float, stack: int) ->
             each = column.take(rows[:-1], 0)
             each[ahead[:, None] >= count] = 0
             rewards[number] = np.moveaxis(each, 0, -1) @ gamma**ahead
-    discount = gamma**count * ((count < steps_left) | (endings & _TERMINATED == 0))
+    discount = gamma**count * ((count < steps_left) | (endings & TERMINATED == 0))
 
     both = np.concatenate([at, later])
     both = both if stack == 1 else _stacked(store, both, stack)

@@ -34,10 +34,10 @@ class TooNarrow(Exception):
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping) and tensor_dict_in(value) is None:
-        return value
     if (entries := tensor_dict_in(value)) is not None:
         return dict(entries.items())
+    if isinstance(value, Mapping):
+        return value
     return dict(enumerate(value)) if isinstance(value, tuple) else None
 
 

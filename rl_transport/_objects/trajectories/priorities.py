@@ -25,11 +25,6 @@ def merged(updates: Sequence[Any]) -> Any:
     return joined[len(joined) - 1 - last]
 
 
-def stored_keys(client: ObjectClient) -> range:
-    reply = client.call(scripts.PRIORITIES)
-    return range(reply.floor, reply.end)
-
-
 class Priorities:
     """Reads and writes the server's lists of updates, and knows how far it has read each."""
 

@@ -15,10 +15,11 @@ from rl_transport._base.interrupts import start_thread
 from rl_transport._base.operations import dismiss, on_failure, operation, waits_until
 from rl_transport._base.text import log
 from rl_transport._delivery.team import Ranks
+from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.chunks import Event
 from rl_transport._objects.trajectories.log import Log, place_of
-from rl_transport._objects.trajectories.priorities import UPDATE, Priorities, merged, stored_keys
-from rl_transport._objects.trajectories.replies import LogPage
+from rl_transport._objects.trajectories.priorities import UPDATE, Priorities, merged
+from rl_transport._objects.trajectories.replies import LogPage, StoredPriorities
 from rl_transport._objects.trajectories.starts import Query, Starts
 from rl_transport._objects.trajectories.store import Store
 from rl_transport._run.client import ObjectClient, Part
@@ -102,13 +103,12 @@ class Replica(Part):
         return self._starts[query]
 
     def set_priorities(self, keys: Any, priorities: Any) -> int:
-        if (state := self.state) is not None and keys.max(initial=-1) < state.end:
-            stored = range(state.floor, state.end)
-        else:  # they are from another learner's sample
-            stored = stored_keys(self._client)
+        stored: LogPage | StoredPriorities | None = self.state
+        if stored is None or keys.max(initial=-1) >= stored.end:  # from another learner's sample
+            stored = self._client.call(scripts.PRIORITIES)
         with self.lock:
             self._start_thread()
-            is_stored = (stored.start <= keys) & (keys < stored.stop)
+            is_stored = (stored.floor <= keys) & (keys < stored.end)
             update = np.empty(np.count_nonzero(is_stored), UPDATE)
             update["key"], update["priority"] = keys[is_stored], priorities[is_stored]
             on_failure(self, self._forget_starts)
@@ -242,12 +242,8 @@ class Replica(Part):
         page = self.log.next_page(priorities.version, sampled=sampled, reported=self._reported)
         self._reported = sampled
         layout, store = self.log.layout, self.store
-        is_narrower = (
-            store
-            and layout
-            and layout is not store.layout
-            and not layout.holds(store.layout.fields)
-        )
+        known = store.layout if store else None
+        is_narrower = known and layout and layout is not known and not layout.holds(known.fields)
         if page.status == b"rebuild" or is_narrower:
             with self.lock:
                 self._start_afresh()

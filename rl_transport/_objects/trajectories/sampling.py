@@ -73,6 +73,10 @@ class Sampler:
             self._checked = store.layout
         return replica.has_enough() and replica.starts(query).count > 0
 
+    def _can_draw(self, replica: Replica, query: Query) -> bool:
+        with replica.lock:
+            return self._has_starts(replica, query)
+
     def _draw(
         self, replica: Replica, count: int, query: Query, gather: Gather
     ) -> tuple[Sample, Finish] | None:
@@ -92,11 +96,7 @@ class Sampler:
 
     def _ask(self, replica: Replica, count: int, query: Query) -> bool:
         """Returns whether a draw is worth trying. Raises if waiting cannot help."""
-
-        def can_draw() -> bool:
-            with replica.lock:
-                return self._has_starts(replica, query)
-
+        can_draw = functools.partial(self._can_draw, replica, query)
         if not (has_starts := can_draw()):
             replica.refresh(unless=can_draw)
             has_starts = can_draw()
@@ -131,9 +131,7 @@ class Sampler:
         return reply.status == b"ok"
 
     def _lack(self, query: Query, found: Inspection) -> str:
-        settings, replica = found.settings, self._replica.here
-        with replica.lock:
-            has_starts = self._has_starts(replica, query)
+        settings, has_starts = found.settings, self._can_draw(self._replica.here, query)
         if found.stats["items"] < settings["min_steps"]:
             return f"it needs {settings['min_steps']} steps"
         if has_starts:

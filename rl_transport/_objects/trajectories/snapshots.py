@@ -204,7 +204,7 @@ class Restorer:
 
     @operation
     def close(self) -> None:
-        for track in [*self._open.values(), *(t for idle in self._idle.values() for t in idle)]:
+        for track in itertools.chain(self._open.values(), *self._idle.values()):
             self._appender.retire(track)
         self._open, self._idle = {}, {}
         self._buffer.flush(self._timeout)

@@ -4,14 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_transport._objects.trajectories.chunks import Ending
+from rl_transport._objects.trajectories.chunks import HAS_LAST, HAS_LAST_OBS, TERMINATED
 from rl_transport._objects.trajectories.store import NOWHERE, Store
 
 _FAN_OUT, _MOST_AT_THE_TOP = 32, 2048
 _JUST_UNDER_ONE = 1 - 2**-50
-_TERMINATED, _HAS_LAST, _HAS_LAST_OBS = map(
-    int, (Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
-)
 
 
 class Query(NamedTuple):
@@ -90,10 +87,10 @@ class Starts:
         later_steps = store.table.steps[episodes] - index - 1
         is_open = endings == 0
         if query.is_window:
-            fits = later_steps + (endings & _HAS_LAST > 0) >= query.ahead
+            fits = later_steps + (endings & HAS_LAST > 0) >= query.ahead
             fits |= query.pads & ~is_open
         else:
-            has_sequel = endings & (_TERMINATED | _HAS_LAST_OBS) > 0
+            has_sequel = endings & (TERMINATED | HAS_LAST_OBS) > 0
             fits = np.where(is_open, later_steps >= query.ahead, (later_steps > 0) | has_sequel)
         is_whole = np.maximum(index - query.behind, 0) >= store.table.first[episodes]
         is_whole &= later_steps >= 0

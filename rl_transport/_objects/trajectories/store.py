@@ -13,15 +13,6 @@ from rl_transport._objects.trajectories.layout import Layout
 
 NOWHERE = -1
 _FIRST_CAPACITY = 1024
-_ROW_TYPES = {
-    "keys": np.int64,
-    "versions": np.int64,
-    "priorities": np.float64,
-    "episodes": np.int32,
-    "indices": np.int64,
-    "successors": np.int32,
-    "predecessors": np.int32,
-}
 
 
 class Frames:
@@ -74,19 +65,10 @@ class Store:
     A row is a step, or what `end` was given. The latter has the key of the row before it.
     """
 
-    keys: Any
-    versions: Any
-    priorities: Any
-    episodes: Any
-    indices: Any
-    successors: Any
-    predecessors: Any
-
     def __init__(self, layout: Layout, rank: int, world_size: int) -> None:
         self.layout = layout
-        self.start = self.end = self.capacity = 0
+        self.start = self.end = 0
         self.table = Episodes()
-        self.columns: list[Any] = []
         self.frame_fields: list[list[Field]] = [[] for _ in layout.fields]
         """For each frame, the forms that it has had. Blocks are widened when they are drawn."""
         self._share = rank, world_size
@@ -96,9 +78,14 @@ class Store:
 
     def _allocate(self, capacity: int) -> None:
         self.capacity = capacity
-        for name, dtype in _ROW_TYPES.items():
-            setattr(self, name, np.zeros(capacity, dtype))
-        self.columns = [
+        self.keys: Any = np.zeros(capacity, np.int64)
+        self.versions: Any = np.zeros(capacity, np.int64)
+        self.priorities: Any = np.zeros(capacity, np.float64)
+        self.episodes: Any = np.zeros(capacity, np.int32)
+        self.indices: Any = np.zeros(capacity, np.int64)
+        self.successors: Any = np.zeros(capacity, np.int32)
+        self.predecessors: Any = np.zeros(capacity, np.int32)
+        self.columns: list[Any] = [
             Frames(capacity)
             if field.rows_in_a_block
             else np.zeros((capacity, *field.shape), field.storage)
@@ -106,7 +93,8 @@ class Store:
         ]
 
     def _rings(self) -> list[Any]:
-        rings = [getattr(self, name) for name in _ROW_TYPES]
+        rings = [self.keys, self.versions, self.priorities, self.episodes, self.indices]
+        rings += [self.successors, self.predecessors]
         for column in self.columns:
             rings += [column.blocks, column.places] if isinstance(column, Frames) else [column]
         return rings
