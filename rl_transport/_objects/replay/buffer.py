@@ -160,7 +160,8 @@ class ReplayBuffer(Handle):
         entry = self._entry_to_join(value, priority=priority, version=version)
         limit_time(timeout)
         if confirm:
-            return self._add_now([entry])[0]
+            self._writer.write([entry], lists_unconfirmed=True)
+            return entry.key
         entry.number = next(self._serials.here)
         self._writer.write_later(entry)
         return None
@@ -199,7 +200,8 @@ class ReplayBuffer(Handle):
             map(entry_of, map(self._writer.encode, listed), weights, versions, range(count))
         )
         limit_time(timeout)
-        return self._add_now(entries)
+        self._writer.write(entries, lists_unconfirmed=True)
+        return [entry.key for entry in entries]
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
@@ -237,9 +239,7 @@ class ReplayBuffer(Handle):
         checked = integers("keys", keys)
         pairs = zip(checked, priorities_of(priorities, len(checked)).tolist(), strict=True)
         texts = map(" ".join, pages([f"{key} {priority!r}" for key, priority in pairs]))
-        return sum(
-            int(self._client.call(scripts.PRIORITIZE, pairs_text=text).found) for text in texts
-        )
+        return sum(self._client.call(scripts.PRIORITIZE, pairs_text=text).found for text in texts)
 
     @operation
     def scan(self, size: int = 64, *, timeout: float | None = None) -> Iterator[Page]:
@@ -275,7 +275,3 @@ class ReplayBuffer(Handle):
         """Take no new items any more. Readers get what is left, and then `Finished`."""
         self._writer.flush()
         self._client.call(scripts.FINISH)
-
-    def _add_now(self, entries: list[ReplayEntry]) -> list[int]:
-        self._writer.write(entries, lists_unconfirmed=True)
-        return [entry.key for entry in entries]

@@ -58,10 +58,4 @@ def take_options(
         "token_columns": counted or None,
     }
     text = json.dumps({name: value for name, value in options.items() if value is not None})
-    return TakeOptions(
-        pad=bool(pad),
-        redo=options["redo"],
-        max_tokens=max_tokens,
-        token_columns=counted,
-        arguments=(text,),
-    )
+    return TakeOptions(options["pad"], options["redo"], max_tokens, counted, (text,))

@@ -23,7 +23,7 @@ from rl_transport._delivery.resume import Checkpoints
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.holds import Holds, Named
-from rl_transport._objects.table.metrics import Metrics
+from rl_transport._objects.table.metrics import log_metric, read_metrics
 from rl_transport._objects.table.options import take_options
 from rl_transport._objects.table.reading import TableSource
 from rl_transport._objects.table.replies import Claimed
@@ -268,12 +268,12 @@ class Table(LeasingHandle):
     @operation
     def log(self, key: str, value: Any, *, append: bool = False) -> None:
         """Set a metric to a small value or, with `append`, add the value to the metric's list."""
-        Metrics(self._client).log(key, value, append)
+        log_metric(self._client, key, value, append)
 
     @operation
     def metrics(self, *, reset: bool = False) -> dict[str, Any]:
         """Each metric's value, or its list. With `reset`, the lists start again after these."""
-        return Metrics(self._client).read(reset)
+        return read_metrics(self._client, reset)
 
     @operation
     def rows(self) -> dict[int, Row]:

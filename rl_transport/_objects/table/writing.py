@@ -1,11 +1,15 @@
 """The writing side of a table: cells."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from numbers import Number
 from typing import Any
+
+import numpy as np
 
 from rl_transport._base.arguments import (
     MAX_BATCH,
@@ -23,7 +27,6 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
 from rl_transport._objects.table.holds import Named
-from rl_transport._objects.table.lengths import length_word
 from rl_transport._objects.table.replies import CellsWritten
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
@@ -32,9 +35,12 @@ from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.scripts import PAGE
 from rl_transport._server.names import unescape, word
 from rl_transport._values.codec import encode_joined
+from rl_transport._values.containers import is_tensor
 from rl_transport._values.items import Batch
 
 MAX_CELLS = 50_000
+_MOST_WRAPPINGS = 4
+"""A pickled cell may contain itself."""
 
 
 def _cells(name: str, columns: Any, count: int, unit: str) -> dict[str, list[Any]]:
@@ -191,12 +197,12 @@ class CellWriter:
         if len(cells) == 1:
             row, kind, value = cells[0]
             frame = self._writer.encode(value, f"column {unescape(column)!r} of row {row}")
-            listed = f"{row} {kind} {frame.size} {length_word(value)}"
+            listed = f"{row} {kind} {frame.size} {_length_word(value)}"
         else:
             frame = encode_joined([cell.value for cell in cells])
             listed = " ".join(
                 [
-                    f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {length_word(v)}"
+                    f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {_length_word(v)}"
                     for row, kind, v in cells
                 ]
             )
@@ -221,3 +227,51 @@ class CellWriter:
             note_end()
         elif lease is not None:
             self._consumer.acknowledge(lease)
+
+
+def _length_word(cell: Any) -> str:
+    """The length of its first axis, followed by ":tokens" if those differ, or "?" if unknown.
+
+    The server keeps both numbers, since it cannot read values.
+    """
+    shape = getattr(cell, "shape", None)
+    if type(cell) is np.ndarray and cell.ndim == 1 and cell.dtype.kind in "biuf":
+        return str(len(cell))  # the usual cell, of which a write has thousands
+    if shape is not None:
+        length = int(shape[0]) if len(shape) else 1
+    else:
+        length = len(cell) if isinstance(cell, Sequence) else 1
+    tokens = _tokens(cell, _MOST_WRAPPINGS)
+    if tokens is None:
+        return f"{length}?"
+    return str(length) if tokens == length else f"{length}:{tokens}"
+
+
+def _tokens(cell: Any, wrappings: int) -> int | None:
+    """None unless the cell is one sequence of numbers.
+
+    Several sequences may be turns, which add up, or views of the same tokens, which do not.
+    """
+    if cell is None:
+        return 0
+    if isinstance(cell, str | bytes | bytearray):
+        return None if cell else 0
+    if hasattr(cell, "keys"):  # a TensorDict has a shape too, so this comes first
+        has_ids = isinstance(cell, Mapping) and "input_ids" in cell and wrappings
+        return _tokens(cell["input_ids"], wrappings - 1) if has_ids else None
+    if (shape := getattr(cell, "shape", None)) is not None:
+        size = math.prod(shape)
+        is_numeric = not isinstance(cell, np.ndarray) or cell.dtype.kind not in "OSU"
+        return int(size) if size == 0 or (is_numeric and size in shape) else None
+    if not isinstance(cell, Sequence):
+        return None
+    if set(map(type, cell)) <= {int, float, bool} or all(map(_is_number, cell)):
+        return len(cell)
+    return _tokens(cell[0], wrappings - 1) if len(cell) == 1 and wrappings else None
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        return not value.ndim
+    # Engines give None as the log-probability of a prompt's first token.
+    return value is None or isinstance(value, Number | np.bool_)
