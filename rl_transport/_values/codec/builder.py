@@ -13,7 +13,7 @@ from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec import classes, composites, gpu, pickling, registry
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import blame_reader, malformed
-from rl_transport._values.codec.composites.composite import MAX_COLLISIONS, check_collisions
+from rl_transport._values.codec.composites import MAX_COLLISIONS, check_collisions
 
 SPLIT_ABOVE = 2**20
 _DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[(?!0)\w{1,12}\])?")

@@ -12,7 +12,7 @@ from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._values.codec import frame as f
 from rl_transport._values.codec.blame import blame_reader, malformed
 from rl_transport._values.codec.builder import Builder, dtype_of
-from rl_transport._values.codec.composites.composite import MAX_COLLISIONS
+from rl_transport._values.codec.composites import MAX_COLLISIONS
 
 # A longer header could claim much memory or time, so it is looked over before it is unpacked.
 # Nested lists in one of this length can claim 11 MiB, and that grows with the square.
