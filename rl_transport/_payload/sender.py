@@ -1,21 +1,110 @@
-"""The background sender, on which all writes are built that return before the server has them."""
+"""Writes that return before the server has them: their background sender, and their failures."""
 
 import contextlib
+import functools
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from rl_transport._base.errors import Closed, Timeout
+from rl_transport._base import operations
+from rl_transport._base.errors import Closed, Timeout, TransportError
+from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import Wakeup, start_thread
-from rl_transport._payload.losses import Losses
+from rl_transport._base.operations import on_failure
+from rl_transport._base.text import amount, listing, log
+from rl_transport._payload.entry import Entry, front
 from rl_transport._run.client import Part
-from rl_transport._run.waiting import Cancellation, Cancelled, Signal, cancellation, rounds
+from rl_transport._run.waiting import Cancellation, Cancelled, Signal, caller, cancellation, rounds
 
 T = TypeVar("T")
 
+MAX_ENTRIES = 4096
+MAX_BYTES = 32 * 2**20
+_STOPPING_SECONDS = 2.0
 _IDLE_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class _Loss:
+    """Writes that have failed together."""
+
+    cause: BaseException
+    numbers: list[int]
+    authors: set[Any]
+    """The threads or tasks that made these writes."""
+    told: set[Any] = field(default_factory=set)
+
+    @property
+    def has_author_to_tell(self) -> bool:
+        return any(
+            author.is_alive() if isinstance(author, threading.Thread) else not author.done()
+            for author in self.authors - self.told
+        )
+
+
+class Losses:
+    """The failures of a handle's unconfirmed writes, kept until they have been raised.
+
+    Each author of a lost write is told once, by its next write, `flush` or `close`.
+    Until all of them have been, any other caller's `flush` or `close` raises too, once. Another
+    caller's write raises only if no author is left to tell.
+    """
+
+    def __init__(self, noun: str, title: str, keep_alive: Callable[[bool], None]) -> None:
+        self.untold: list[_Loss] = []
+        self.noun = noun
+        self._title = title
+        self._keep_alive = keep_alive
+        self._lock = threading.RLock()
+        reset_in_children(self)
+
+    def _after_fork(self) -> None:
+        self.untold, self._lock = [], threading.RLock()
+
+    def note(self, cause: BaseException, numbers: list[int], authors: set[Any]) -> None:
+        loss = _Loss(cause, numbers, authors)
+        with self._lock:
+            self._keep_alive(True)
+            self.untold = [*self.untold, loss]
+        # The program may not call this handle again for days.
+        text = str(self._error([loss]))
+        log.warning("%s", text if self._title in text else f"{self._title}: {text}")
+
+    def report(self, *, of_all: bool) -> None:
+        """Raise for what the caller must hear of."""
+        me = caller()
+        with self._lock:
+            due = [
+                loss
+                for loss in self.untold
+                if me not in loss.told
+                and (of_all or me in loss.authors or not loss.has_author_to_tell)
+            ]
+            on_failure(object(), functools.partial(self._untell, due, me), unless=TransportError)
+            for loss in due:
+                loss.told.add(me)
+            self.untold = [loss for loss in self.untold if not loss.told or loss.has_author_to_tell]
+            self._keep_alive(bool(self.untold))
+        if due:
+            raise self._error(due) from due[0].cause
+
+    def _untell(self, losses: list[_Loss], me: Any) -> None:
+        with self._lock:
+            for loss in losses:
+                loss.told.discard(me)
+            self.untold = list(dict.fromkeys([*losses, *self.untold]))
+            self._keep_alive(bool(self.untold))
+
+    def _error(self, losses: list[_Loss]) -> TransportError:
+        cause, numbers = losses[0].cause, [number for loss in losses for number in loss.numbers]
+        kind = type(cause) if isinstance(cause, TransportError) else TransportError
+        which = f". Unconfirmed {self.noun}, by number: {listing(numbers)}" if numbers else ""
+        error = kind(f"{str(cause) or repr(cause)}{which}")
+        error.unconfirmed = numbers
+        return error
 
 
 class Sender(Part, ABC, Generic[T]):
@@ -160,3 +249,58 @@ class Sender(Part, ABC, Generic[T]):
         with self._lock:
             self._finished += len(self._sending)  # none if they have been given up
             self._sending, self._finished_size = [], self._taken_size
+
+
+class Backlog(Sender[Entry]):
+    """A writer's unconfirmed entries, which are sent as soon as possible. Sizes are in bytes."""
+
+    def add(self, entry: Entry, send: Callable[[list[Entry]], None]) -> None:
+        """Waits while the backlog is full."""
+        entry.author = caller()
+        if self._try_add(entry, send):
+            return
+        for _ in rounds(self._progress, self._describe, line=()):
+            if self._try_add(entry, send):
+                return
+
+    def _try_add(self, entry: Entry, send: Callable[[list[Entry]], None]) -> bool:
+        size = entry.frame.size
+        with self._lock:
+            if self._losses.untold or self._stop.requested:
+                self.check()
+            count, held = self._added - self._finished, self._added_size - self._finished_size
+            if count and (count >= MAX_ENTRIES or held + size > MAX_BYTES):
+                return False
+            self._enqueue(entry, size, send)
+            return True
+
+    @property
+    def is_clear(self) -> bool:
+        return self._finished == self._added and not (self._losses.untold or self._stop.requested)
+
+    def abandon(self, cause: BaseException | None = None) -> None:
+        """A write that is under way is given a moment to delete the payloads that it has staged."""
+        was_running = not self._stop.requested
+        super().abandon(cause)
+        limit = min(time.monotonic() + _STOPPING_SECONDS, operations.deadline() + 0.25)
+        while was_running and (left := limit - time.monotonic()) > 0:
+            seen = self._progress.rings
+            if self._thread is None:
+                break
+            self._progress.wait(seen, left)
+
+    def _choose_batch(self) -> tuple[list[Entry], int]:
+        """One commit's worth, so that the caller can refill while the server works."""
+        batch = front(self._waiting, joins_large=True)
+        return batch, sum([entry.frame.size for entry in batch])
+
+    def _note_lost(self, cause: BaseException, writes: list[Entry]) -> None:
+        if lost := [entry for entry in writes if not entry.confirmed]:
+            self._losses.note(cause, [each.number for each in lost], {each.author for each in lost})
+
+    def _describe(self, elapsed: str) -> str:
+        count, held = self._added - self._finished, self._added_size - self._finished_size
+        return (
+            f"{count} {self._losses.noun} ({amount(held)}) are still unconfirmed after {elapsed}: "
+            "there is no room for them, or the server is away"
+        )

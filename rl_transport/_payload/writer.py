@@ -23,11 +23,10 @@ from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import limit_time, on_failure, operation
 from rl_transport._base.text import amount, log
 from rl_transport._payload import chunks
-from rl_transport._payload.backlog import Backlog
 from rl_transport._payload.carriers import MAX_INLINE_BYTES, Carriers, checked_via
 from rl_transport._payload.entry import LARGE_BYTES, PIPELINED_BYTES, Entry, front
-from rl_transport._payload.losses import Losses
 from rl_transport._payload.record import pack_record
+from rl_transport._payload.sender import Backlog, Losses
 from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.replies import Written

@@ -10,7 +10,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport._objects.queue.scripts import PUT
-from rl_transport._payload.backlog import Backlog
+from rl_transport._payload.sender import Backlog
 from rl_transport._run.scripts import RESOLVE
 from tests.payload.tools import states
 from tests.proxy import LATE, Proxy, calls
