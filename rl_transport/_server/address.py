@@ -79,17 +79,11 @@ def parse_address(url: str | None) -> Address:
     if not re.fullmatch(r"[0-9]{1,9}", db):
         raise ValueError("the URL's path must be a database number")
 
-    login: dict[str, str] = {
-        key: options.pop(key) for key in ("username", "password") if key in options
-    }
+    login = _take_login(options, "")
     for key, value in (("username", parts.username), ("password", parts.password)):
         if value:
             login[key] = unquote(value)
-    sentinel_login = {
-        key: options.pop(f"sentinel_{key}")
-        for key in ("username", "password")
-        if f"sentinel_{key}" in options
-    }
+    sentinel_login = _take_login(options, "sentinel_")
     tls = _take_tls(options) if parts.scheme.startswith("rediss") else None
     if options.keys() - _IGNORED_OPTIONS:
         raise ValueError(
@@ -103,6 +97,11 @@ def parse_address(url: str | None) -> Address:
         raise ValueError("a Unix socket URL has three slashes: unix:///path/to.sock")
     nodes = [Node(unquote(parts.path), None)] if on_socket else _nodes(hosts, has_sentinel)
     return Address(url, parts.scheme, tuple(nodes), service, int(db), login, sentinel_login, tls)
+
+
+def _take_login(options: dict[str, str], prefix: str) -> dict[str, str]:
+    keys = ("username", "password")
+    return {key: options.pop(prefix + key) for key in keys if prefix + key in options}
 
 
 def _take_tls(options: dict[str, str]) -> dict[str, Any]:

@@ -20,13 +20,9 @@ def set_command(key: bytes, buffers: list[Any]) -> tuple[Any, ...]:
 
 def write(server: Server, values: Sequence[tuple[bytes, list[Any]]]) -> None:
     """SET each key to its buffers joined."""
-
-    def request(index: int) -> Iterable[Any]:
-        return set_command(*values[index])
-
     keys = [key for key, _ in values]
     for window in _windows([0] * len(keys)):
-        _pipeline(server, keys, window, request, lambda connection, _: connection.receive(), True)
+        _pipeline(server, keys, window, lambda index: set_command(*values[index]), stores=True)
 
 
 def read_into(server: Server, targets: Sequence[tuple[bytes, memoryview]]) -> list[bool]:
@@ -47,13 +43,7 @@ def read_into(server: Server, targets: Sequence[tuple[bytes, memoryview]]) -> li
 
 def delete(server: Server, keys: Sequence[bytes]) -> None:
     for window in _windows([0] * len(keys)):
-        _pipeline(
-            server,
-            keys,
-            window,
-            lambda index: [pack(b"UNLINK", keys[index])],
-            lambda connection, _: connection.receive(),
-        )
+        _pipeline(server, keys, window, lambda index: [pack(b"UNLINK", keys[index])])
 
 
 def _windows(reply_sizes: list[int]) -> Iterator[range]:
@@ -70,7 +60,7 @@ def _pipeline(
     keys: Sequence[bytes],
     window: range,
     request: Callable[[int], Iterable[Any]],
-    receive: Callable[[Connection, int], Any],
+    receive: Callable[[Connection, int], Any] = lambda connection, _: connection.receive(),
     stores: bool = False,
 ) -> list[Any]:
     """Send to every shard first and read afterwards, so that they work side by side."""

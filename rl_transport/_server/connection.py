@@ -150,26 +150,23 @@ class Connection:
     def receive_into(self, target: memoryview) -> Any:
         """Read the reply to an MGET of one key. Returns whether it filled `target` exactly."""
         try:
-            return self._receive_into(target)
+            if self._stream is None:
+                self._stream = self._socket.makefile("rb")
+            line = self._line()
+            if line.startswith(b"-"):
+                return ErrorReply(line[1:].decode(errors="replace"))
+            length = int(self._line()[1:])
+            if length < 0:
+                return False
+            fits = length == len(target)
+            if fits:
+                self._stream.readinto(target)
+            else:
+                self._stream.read(length)
+            self._line()
+            return fits
         except unless_interrupt(OSError) as error:
             raise _lost(error) from None
-
-    def _receive_into(self, target: memoryview) -> Any:
-        if self._stream is None:
-            self._stream = self._socket.makefile("rb")
-        line = self._line()
-        if line.startswith(b"-"):
-            return ErrorReply(line[1:].decode(errors="replace"))
-        length = int(self._line()[1:])
-        if length < 0:
-            return False
-        fits = length == len(target)
-        if fits:
-            self._stream.readinto(target)
-        else:
-            self._stream.read(length)
-        self._line()
-        return fits
 
     def _line(self) -> bytes:
         line: bytes = self._stream.readline()

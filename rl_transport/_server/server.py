@@ -12,13 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_transport._base import operations
-from rl_transport._base.errors import (
-    Closed,
-    ConnectionLost,
-    Full,
-    Overdue,
-    Unavailable,
-)
+from rl_transport._base.errors import Closed, ConnectionLost, Full, Overdue, Unavailable
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import ignoring, pop_last
 from rl_transport._base.operations import server_calls_until
@@ -267,20 +261,17 @@ class Server:
 
     def info(self, key: bytes, *sections: str) -> dict[str, str]:
         """INFO of the node that holds `key`."""
-        return self.retrying(
-            lambda timeout: self.on(
-                self.topology.node_for(key),
-                timeout,
-                lambda connection: server_info(connection, *sections),
-            )
-        )
+
+        def action(timeout: float) -> dict[str, str]:
+            node = self.topology.node_for(key)
+            return self.on(node, timeout, lambda connection: server_info(connection, *sections))
+
+        return self.retrying(action)
 
     def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
         """Pages of the keys that match, from every shard. A key may come more than once."""
         self.topology.stale |= self.topology.sharded  # a shard may have been added
-        for hash_slot in self.retrying(
-            lambda timeout: self.topology.one_hash_slot_of_each_master()
-        ):
+        for hash_slot in self.retrying(lambda _: self.topology.one_hash_slot_of_each_master()):
             node, cursor = None, b""
             while cursor != b"0":
                 page = functools.partial(self._scan_page, hash_slot, node, cursor, pattern)
@@ -294,9 +285,8 @@ class Server:
         node = self.topology.master_of(hash_slot)
         # A cursor means nothing to another server, so the scan starts again on a new master.
         command = ("SCAN", cursor if node == last else 0, "MATCH", pattern, "COUNT", 1000)
-        cursor, keys = self.checked(
-            self.on(node, timeout, lambda connection: connection.call(*command)), node
-        )
+        reply = self.on(node, timeout, lambda connection: connection.call(*command))
+        cursor, keys = self.checked(reply, node)
         return node, cursor, keys
 
     def _drop_idle(self) -> None:
