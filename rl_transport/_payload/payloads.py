@@ -49,9 +49,8 @@ class Payloads:
     def on_gpu(self, uuid: str) -> tuple[GpuArena, Reach]:
         if uuid not in self._gpus:
             arena = GpuArena(self.member, uuid, gpu.visible()[uuid], self._max_gpu_bytes)
-            self._gpus.setdefault(
-                uuid, (arena, Reach(self.member, self._membership.listener, uuid))
-            )
+            reach = Reach(self.member, self._membership.listener, uuid)
+            self._gpus.setdefault(uuid, (arena, reach))
         return self._gpus[uuid]
 
     @property
@@ -234,22 +233,16 @@ class Payloads:
         self.member.call(scripts.ANSWER_REACH, question=question, known=known, refusal=refusal)
 
     def _orphans(self, candidates: Iterable[Any]) -> list[bytes]:
+        ask = functools.partial(self.member.call, scripts.ORPHANS, epoch=self.member.epoch)
         with self.member.server.briefly():
-            return [
-                orphan
-                for page in pages(list(candidates))
-                for orphan in self.member.call(
-                    scripts.ORPHANS, page, epoch=self.member.epoch
-                ).orphans
-            ]
+            return [orphan for page in pages(list(candidates)) for orphan in ask(page).orphans]
 
     def _sweep_chunks(self, prefix: bytes = b"") -> None:
         member = self.member
         for keys in member.server.scan(member.keys.chunk_prefix + prefix + b"*"):
             orphans = set(self._orphans({chunks.location_of(member, key) for key in keys}))
-            bulk.delete(
-                member.server, [k for k in keys if chunks.location_of(member, k) in orphans]
-            )
+            unused = [key for key in keys if chunks.location_of(member, key) in orphans]
+            bulk.delete(member.server, unused)
 
     def _sweep_files(self, prefix: str = "") -> None:
         epoch = self.member.epoch
@@ -260,9 +253,8 @@ class Payloads:
 
     def forget_object(self, scope: str) -> None:
         epoch, prefix = self.member.epoch, names.host_prefix(self.member.id, scope)
-        names.remove_files(
-            epoch, [name for name in names.run_files(epoch) if name.startswith(prefix)]
-        )
+        files = [name for name in names.run_files(epoch) if name.startswith(prefix)]
+        names.remove_files(epoch, files)
 
     def rescue_stranded(self, scope: str) -> None:
         """Move into Redis the object's payloads that ended members have left on this host."""
@@ -276,7 +268,10 @@ class Payloads:
         self.gpu_mappings.clear()
         self.mappings.clear()
         with contextlib.suppress(TransportError, Fenced, Closed):
-            self._pass_on_gpu_payloads()
+            # If this member was wrongly taken for dead, its successor saves its GPU payloads.
+            successor = self._membership.current
+            if successor is not None and successor is not self.member:
+                Payloads.of(successor)._move_all(self._arenas[1:], None)
         for arena in self._arenas:
             arena.retire()
         for _, reach in self._gpus.values():
@@ -289,9 +284,3 @@ class Payloads:
             if self._membership.lost or self.may_have_stray_chunks:
                 self._sweep_chunks(b"redis:%b" % self.member.id.encode())
         self.arena, self._gpus = Arena(self.member), {}
-
-    def _pass_on_gpu_payloads(self) -> None:
-        """If this member was wrongly taken for dead, its successor saves its GPU payloads."""
-        successor = self._membership.current
-        if successor is not None and successor is not self.member:
-            Payloads.of(successor)._move_all(self._arenas[1:], None)

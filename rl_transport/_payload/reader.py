@@ -84,7 +84,6 @@ class Reader:
         """Without `unpacks`, payloads are raw bytes, which may look like anything."""
         self._unpacks = unpacks
         self._client = client
-        self._title = client.title
         self._decode = decode
         self.name_of = name_of or (lambda key: f"item {key} of {client.title}")
 
@@ -143,9 +142,9 @@ class Reader:
     def _rounds(self, pending: dict[int, Location]) -> Iterator[None]:
         def describe(elapsed: str) -> str:
             return (
-                f"{len(pending)} items of {self._title} lie in memory that this process cannot "
-                f"reach, and after {elapsed} no member has moved them into Redis. Their writer is "
-                "busy, or has just died"
+                f"{len(pending)} items of {self._client.title} lie in memory that this process "
+                f"cannot reach, and after {elapsed} no member has moved them into Redis. Their "
+                "writer is busy, or has just died"
             )
 
         return rounds(self.data_signal, describe)
@@ -164,8 +163,7 @@ class Reader:
         member = self._client.seat().member
         payloads = Payloads.of(member)
         in_redis = [index for index, place in pending.items() if place.carrier == "redis"]
-        places = [pending[index] for index in in_redis]
-        fetched = chunks.read(member, places, how.allocate)
+        fetched = chunks.read(member, [pending[index] for index in in_redis], how.allocate)
         found: dict[int, Bytes | None] = dict(zip(in_redis, fetched, strict=True))
         for index, place in list(pending.items()):
             gpu_data = None

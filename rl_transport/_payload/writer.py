@@ -11,14 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rl_transport._base.errors import (
-    CodecError,
-    Fenced,
-    Full,
-    Overdue,
-    TransportError,
-    Unavailable,
-)
+from rl_transport._base.errors import CodecError, Fenced, Full, Overdue, TransportError, Unavailable
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import limit_time, on_failure, operation
 from rl_transport._base.text import amount, log
@@ -158,7 +151,9 @@ class Writer(Part):
         client, pending = self._client, deque(entries)
         on_failure(self, functools.partial(self._unstage, entries), client.upkeep)
         try:
-            signal = self._room or self._open_room_signal()
+            if (signal := self._room) is None:
+                topics = self._destination.room_topics()
+                signal = self._room = client.signal(*topics, counter="writer_wait_us")
             rings = signal.rings
             if self._write_while_room(pending, False):
                 return
@@ -179,11 +174,6 @@ class Writer(Part):
             if is_blocked := self._client.with_seat(offer) == b"blocked":
                 return False
         return True
-
-    def _open_room_signal(self) -> Signal:
-        topics = self._destination.room_topics()
-        self._room = self._client.signal(*topics, counter="writer_wait_us")
-        return self._room
 
     def _wait_for_room(self, pending: deque[Entry], signal: Signal, rings: int) -> None:
         """`rings` is what the signal had counted before the write was refused."""
@@ -235,7 +225,8 @@ class Writer(Part):
             carriers.payloads.take_back(reply.details)
         if status == b"blocked":
             self._cautious_writes, first.admitted = _CAUTIOUS_WRITES, False
-            if _is_large(group := group[reply.taken :]) and (is_atomic or _has_large(group)):
+            group = group[reply.taken :]
+            if _is_large(group) if is_atomic else any(e.frame.size > LARGE_BYTES for e in group):
                 self._unstage(group)
         elif taken:
             self._cautious_writes -= is_cautious
@@ -380,7 +371,3 @@ def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
 
 def _is_large(entries: Sequence[Entry]) -> bool:
     return sum([entry.frame.size for entry in entries]) > LARGE_BYTES
-
-
-def _has_large(entries: Sequence[Entry]) -> bool:
-    return any(entry.frame.size > LARGE_BYTES for entry in entries)

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_transport._base.errors import Fenced, NoSlot
 from rl_transport._base.interrupts import unless_interrupt
@@ -50,11 +50,6 @@ class _Memory:
         free.atexit = False
 
 
-class _Allocation(NamedTuple):
-    memory: _Memory
-    locks: AllocationLocks
-
-
 class _GpuArea(Area):
     @property
     def is_empty(self) -> bool:
@@ -72,7 +67,7 @@ class GpuArena(Arena):
         self._uuid = uuid
         self._device = device
         self._max_bytes = max_bytes
-        self._allocations: dict[int, _Allocation] = {}
+        self._allocations: dict[int, tuple[_Memory, AllocationLocks]] = {}
         self._freeing: list[tuple[threading.Thread, float]] = []
         """Each thread that waits for readers to unmap memory, and until when we wait for it."""
 
@@ -100,10 +95,8 @@ class GpuArena(Arena):
         if target is None:  # the member has ended since it took the slot
             raise Fenced(b"fenced")
         sizes = [len(tensor) for _, tensor in frame.gpu_parts]
-        head, tail = (
-            SLOT_HEAD.pack(frame.host_size, len(sizes), not starts_cuda),
-            struct.pack(f"<{len(sizes)}Q", *sizes),
-        )
+        head = SLOT_HEAD.pack(frame.host_size, len(sizes), not starts_cuda)
+        tail = struct.pack(f"<{len(sizes)}Q", *sizes)
         size = len(head) + frame.host_size + len(tail)
         segment, slot = held.area.segment, held.location.slot
         segment.reserve(slot, size)
@@ -128,7 +121,7 @@ class GpuArena(Arena):
     def _gpu_section(self, held: Held, host_size: int) -> Any:
         if (allocation := self._allocations.get(held.area.number)) is None:
             return None
-        memory = allocation.memory
+        memory, _ = allocation
         address = memory.address + held.location.slot * held.area.slot_size
         return driver.view(self._device, address, held.location.size - aligned(host_size), memory)
 
@@ -154,7 +147,7 @@ class GpuArena(Arena):
     def _create(self, number: int, slots: int, slot_size: int) -> Area:
         # Under a low cap, the first size of slot must leave room for other sizes.
         share = max(_GRANULE, self._max_bytes // 8) // slot_size
-        room = self._max_bytes - sum(each.memory.size for each in list(self._allocations.values()))
+        room = self._max_bytes - sum(memory.size for memory, _ in list(self._allocations.values()))
         slots = min(slots, max(1, share), (room - room % _GRANULE) // slot_size)
         if slots < 1:
             raise OSError(f"the arena has reached max_gpu_bytes, {amount(self._max_bytes)}")
@@ -166,7 +159,7 @@ class GpuArena(Arena):
             undo.pop_all()
         locks.own()
         area.segment.note[:] = NOTE.pack(memory.handle, self._uuid.encode())
-        self._allocations[number] = _Allocation(memory, locks)
+        self._allocations[number] = memory, locks
         own_addresses[os.getpid(), memory.handle] = memory.address
         return _GpuArea(number, area.segment, slot_size)
 
