@@ -27,7 +27,7 @@ _FACTORIES: dict[str, Any] = {
 
 
 class Composite(NamedTuple):
-    """A library's type that travels as simpler values, without the user registering it."""
+    """A type that travels as simpler values: a library's, or one that a user has registered."""
 
     name: str
     """Frames hold it. Without `bases`, it is also the short name of the one class that is meant."""

@@ -273,7 +273,7 @@ class Encoder:
             raise _Refused(reason)
         return self._pickled(value, f"{kind.__module__}.{kind.__qualname__}")
 
-    def _known(self, known: registry.Registered | composites.Composite, value: Any) -> Any:
+    def _known(self, known: composites.Composite, value: Any) -> Any:
         try:
             node = self._tag(f.REGISTERED, known.name, known.encode(value))
         except unless_interrupt(Exception) as error:

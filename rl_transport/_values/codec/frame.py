@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +45,7 @@ def padding(offset: int, size: int) -> int:
     return -offset % (16 if size < SMALL_BUFFER else SECTION_ALIGNMENT)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Frame:
     """An encoded value whose buffers have not been copied anywhere yet.
 
@@ -51,15 +53,10 @@ class Frame:
     tensors, each with its offset in the frame.
     """
 
-    __slots__ = ("gpu_parts", "host_size", "parts", "size")
-
-    def __init__(
-        self, parts: list[Any], host_size: int, gpu_parts: list[tuple[int, Any]], size: int
-    ) -> None:
-        self.parts = parts
-        self.host_size = host_size
-        self.gpu_parts = gpu_parts
-        self.size = size
+    parts: list[Any]
+    host_size: int
+    gpu_parts: list[tuple[int, Any]]
+    size: int
 
     @classmethod
     def of(cls, data: Any) -> "Frame":

@@ -55,9 +55,7 @@ def visible() -> dict[str, Any]:
     try:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return {_uuid_at(index): torch.device("cuda", index) for index in range(count)}
-    except unless_interrupt(
-        Exception
-    ) as error:  # torch raises several types here, some of them plain Exceptions
+    except unless_interrupt(Exception) as error:  # some of torch's are plain Exceptions
         if isinstance(error, RuntimeError) and "forked" in str(error):
             return {}  # a child can never use the CUDA that its parent has started
         blame_reader(error, "looking for this process's GPUs", Unplaced)

@@ -3,6 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -42,14 +43,12 @@ unpack_plain = functools.partial(
 may raise anything."""
 
 
+@dataclass(slots=True, eq=False)
 class _Tag:
     """Stands at the start of a list until the list is complete."""
 
-    __slots__ = ("build", "parts")
-
-    def __init__(self, parts: int | None, build: Callable[..., Any]) -> None:
-        self.parts = parts
-        self.build = build
+    parts: int | None
+    build: Callable[..., Any]
 
 
 def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:

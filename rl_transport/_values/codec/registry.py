@@ -2,23 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_transport._base.arguments import text
 from rl_transport._values.codec.classes import other_fields
+from rl_transport._values.codec.composites import Composite
 
-
-class Registered(NamedTuple):
-    """A class that was given to `register_type`, with its name in frames and its conversions."""
-
-    cls: type
-    name: str
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
-
-
-by_type: dict[type, Registered] = {}
-by_name: dict[str, Registered] = {}
+by_type: dict[type, Composite] = {}
+by_name: dict[str, Composite] = {}
+_class_named: dict[str, type] = {}
 
 
 def register_type(
@@ -35,18 +27,17 @@ def register_type(
     """
     if not isinstance(cls, type):
         raise TypeError(f"cls must be a class, not {type(cls).__name__}")
-    taken = by_name.get(text("name", name))
+    taken = _class_named.get(text("name", name))
     # A class that is defined again, as in a notebook, may keep its name.
-    if taken and (taken.cls.__module__, taken.cls.__qualname__) != (
-        cls.__module__,
-        cls.__qualname__,
-    ):
-        raise ValueError(f"the name {name!r} already stands for {taken.cls.__qualname__}")
+    home = cls.__module__, cls.__qualname__
+    if taken is not None and (taken.__module__, taken.__qualname__) != home:
+        raise ValueError(f"the name {name!r} already stands for {taken.__qualname__}")
     if encode is None and decode is None:
         encode, decode = _by_fields(cls)
     if not callable(encode) or not callable(decode):
         raise TypeError("give both encode and decode as functions, or neither")
-    by_type[cls] = by_name[name] = Registered(cls, name, encode, decode)
+    _class_named[name] = cls
+    by_type[cls] = by_name[name] = Composite(name, encode, decode)
 
 
 def _by_fields(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
