@@ -6,7 +6,7 @@ from typing import Any
 from rl_transport._base.arguments import integer
 from rl_transport._base.errors import Gone
 from rl_transport._base.interrupts import unless_interrupt
-from rl_transport._base.text import log, spans
+from rl_transport._base.text import spans
 from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.replies import TeamReply
 from rl_transport._run.client import ObjectClient
@@ -47,6 +47,7 @@ class Checkpoints:
         self._saved = {
             **self._identity(),
             "epoch": self._client.seat().member.epoch,
+            "born": self._client.seat().fields["born"],
             "groups": groups,
         }
         return self._saved
@@ -76,6 +77,12 @@ class Checkpoints:
                 team.start_afresh()
                 reply = self._client.call(self._scripts.agree, ticket=team.ticket, proposal=None)
                 team.check(TeamReply.read(reply.decision.split()))
+
+    def is_of_this_object(self, state: Mapping[str, Any]) -> bool:
+        """False on a new server, where the same ids name other items. Old states lack `born`."""
+        seat = self._client.seat()
+        born = seat.fields["born"]
+        return bool(state["epoch"] == seat.member.epoch and state.get("born", born) == born)
 
     def _trained(self, name: str) -> dict[str, Any] | None:
         """One team's part of the state. None if another rank committed while it was being read."""
@@ -148,7 +155,7 @@ class Checkpoints:
                     f"not {expected!r}"
                 )
         try:
-            epoch = state["epoch"]
+            is_of_this_object = self.is_of_this_object(state)
             covered = {
                 team: (
                     integer("committed", group["committed"]),
@@ -165,7 +172,6 @@ class Checkpoints:
             size = sum(abs(last - first) for first, last in trained)
             if size > _MAX_COVERED or not str(team).startswith(f"{self._consumer.reader}:"):
                 raise ValueError(f"the state is damaged: its entry {team!r} is impossible")
-        if epoch != self._client.seat().member.epoch:
-            log.warning("%s is newer than the state, which covers nothing in it", self._title)
-            return {}
-        return {team: (0, []) for team in self._named_teams()} | covered
+        nothing: dict[str, tuple[int, list[list[int]]]]
+        nothing = {team: (0, []) for team in self._named_teams()}
+        return nothing | covered if is_of_this_object else nothing

@@ -165,6 +165,7 @@ class ObjectClient:
         previous = self.last_seat
         known = previous.fields if previous else {}
         kept = {name: known[name] for name in self.type.kept_fields if name in known}
+        kept |= {"has_read": "1"} if self._has_read else {}
         serial = next(member.serials)
         seat_id = f"{member.id}.{serial}"
         vacate = functools.partial(_vacate, member, self.type.kind, self.scope, seat_id)
@@ -312,9 +313,15 @@ class ObjectClient:
         reply = self.call(self.type.kind.configure, settings=given.json)
         self.check(reply, **given.facts_of(reply))
 
+    def note_read(self) -> None:
+        """From now on, this handle's failure is not taken for that of a writer to be."""
+        if not self._has_read:
+            self.call(scripts.NOTE_READ)
+            self._has_read = True
+
     def as_reader(self) -> None:
         """Writers choose their carrier for the readers that they know of."""
-        self._has_read = True
+        self.note_read()
         if not self.reads:
             self.seat().member.payloads.show_as_reader()
             self.call(scripts.READERS, reads=True)

@@ -1,5 +1,6 @@
 """One sentence on why a run is idle, put together from the clauses that its objects give."""
 
+from rl_transport._base.text import shown
 from rl_transport._run.conditions import Data, is_present, last_ending
 from rl_transport._run.object_status import STATUS_TYPES, ObjectStatus, Topic, objects_in
 
@@ -15,8 +16,13 @@ def diagnose(status: Data) -> str:
     clauses.sort(key=lambda clause: clause[0])
     waits = dict.fromkeys(text for topic, text in clauses if topic <= Topic.READERS_WAIT)
     troubles = [text for topic, text in clauses if Topic.READERS_WAIT < topic < Topic.IDLE]
+    troubles += map(_loss, status["losses"])
     idle = [text for topic, text in clauses if topic == Topic.IDLE]
     return "; ".join([*waits][:_MOST_WAITS] + troubles or idle or _without_waits(objects))
+
+
+def _loss(loss: Data) -> str:
+    return f"{loss['lost']} of {loss['of']} in the role {shown(loss['role'])} failed for good"
 
 
 def counted(count: int, noun: str) -> str:

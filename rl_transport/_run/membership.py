@@ -31,6 +31,7 @@ from rl_transport._base.interrupts import start_thread
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
+from rl_transport._run.launch import Standing
 from rl_transport._run.member import Member, MemberPayloads
 from rl_transport._run.presence import Presence
 from rl_transport._run.rollbacks import Rollbacks
@@ -117,14 +118,16 @@ class Membership:
         self.clients: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.closed = False
         self.rollbacks = Rollbacks(name)
+        self.standing = Standing.from_environment()
         self._epoch = ""
         self.lost = False
-        """Whether the run is no longer on the server."""
+        """Whether the run is no longer on the server, or has been taken over by a later launch."""
         self._start_process()
         reset_in_children(self)
 
     def _after_fork(self) -> None:
         self.rollbacks.reported = self.rollbacks.count  # the writes were its parent's
+        self.standing = Standing(self.standing.token)
         self._start_process()
 
     def _start_process(self) -> None:
@@ -240,16 +243,19 @@ class Membership:
             replacement_timeout=round(self.replacement_timeout * 1e6),
             process_age=round((time.monotonic() - fork.born) * 1e6),
             watches=self._presence is not None and self._presence.is_held,
+            token=self.standing.token,
+            trains=self.standing.is_trainer,
         )
         while (reply := join()).status == b"format":
             upgrade(member, self.name, reply.format)
-        self.lost = reply.status == b"lost"
+        self.lost = reply.status != b"ok"
+        self.rollbacks.is_superseded = reply.status == b"superseded"
         if not self.lost:
             self._epoch = member.epoch = names.escape(reply.epoch.decode())
             self.rollbacks.count += reply.is_rolled_back
             self.rollbacks.server_id = self.server.id
             member.joined, member.rollbacks = reply.joined, self.rollbacks.count
-        elif replaced is not None and replaced.confirmed:
+        elif reply.status == b"lost" and replaced is not None and replaced.confirmed:
             self.rollbacks.note_run_gone(self.server.id)
 
     def _start_threads(self) -> None:

@@ -63,6 +63,20 @@ class Heartbeat(Reply, ok="next_due members news neighbours"):
     neighbours: list[bytes]
 
 
+class Begun(Reply, ok="token", owned="now owner_lives"):
+    token: bytes
+    now: int
+    owner_lives: bool
+
+
+class LaunchRead(Reply, ok="now token fields roles has_ended"):
+    now: int
+    token: bytes
+    fields: list[bytes]
+    roles: list[bytes]
+    has_ended: bool
+
+
 class Resolved(Reply, ran="words"):
     words: bytes
 

@@ -12,6 +12,7 @@ class Rollbacks:
         self.count = 0
         self.reported = 0
         """What the count was when any caller was last told."""
+        self.is_superseded = False
         self.server_id: str | None = None
         """Of the Redis process that was last known to have the run."""
 
@@ -20,6 +21,11 @@ class Rollbacks:
         self.count += server_id != self.server_id
 
     def run_gone(self) -> Unavailable:
+        if self.is_superseded:
+            return Unavailable(
+                f"run {self._run} has been launched again, so this trainer of the earlier launch "
+                "can no longer use it"
+            )
         return Unavailable(
             f"run {self._run} is no longer on the server: it was deleted, or the server came back "
             "empty. What it held is gone; connect again to start afresh"

@@ -1,10 +1,14 @@
 """The public face of a run."""
 
 import functools
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from rl_transport._base.operations import operation
+from rl_transport._base.arguments import flag
+from rl_transport._base.operations import limit_time, operation
+from rl_transport._run.beginning import begin
+from rl_transport._run.launch import Standing
 from rl_transport._run.membership import Membership
 from rl_transport._run.status import run_status
 
@@ -23,6 +27,18 @@ class Run:
     @property
     def name(self) -> str:
         return self._membership.name
+
+    @operation
+    def begin(self, *, fresh: bool = False, timeout: float | None = None) -> None:
+        """Begin a launch, which lasts until this run is closed or its process dies.
+
+        The stored data stays, unless `fresh` empties the run first, as `delete` does. What the
+        earlier launch has finished is open again, and workers wait for this launch's weights.
+        Within a launch that the caller belongs to, it does nothing. Raises `ConfigMismatch` if
+        another living process has begun one.
+        """
+        limit_time(timeout)
+        begin(self._membership, flag("fresh", fresh))
 
     @operation
     def status(self) -> dict[str, Any]:
@@ -60,10 +76,17 @@ class Run:
         self._membership.close(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._membership.reconnect, ()
+        return _rejoin, (self._membership.reconnect, self._membership.standing.token)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} at {self._membership.server.address}>"
+
+
+def _rejoin(reconnect: Callable[[], Any], token: str) -> Any:
+    """A copy belongs to its original's launch, but does not train in it until it calls `begin`."""
+    run = reconnect()
+    membership_of(run).standing = Standing(token)
+    return run
 
 
 def membership_of(run: Run) -> Membership:

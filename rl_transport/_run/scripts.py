@@ -101,7 +101,7 @@ _run = Scripts("run")
 JOIN = _run.unguarded(
     "join",
     "known_epoch new_epoch format replaces #joined #confirmed #timeout #uptime host pid "
-    "#process_age #watches role replacement_timeout",
+    "#process_age #watches role replacement_timeout token #trains",
 ).replying(replies.Joined)
 UPGRADE = _run.unguarded("upgrade", "#since").replying(replies.Upgraded)
 BEAT = _run.repeatable("beat", "#timeout #credit #confirmed #watches").replying(replies.Heartbeat)
@@ -113,6 +113,10 @@ FENCE_ALL = _run.unguarded("fence_all")
 ROLL_CALL = _run.unguarded("roll_call", "cursor").replying(replies.RollCall)
 SEATS = _run.unguarded("seats", "cursor").replying(replies.Seats)
 READERS = _run.repeatable("readers", "#reads").replying(replies.Readers)
+NOTE_READ = _run.repeatable("note_read")
+BEGIN = _run.repeatable("begin", "token process #since").replying(replies.Begun)
+LAUNCH = _run.read_only("launch", "#asks token").replying(replies.LaunchRead)
+LOSE = _run.repeatable("lose", "role total cause")
 
 
 def pages(values: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -7,6 +7,7 @@ from rl_transport._base.errors import Gone
 from rl_transport._run import scripts
 from rl_transport._run.conditions import Data, condition
 from rl_transport._run.diagnosis import diagnose
+from rl_transport._run.launch import read_launch
 from rl_transport._run.member import Member, member_of
 from rl_transport._run.object_status import STATUS_TYPES, ObjectStatus, objects_in, status_type
 from rl_transport._run.settings import stored_settings
@@ -138,7 +139,9 @@ def run_status(member: Member, name: str) -> Data:
             entry: Data = {"kind": kind, "name": unescape(word), **vars(found)}
             contents.append(entry.pop("contents"))
             objects.append(entry)
-    status = {"run": name, "members": members, "workers": [], "objects": objects}
+    launch = read_launch(member)
+    status: Data = {"run": name, "launch": launch.status, "losses": launch.losses}
+    status |= {"members": members, "workers": [], "objects": objects}
     for each, its_contents in zip(objects_in(status), contents, strict=True):
         each.complete(its_contents)
     return {**status, "diagnosis": diagnose(status)}

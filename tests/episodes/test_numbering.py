@@ -150,34 +150,6 @@ def test_names_keep_runs_and_objects_apart(join, run_name):
         assert rt.TrainerFetcher(run, name=name).fetch([0]).values == [index]
 
 
-def restart_and_stay(pipe, url, name, options):
-    with rt.connect(url, name) as run:
-        rt.TrainerFetcher(run, **options).restart()
-        pipe.send("restarted")
-        pipe.recv()
-
-
-@pytest.mark.parametrize("ranks", [{}, {"rank": 0, "world_size": 2}], ids=["alone", "ranks"])
-@pytest.mark.parametrize("read", ["fetch", "batches"])
-def test_a_trainer_is_told_once_that_another_has_restarted_its_episodes(
-    server, run_name, join, publisher, spawn, caplog, read, ranks
-):
-    fetcher = rt.TrainerFetcher(join(), **ranks)
-    fetcher.restart()
-    other = spawn(restart_and_stay, server.url, run_name, ranks)
-    other.receive()
-    worker = publisher()
-    for _ in range(4):
-        worker.store("of the other job")
-    batches = fetcher.batches(1, timeout=PATIENCE)
-    for number in (0, 2):
-        batch = fetcher.fetch([number], timeout=PATIENCE) if read == "fetch" else next(batches)
-        assert batch.values == ["of the other job"]
-    (warning,) = caplog.messages
-    assert f"restarted by another trainer, process {other.pid}" in warning
-    assert "own run name" in warning
-
-
 def test_a_trainers_own_restart_is_no_news(join, publisher, caplog):
     runs = [join(), join()]
     ranks = [rt.TrainerFetcher(run, rank=rank, world_size=2) for rank, run in enumerate(runs)]

@@ -113,7 +113,9 @@ def test_a_relaunch_goes_on_after_the_step_that_a_lone_rank_had_completed(
 def test_a_relaunch_within_one_process_does_not_join_an_unfinished_step(join, kind, fill):
     fill()
     with join() as run:
+        run.begin()
         next(open_rank(run, kind, 1).batches(1, timeout=PATIENCE))
+    join().begin()
     assert [train(open_rank(join(), kind, rank), 4) for rank in range(2)] == SHARES
 
 

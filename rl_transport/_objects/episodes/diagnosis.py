@@ -44,10 +44,12 @@ def shortfall(
 def tracebacks(status: dict[str, Any], name: str) -> str:
     failed = [w for w in status["workers"] if w["episodes"] == name and w["state"] == "failed"]
     first_with = {worker["error"]: worker["worker"] for worker in reversed(failed)}
-    return "".join(
-        f"\n\nIn worker {worker}:\n{printable(error.rstrip())}"
+    causes = [
+        f"In worker {worker}:\n{printable(error.rstrip())}"
         for error, worker in list(first_with.items())[::-1][:3]
-    )
+    ]
+    causes = causes or [loss["cause"] for loss in status["losses"]]
+    return "".join(f"\n\n{cause}" for cause in causes)
 
 
 def _worker_lines(

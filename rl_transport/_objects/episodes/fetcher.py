@@ -11,6 +11,7 @@ from rl_transport._objects.episodes.batches import batches
 from rl_transport._objects.episodes.fetching import Fetching, Order
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.reader import reading
+from rl_transport._run.beginning import begin
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
@@ -123,8 +124,14 @@ class TrainerFetcher(Handle):
 
     @operation
     def restart(self, at: int = 0) -> None:
-        """Drop every stored episode, claim and `finish`, and number on from `at`."""
-        self._fetching.round = self._client.call(scripts.RESTART, at=integer("at", at)).round
+        """Drop every stored episode, claim and `finish`, and number on from `at`.
+
+        It first begins a launch, as `Run.begin` does.
+        """
+        at = integer("at", at)
+        self._client.seat()  # a closed fetcher begins nothing
+        begin(self._client.membership)
+        self._fetching.round = self._client.call(scripts.RESTART, at=at).round
 
     @operation
     def finish(self) -> None:

@@ -78,23 +78,6 @@ class Fetching:
         run = shown(client.membership.name)
         self._reader = Reader(client, lambda number: f"episode {number} of run {run}")
 
-    def _follow_restart(self, round_: bytes) -> None:
-        """Warn of a restart by another trainer, but not of one by another rank of this trainer."""
-        if round_ == self.round:
-            return
-        if restarter := self._client.call(scripts.RESTARTER).restarter:
-            member, rank, pid, host = restarter.decode(errors="replace").split(" ", 3)
-            is_other_rank = self._ranks.places > 1 and rank not in ("-", str(self._ranks.rank))
-            if member != self._client.seat().member.id and not is_other_rank:
-                log.warning(
-                    "%s has been restarted by another trainer, process %s on %s. What was stored "
-                    "is gone, and new episodes may be that job's. Give each job its own run name",
-                    self._client.title,
-                    pid,
-                    shown(host),
-                )
-        self.round = round_
-
     def _acknowledge(self, numbers: list[int], round_: bytes) -> None:
         free = functools.partial(self.free, numbers, round_, "consumed")
         on_failure(free, free, self._client.upkeep)
@@ -117,7 +100,7 @@ class Fetching:
             else:
                 for low, high in zip(bounds[::2], bounds[1::2], strict=True):
                     numbers += range(int(low), int(high) + 1)
-            self._follow_restart(round_)
+            self.round = round_
         return round_, numbers
 
     def stored_from(self, start: int) -> list[int]:
@@ -166,7 +149,7 @@ class Fetching:
                 is_last=start + page_size >= len(listed),
             )
             if reply.status == b"restarted":
-                self._follow_restart(reply.round)
+                self.round = reply.round
                 if not order.round:
                     return self._ask(order, looks=looks)
             if reply.status not in (b"ok", b"more"):

@@ -70,10 +70,6 @@ class Restarted(Reply, ok="round"):
     round: bytes
 
 
-class Restarter(Reply, ok="restarter"):
-    restarter: bytes | None
-
-
 class Unfreed(Reply, ok="round bounds"):
     round: bytes
     bounds: list[bytes]

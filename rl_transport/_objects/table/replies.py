@@ -38,6 +38,15 @@ class Freed(Reply, ok="rows"):
     rows: list[bytes]
 
 
+class Used(Reply, ok="group_size bounds"):
+    group_size: int
+    bounds: list[bytes]
+
+
+class Skipped(Reply, other_size="group_size"):
+    group_size: int
+
+
 class Allocated(Reply, ok="first"):
     first: int
 

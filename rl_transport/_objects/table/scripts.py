@@ -70,6 +70,9 @@ _REFUSALS = {
         "the rows of {title} are numbered by {numbered_by}(). add_groups and allocate cannot be "
         "mixed, since they would give out the same numbers",
     ),
+    b"other_size": Refusal(
+        ValueError, "the state has groups of {group_size} rows, and {title} of {reply.group_size}"
+    ),
     b"no_stage": Refusal(ValueError, "{title} has no stage {stage!r}; it has {stages}"),
     b"no_redo_stage": Refusal(ValueError, "{title} has no stage {redo!r}; it has {stages}"),
     b"no_columns": Refusal(
@@ -96,6 +99,8 @@ READ = _kind.repeatable("read", "columns stage #partial #opened").replying(repli
 MISSING = _kind.repeatable("missing", "stage cursor").replying(replies.Missing)
 RECORDS = _kind.repeatable("records").replying(replies.Records)
 FREED = _kind.repeatable("freed").replying(replies.Freed)
+USED = _kind.repeatable("used", "after").replying(replies.Used)
+SKIP = _kind.job("skip", "#group_size").replying(replies.Skipped)
 ALLOCATE = _kind.once("allocate", "#amount").replying(replies.Allocated)
 DROP = _kind.job("drop", "outcome guard")
 REISSUE = _kind.job("reissue", "stage guard").replying(replies.Reissued)

@@ -19,7 +19,6 @@ from rl_transport._delivery.consumer import (
 from rl_transport._delivery.handle import LeasingHandle
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
-from rl_transport._delivery.resume import Checkpoints
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.holds import Holds, Named
@@ -27,6 +26,7 @@ from rl_transport._objects.table.metrics import log_metric, read_metrics
 from rl_transport._objects.table.options import take_options
 from rl_transport._objects.table.reading import TableSource
 from rl_transport._objects.table.replies import Claimed
+from rl_transport._objects.table.resume import TableCheckpoints
 from rl_transport._objects.table.scripts import column_words
 from rl_transport._objects.table.survey import Row, Survey
 from rl_transport._objects.table.writing import CellWriter, table_destination
@@ -93,7 +93,7 @@ class Table(LeasingHandle):
         self._holds = PerProcess(functools.partial(Holds, client))
         self._source = TableSource(client, limits, self._holds)
         self._consumer = Consumer(client, limits, scripts.LEASES, self._source, ranks)
-        self._checkpoints = Checkpoints(client, self._consumer)
+        self._checkpoints = TableCheckpoints(client, self._consumer)
         self._writer = Writer(client, table_destination(client, limits), via, compress)
         self._cells = CellWriter(client, self._writer, self._consumer)
         self._survey = PerProcess(functools.partial(Survey, client))

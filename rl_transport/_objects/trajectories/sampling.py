@@ -49,6 +49,7 @@ class Sampler:
         self, count: int, query: Query, gather: Gather, device: Any, hurry: Callable[[], None]
     ) -> Sample:
         """`hurry` sends this handle's own steps, which may be what the sample waits for."""
+        self._client.note_read()
         replica = self._replica.here
         replica.check()
         attempt = functools.partial(self._draw, replica, count, query, gather)

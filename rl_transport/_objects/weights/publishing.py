@@ -74,6 +74,7 @@ class Publisher:
         self._rank = None if ranks is None else PerProcess(lambda: Rank(ranks))
         self._lock = PerProcess(lambda: WaitingLock("publishing"))
         self._most_in_a_record = _LARGE_BYTES
+        self.last: Published | None = None
 
     def publish(self, value: Any, label: int | None) -> int:
         value = dict(value) if isinstance(value, ItemsView) else value
@@ -102,7 +103,8 @@ class Publisher:
         if (frame := self._writer.encode(value)).size > most:
             return None
         self._writer.write([entry := _version(frame, label)])
-        return entry.reply.label
+        self.last = Published(entry.reply.label, entry.reply.serial)
+        return self.last.label
 
     def _begin(self) -> Draft:
         """Whatever ends the operation, the server then drops all that is not published."""
@@ -132,6 +134,7 @@ class Publisher:
                     raise
                 draft.close()
                 self._client.call(scripts.ABANDON, draft=draft.name)
+        self.last = Published(reply.label, reply.serial)
         draft.close(reply.serial)
         return reply.label
 
@@ -168,7 +171,7 @@ class Publisher:
             if not is_plain_timeout(error) or (published_anyway := meeting.give_up()) is None:
                 raise
             published = published_anyway
-        rank.failed = None
+        rank.failed, self.last = None, published
         draft.close(published.serial)
         return published.label
 

@@ -48,7 +48,9 @@ class Read:
             after=after,
             min_version=wanted.min_version,
             label=wanted.label,
+            trains=self._client.membership.standing.is_trainer or "rank" in self._client.fields,
         )
+        self.awaits_launch = reply.status == b"earlier"
         self.is_by_label = wanted.label is not None
         if is_found := reply.status == b"ok":
             self.serial, self.label, self.ordinal = reply.serial, reply.label, reply.ordinal

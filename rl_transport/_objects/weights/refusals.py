@@ -34,6 +34,10 @@ class MeetingRestarted(TransportError):
 
 REFUSALS = {
     b"gone": Refusal(Gone, "v{label} of {title} is not stored; the stored versions are: {stored}"),
+    b"workers_failed": Refusal(
+        WorkerFailed,
+        "too few readers are left to load v{label} of {title}:\n{cause}",
+    ),
     b"freed": Refusal(Gone, "it was freed while it was being read"),
     b"delta": Refusal(WantsDeltas, "{title} take no single record of this size with delta=True"),
     b"no_base": Refusal(NoBase, "the upload that a patch builds on is no longer stored"),

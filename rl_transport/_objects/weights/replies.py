@@ -42,6 +42,11 @@ class Pinned(Reply, ok="serial label ordinal record in_pieces retained"):
     retained: list[bytes]
 
 
+class Loaded(Reply, any="loaded cause"):
+    loaded: int
+    cause: bytes
+
+
 class Chain(Reply, ok="chain shortcut checksum"):
     chain: list[list[bytes]]
     shortcut: list[list[bytes]]

@@ -19,7 +19,8 @@ MISSING_RANKS = KIND.repeatable("missing_ranks", "#rank #world_size").replying(r
 POSTS = KIND.repeatable("posts", "ticket #stage #first").replying(replies.Listed)
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 
-PIN = KIND.repeatable("pin", "read #after #min_version label").replying(replies.Pinned)
+PIN = KIND.repeatable("pin", "read #after #min_version label #trains").replying(replies.Pinned)
+LOADED = KIND.repeatable("loaded", "serial #readers #opened").replying(replies.Loaded)
 CHAIN = KIND.repeatable("chain", "upload shortcut #most").replying(replies.Chain)
 UNPIN = KIND.repeatable("unpin", "read has ordinal on_host")
 UNPIN.is_counted = UNPIN.stores = True

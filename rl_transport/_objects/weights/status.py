@@ -58,11 +58,18 @@ class WeightsStatus(ObjectStatus, kind="weights"):
 
     def is_pending(self, wait: Data) -> bool:
         stats = self.stats
+        if wait["for"] == "readers" or "from_earlier_launch" in stats:
+            return True
         return not stats["items"] or ("number" in wait and stats["version"] < wait["number"])
 
     def clauses(self) -> Iterator[Clause]:
         for wait in self.pending_waits():
-            if self.stats["items"]:
+            if wait["for"] == "readers":
+                readers = f"{wait['number']} readers to load {self.title}"
+                yield Topic.TRAINER_WAITS, f"the trainer waits for {readers}"
+            elif "from_earlier_launch" in self.stats:
+                yield Topic.READERS_WAIT, f"a reader waits for this launch's first {self.title}"
+            elif self.stats["items"]:
                 wanted = f"v{wait['number']} of {self.title}, which are at v{self.stats['version']}"
                 yield Topic.READERS_WAIT, f"a reader waits for {wanted}"
             else:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rl_transport._base.arguments import STORED, flag, integer, version_label
@@ -10,11 +10,13 @@ from rl_transport._base.errors import Gone
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import dismiss, limit_time, on_failure, operation
 from rl_transport._base.text import listing, log
+from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Use
 from rl_transport._objects.weights.downloading import Downloader
 from rl_transport._objects.weights.fill import Torn, device_for, fill
+from rl_transport._objects.weights.following import Follower, wait_loaded
 from rl_transport._objects.weights.handover import Handover
 from rl_transport._objects.weights.last_read import LastRead
 from rl_transport._objects.weights.opened import OpenVersion
@@ -79,6 +81,9 @@ class Weights(Handle):
         self._handover = PerProcess(Handover)
         self._read_ids = itertools.count()
         self._last = LastRead(self._client)
+        self._follower = Follower(self._client)
+        self._awaits_launch = False
+        """Whether the last attempt to read has found only an earlier launch's versions."""
 
     @property
     def version(self) -> int | None:
@@ -96,6 +101,15 @@ class Weights(Handle):
         """
         limit_time(timeout)
         return self._publisher.publish(value, version_label(version))
+
+    @operation
+    def wait_loaded(self, readers: int, *, timeout: float | None = None) -> None:
+        """Wait until that many other handles have read this handle's last publication."""
+        limit_time(timeout)
+        readers = integer("readers", readers)
+        if (last := self._publisher.last) is None:
+            raise ValueError(f"this handle has not published {self._title}; call publish first")
+        wait_loaded(self._client, last.label, last.serial, readers)
 
     @operation
     def latest(
@@ -128,9 +142,32 @@ class Weights(Handle):
         copy: bool = True,
         device: Any = None,
     ) -> Item | None:
-        """Like `latest`, but None at once if nothing is newer than this handle's last read."""
+        """Like `latest`, but None at once if nothing is newer than this handle's last read.
+
+        If that read was of an earlier launch's weights, it waits for this launch's first.
+        """
         limit_time(timeout)
-        return self._loader(into, strict, copy, device)(Wanted(only_later=True))
+        load = self._loader(into, strict, copy, device)
+        item = load(Wanted(only_later=True))
+        if item is None and self._awaits_launch and self.version is not None:
+            return self._await(Wanted(), load)
+        return item
+
+    def follow(
+        self,
+        *,
+        into: Any = None,
+        strict: bool = True,
+        timeout: float | None = None,
+        copy: bool = True,
+        device: Any = None,
+    ) -> Iterator[Item]:
+        """Like `latest`, each time that there is a newer version, until the launch ends.
+
+        A slow reader skips versions, but not the last. `timeout` applies to each.
+        """
+        load = functools.partial(self._loader(into, strict, copy, device), Wanted(only_later=True))
+        return until_finished(functools.partial(self._follower.next_version, load, timeout))
 
     @operation
     def get(
@@ -237,6 +274,12 @@ class Weights(Handle):
             stats, least = self._client.inspect().stats, wanted.min_version
             if not stats["produced"]:
                 return f"nobody has published {self._title} after {elapsed}"
+            if self._awaits_launch:
+                return (
+                    f"{self._title} are at v{stats['version']} of an earlier launch, and this "
+                    f"launch's trainer has published none in {elapsed}. Only the trainer, which "
+                    "calls begin(), and get() can read those"
+                )
             if not stats["items"]:
                 return f"the last version of {self._title} was lost, and none has come in {elapsed}"
             return f"{self._title} are at v{stats['version']} after {elapsed}, not yet at v{least}"
@@ -290,7 +333,9 @@ class Weights(Handle):
         while True:
             read, result = Read(self._downloader, self._reader, next(self._read_ids)), None
             on_failure(read, read.end, upkeep)
-            if not read.pin(wanted, self._last.serial if wanted.only_later else 0):
+            is_found = read.pin(wanted, self._last.serial if wanted.only_later else 0)
+            self._awaits_launch = read.awaits_launch
+            if not is_found:
                 dismiss(read)
                 return None
             try:

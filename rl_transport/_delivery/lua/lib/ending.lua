@@ -1,5 +1,6 @@
 -- An object that has finished takes nothing new, and its readers drain it.
 
+local Launches = require('run.launches')
 local M = ...
 
 -- With `opened`, only a finish after that time counts. Format 1 stores no time for some objects, only `finished`.
@@ -8,7 +9,11 @@ function M.is_finished(opened)
   return at ~= nil and tonumber(at) >= (opened or 0)
 end
 
-function M.finish(at)
+-- Notes who has finished the object or brought it closer to that.
+function M.sign(member) remember('finisher', Launches.signature(member)) end
+
+function M.finish(at, member)
+  M.sign(member or MEMBER)
   remember('finished_at', at or now())
   note_time()
   wake('data')
@@ -16,6 +21,9 @@ function M.finish(at)
 end
 
 function M.reopen()
-  remember('finished_at', nil)
-  remember('finished', nil)
+  for _, field in ipairs({'finished_at', 'finished', 'finisher', 'departed'}) do remember(field, nil) end
+end
+
+function M.undo_launch(is_earlier)
+  if is_earlier(state.finisher) then M.reopen() end
 end

@@ -331,8 +331,6 @@ function M.clear_all()
   wake('data')
 end
 
-function M.holds_a_batch(team, place) return call('EXISTS', M.holds(team .. '/' .. place)) == 1 end
-
 function M.reader_left(id, seat)
   M.void_leases(id, true)
   Teams.leave_teams(id, seat)

@@ -13,6 +13,7 @@
 -- It may also provide:
 --   finishing(page, ids)          those of the acknowledged items that the group is really done with
 --   suppliers(group)              the `supplies` function for Writers.failures_since
+--   stranded_by(group, opened)    the note of a failure after which some items can never reach the group, or nil
 --   may_return(group)             whether items that the group is done with may yet come back to it
 --   note_end(group)               a reader is being told that the group has finished
 --   tell_of_spent(group)          how many items have run out of attempts since a reader was last told, or nil

@@ -120,13 +120,18 @@ function M.reply_to_take(job, text)
     decision.notes.common or '-', decision.notes[rank] or '-', last_page + 1}
 end
 
+-- The notes of the failures after which a group's wait cannot end, or nil.
+local function failures_for(group, opened)
+  local stranded = Items.stranded_by and Items.stranded_by(group, opened)
+  return stranded and {stranded} or Writers.failures_since(opened, Items.suppliers and Items.suppliers(group))
+end
+
 function M.take_step(job)
   local decision
   if not job.units then
     if not Choose.prepare(job) then return end
     job.complete = Ending.is_finished() and not Items.coming(job.group) or false
-    local suppliers = Items.suppliers and Items.suppliers(job.group)
-    job.closing = job.complete or Writers.failures_since(tonumber(job.opened), suppliers) ~= nil
+    job.closing = job.complete or failures_for(job.group, tonumber(job.opened)) ~= nil
     job.units, decision = Choose.plan(job)
     job.dealt, job.leases, job.sizes = 0, {}, {}
     for rank = 1, job.units and job.ranks or 0 do job.leases[rank], job.sizes[rank] = NO_LEASE, 0 end
@@ -141,7 +146,7 @@ end
 -- The `details` of take.lua's reply. A lease of several pages has none, and is read through deliver.lua instead.
 function M.take_details(words)
   local status, number, pages = string.match(words, '^(%S+) (%S+) .* (%d+)$')
-  if status == 'workers_failed' then return Writers.latest_failures(0) end
+  if status == 'workers_failed' then return failures_for(args.group, 0) or Writers.latest_failures(0) end
   local page = status == 'ok' and pages == '1' and Leases.page_of(number)
   return page and Choose.deliver(page.group, page.ids) or {}
 end

@@ -3,6 +3,7 @@
 -- "decision <step>", and for each place its "holder", "step" and, once it has left, "away".
 
 local Hooks = require('kind.hooks')
+local Launches = require('run.launches')
 local Presence = require('run.presence')
 local M = ...
 
@@ -25,18 +26,19 @@ function M.absence(team)
   end
 end
 
-local function opened_after(time) return tonumber(call('HGET', PREFIX .. 'seat:' .. ME, 'opened')) > tonumber(time) end
+local function own_trace() return Launches.trace(ME, hash(PREFIX .. 'seat:' .. ME)) end
 
--- Whether the stored team is left over from an earlier launch. A rank that left before the caller opened usually means
--- that it is. But that rank may also be of this launch, and have done all its steps before the caller began. This is
--- assumed only if the rank completed its last step, and the caller's process was already running when it left.
+-- Whether a newcomer is of a later start than the stored team. Its `witness` is the trace of the first rank that has
+-- left or, while none has, of the first that came. A team that an earlier release has stored has none.
 local function is_left_over(key)
-  local left_at, is_unfinished, founder, decided =
-    unpack(call('HMGET', key, 'first_left_at', 'unfinished', 'founder', 'decision 0'))
-  -- A process that was killed may not have been found dead yet.
-  if not left_at then return founder and Presence.is_alive(founder) and Presence.is_connected(founder) == false end
-  local born = tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'born') or 0)
-  return opened_after(left_at) and (is_unfinished or not decided or born > tonumber(left_at))
+  local stored, has_left = unpack(call('HMGET', key, 'witness', 'first_left_at'))
+  if not stored then return true end
+  local witness = cjson.decode(stored)
+  if not has_left then -- but it may have been killed, and not been found dead yet
+    local is_gone = Presence.is_connected(member_of(witness.seat)) == false
+    witness.active = is_gone and Launches.trace(witness.seat, witness).active or math.huge
+  end
+  return not Launches.were_together(own_trace(), witness)
 end
 
 -- `ticket` is "team place size token joined step". If a newcomer finds its place taken, the job has been launched
@@ -49,7 +51,7 @@ function M.enter_team(ticket)
   if stored[1] ~= token then
     if joined == '1' then return nil, stored[1] and stored[1] ~= '-' and 'displaced' or 'regrouped' end
     if stored[1] or stored[3] or (stored[2] and (stored[2] ~= size or is_left_over(key))) then disband(name) end
-    call('HSETNX', key, 'founder', MEMBER)
+    call('HSETNX', key, 'witness', cjson.encode(own_trace()))
     stored[4], stored[5] = unpack(call('HMGET', key, 'oldest', 'first_left_at'))
   end
   call('HSET', key, 'size', size, 'holder ' .. place, token, 'step ' .. place, step, 'seat ' .. place, ME)
@@ -63,8 +65,9 @@ function M.enter_team(ticket)
   for passed = oldest, slowest - 1 do call('HDEL', key, 'decision ' .. int(passed)) end
   if slowest > oldest then call('HSET', key, 'oldest', int(slowest)) end
   local team = {name = name, key = key, place = tonumber(place), size = tonumber(size), step = step}
-  -- A rank left before the caller opened, and never got as far as this step. So it was of an earlier launch after all.
-  if stored[5] and opened_after(stored[5]) and call('HEXISTS', key, 'decision ' .. step) == 0 and M.absence(team) then
+  -- Two starts may overlap. A rank that had left before the caller opened must not end the caller's reading unnoticed.
+  if stored[5] and tonumber(own_trace().opened) > tonumber(stored[5]) and not M.decision_of(team)
+    and M.absence(team) then
     disband(name)
     return nil, 'regrouped'
   end
@@ -83,16 +86,17 @@ end
 function M.is_named(name) return string.sub(name, 1, 1) ~= ':' end
 function M.group_of(name) return string.match(name, ':(.*)$') end
 
--- Takes an ended seat out of its teams. Hooks.is_in_step says whether a place has a batch that it has not acknowledged.
+-- Takes an ended seat out of its teams.
 function M.leave_teams(id, seat)
   for field, place in pairs(seat) do
     local name = string.match(field, '^team (.*)$')
     local key = name and M.team_key(name)
     if key and call('HGET', key, 'seat ' .. place) == id then
       call('HSET', key, 'away ' .. place, seat.state)
-      call('HSETNX', key, 'first_left_at', seat.ended)
+      if call('HSETNX', key, 'first_left_at', seat.ended) == 1 then
+        call('HSET', key, 'witness', cjson.encode(Launches.trace(id, seat)))
+      end
       local has_broken = seat.state ~= 'closed' and call('HSETNX', key, 'broken', 1) == 1
-      if Hooks.is_in_step(name, place) then call('HSET', key, 'unfinished', 1) end
       if not M.is_named(name) then
         call('HSET', key, 'holder ' .. place, '-')
         local holder = name .. '/' .. place

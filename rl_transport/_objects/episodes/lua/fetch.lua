@@ -11,6 +11,7 @@ local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Launches = require('run.launches')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
@@ -105,6 +106,8 @@ if args.is_last == 0 then
   return {'more', Current.round, positions, cjson.encode(so_far)}
 end
 
+if Workers.vacate_lost_workers() then wake('data') end
+if Launches.latest.losses and Launches.has_lost_a_role() and not has_helper() then return {'workers_failed'} end
 if so_far.missing - so_far.never_coming < lacking then
   local failed_twice = so_far.failed_twice
   if failed_twice then -- reported once; the next fetch tries it afresh
@@ -112,7 +115,8 @@ if so_far.missing - so_far.never_coming < lacking then
     Demand.unwant({failed_twice})
     return {'failed_twice', failed_twice, notes}
   end
-  local failed_at = call('ZREVRANGEBYSCORE', Demand.VACANT, '+inf', int(args.opened), 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  local since = int(Launches.failures_count_from(args.opened))
+  local failed_at = call('ZREVRANGEBYSCORE', Demand.VACANT, '+inf', since, 'WITHSCORES', 'LIMIT', 0, 1)[2]
   if failed_at and now() - tonumber(failed_at) >= Presence.replacement_timeout() then return {'workers_failed'} end
   local closed_at = tonumber(state.closed_at or 0)
   if closed_at >= args.opened and now() - closed_at >= args.grace and not failed_at

@@ -7,8 +7,10 @@ local Leases = require('delivery.leases')
 local Ranges = require('delivery.ranges')
 local Revisions = require('table.revisions')
 local Rows = require('table.rows')
+local Supply = require('table.supply')
 
 Leases.clear_all()
+Supply.forget_failures(Items.groups())
 Rows.loaded, Rows.changed, Rows.tallied, Rows.queued, Rows.versions = {}, {}, {}, {}, {}
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)

@@ -3,5 +3,6 @@
 
 local Short = require('weights.short_read')
 
-local newest = redis.call('HGET', Short.OBJECT .. 'state', 'serial')
-if args.label == '' and newest and tonumber(newest) <= args.after and Short.is_common() then return {'none', 0} end
+local newest, earlier = unpack(redis.call('HMGET', Short.OBJECT .. 'state', 'serial', 'earlier'))
+if args.label == '' and newest and tonumber(newest) <= args.after and tonumber(newest) > tonumber(earlier or 0)
+  and Short.is_common() then return {'none', 0} end

@@ -3,6 +3,7 @@
 -- number of uploads; the first rank's ticket, if there are ranks; and the host that has all the pieces, if any.
 -- "delta" asks for pieces instead of one record. "no_draft" means that uploads are gone; "over", that the meeting is.
 
+local Launches = require('run.launches')
 local Payloads = require('payload.payloads')
 local Ranks = require('weights.ranks')
 local Uploads = require('weights.uploads')
@@ -25,6 +26,7 @@ if label == '' then label = int((Versions.last_label() or 0) + 1) end
 local serial = int(math.max(now(), recall('serial') + 2)) -- a host's draft goes by the serial between
 remember('serial', serial)
 remember('label', label)
+remember('publisher', Launches.signature(MEMBER))
 local version = label .. ' ' .. size .. ' ' .. Payloads.adopt(location)
 if listed then
   version = table.concat({version, whole_size, int(cost), host ~= '' and host or '-'}, ' ')
@@ -42,6 +44,7 @@ call('ZADD', Versions.LABELS, 0, label .. ' ' .. serial)
 count('produced', 1)
 count('items', 1)
 count('bytes', tonumber(size))
+call('ZREMRANGEBYSCORE', Versions.LOADED, '-inf', int(counter('produced') - limit('keep')))
 Versions.prune()
 wake('data')
 return {'ok', 1, label, serial}

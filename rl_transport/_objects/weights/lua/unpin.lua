@@ -8,7 +8,11 @@ local Versions = require('weights.versions')
 
 call('HINCRBY', PREFIX .. 'member:' .. MEMBER .. ':lanes', 'calls', 1)
 local unpinned = Pins.unpin(ME .. ' ' .. args.read)[1]
-if args.has ~= '' then call('HSET', PREFIX .. 'seat:' .. ME, 'version', args.has, 'ordinal', args.ordinal) end
+if args.has ~= '' then
+  call('HSET', PREFIX .. 'seat:' .. ME, 'version', args.has, 'ordinal', args.ordinal)
+  call('ZADD', Versions.LOADED, args.ordinal, ME)
+  wake('loaded')
+end
 if args.on_host ~= '' then call('HSET', Versions.ON_HOSTS, Presence.host_of(ME), args.on_host) end
 -- The newest version never waits to be freed, and nearly every read is of that.
 if unpinned and unpinned ~= call('HGET', OBJECT .. 'state', 'serial') then Versions.prune() end

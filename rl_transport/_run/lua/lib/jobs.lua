@@ -38,6 +38,16 @@ local function store_job(name, job)
   call('SADD', M.WORKING, SCOPE)
 end
 
+-- Leaves a job to another object than the caller's. Whoever calls on that next will do it.
+function M.leave_job(scope, job)
+  spend(2)
+  if call('EXISTS', PREFIX .. scope .. 'settings') == 0 then return end
+  job.caller = MEMBER
+  call('RPUSH', PREFIX .. scope .. 'jobs', cjson.encode(job))
+  call('SADD', M.WORKING, scope)
+  call('SPUBLISH', PREFIX .. scope .. 'data', '')
+end
+
 -- Does a job now or later, after any that were started before it.
 function M.start_job(name, step, job)
   if at_end.has_jobs or not M.work_on(job, step) then store_job(name, job) end

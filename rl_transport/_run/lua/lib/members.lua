@@ -1,10 +1,12 @@
 -- How members and their seats end.
 
+local Jobs = require('run.jobs')
+local Launches = require('run.launches')
 local Presence = require('run.presence')
 local Seats = require('run.seats')
 local M = ...
 
-local KEPT_ENDED = 500
+local KEPT_ENDED, KEPT_WRITTEN_TO = 500, 64
 -- An open connection shows that a process is running. But a host that is cut off from the network also leaves its
 -- connections open, so they count as proof for this many heartbeat timeouts only.
 local TIMEOUTS_WHILE_CONNECTED = 10
@@ -48,6 +50,39 @@ function M.continue_ending()
   return member
 end
 
+-- How a process has failed, for the message of a reader's error.
+function M.failure_note(member, ending)
+  local process = call('HMGET', PREFIX .. 'member:' .. member, 'pid', 'host', 'role')
+  local role = string.gsub(process[3] or '', '%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end)
+  return (role ~= '' and role .. ', ' or '') .. 'process ' .. (process[1] or '?') .. ' on ' .. (process[2] or '?')
+    .. ' (' .. ending.state .. ')\n' .. ending.error
+end
+
+-- The objects that a member has written to through handles that have closed: scope -> what the kind wants to know.
+local function written_to(member) return PREFIX .. 'member:' .. member .. ':written_to' end
+
+-- A writer's handle has closed. If its process fails later, the object's hook `on_former_writer_failed` is told.
+function M.note_former_writer(member, detail)
+  if not Presence.is_alive(member) then return end
+  local key = written_to(member)
+  if call('HLEN', key) >= KEPT_WRITTEN_TO then call('HDEL', key, call('HRANDFIELD', key)) end
+  call('HSET', key, SCOPE, detail)
+end
+
+local function tell_of_failure(member, state, message, at)
+  for scope, detail in pairs(hash(written_to(member))) do
+    Jobs.leave_job(scope, {name = 'former_writer_failed', member = member, detail = detail, state = state,
+      error = message, ended = int(at)})
+  end
+end
+
+local function leave_launch(member, state)
+  call('SREM', Launches.TRAINERS, member)
+  if Launches.latest.owner ~= member then return end
+  Launches.latest.ended, Launches.latest.last_seen = state, call('HGET', PREFIX .. 'member:' .. member, 'seen')
+  call('HSET', Launches.LAUNCH, 'ended', state, 'last_seen', Launches.latest.last_seen)
+end
+
 -- Leaving the alive set is the fence: no script acts for this member afterwards.
 function M.end_member(member, state, message, at)
   if call('ZREM', Presence.ALIVE, member) == 0 then return end
@@ -56,6 +91,8 @@ function M.end_member(member, state, message, at)
   call('SREM', M.watch_key(member) .. ':members', member)
   if call('EXISTS', M.watch_key(member) .. ':members') == 0 then call('DEL', M.watch_key(member)) end
   call('HSET', key, 'state', state, 'error', message)
+  if state ~= 'dead' then call('HSET', key, 'seen', int(at)) end
+  leave_launch(member, state)
   spend(6)
   if call('EXISTS', key .. ':seats') == 1 then
     call('RENAME', key .. ':seats', key .. ':ending')
@@ -68,7 +105,9 @@ function M.end_member(member, state, message, at)
   else -- it may have left chunks and files behind, and may yet repeat its last call
     call('HINCRBY', RUN, 'deaths', 1)
     call('HINCRBY', RUN, 'news', 1)
+    tell_of_failure(member, state, message, at)
   end
+  call('UNLINK', written_to(member))
   if call('RPUSH', PREFIX .. 'ended', member) > KEPT_ENDED then
     local oldest = PREFIX .. 'member:' .. call('LPOP', PREFIX .. 'ended')
     local seen = tonumber(call('HGET', oldest, 'seen') or 0)

@@ -4,13 +4,39 @@ local Deleting = require('run.deleting')
 local Entry = require('run.entry')
 local Hooks = require('kind.hooks')
 local Jobs = require('run.jobs')
+local Launches = require('run.launches')
 local Presence = require('run.presence')
 local Seats = require('run.seats')
+local Settings = require('run.settings')
 local M = ...
 
+-- An ending that belongs to an earlier launch is no news to anyone in this one, so it is dated back to that.
+local function date_ending(member, seat)
+  seat.is_earlier = Launches.ended_earlier(member, seat)
+  if seat.is_earlier then seat.ended = Launches.latest.earlier_last_seen end
+end
+
+-- The jobs that every kind of object has. Those that were left to it may find that it has been deleted since.
+local steps = {}
+function steps.upgrade(job) return not Hooks.upgrade or Hooks.upgrade(job) end
+function steps.delete(job) return Deleting.delete_step(job) end
+
+-- The hook gets the job, and a test of whether a signature is the earlier launch's. It returns whether it is done.
+function steps.undo_launch(job)
+  if call('EXISTS', OBJECT .. 'settings') == 0 then return true end
+  local function is_earlier(signature) return Launches.belonged(signature, job.began, job.last_seen) end
+  Settings.forget_naming(is_earlier)
+  return not Hooks.undo_launch or Hooks.undo_launch(job, is_earlier)
+end
+
+function steps.former_writer_failed(job)
+  date_ending(job.member, job)
+  if call('EXISTS', OBJECT .. 'settings') == 1 and not job.is_earlier then Hooks.on_former_writer_failed(job) end
+  return true
+end
+
 local function step_of(job)
-  if job.name == 'upgrade' then return Hooks.upgrade or function() return true end end
-  if job.name == 'delete' then return Deleting.delete_step end
+  if steps[job.name] then return steps[job.name] end
   for _, module in ipairs(Hooks.modules_with_jobs()) do
     if module[job.name .. '_step'] then return module[job.name .. '_step'] end
   end
@@ -49,6 +75,7 @@ function M.catch_up()
     local seat = hash(PREFIX .. 'seat:' .. id)
     spend(4)
     if has_left then
+      date_ending(member_of(id), seat)
       local keeps_seat = Hooks.on_left(id, seat)
       if not keeps_seat then Seats.forget_seat(id) end
     elseif seat.state == 'open' and Hooks.on_silence then

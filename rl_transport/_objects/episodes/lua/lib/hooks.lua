@@ -6,7 +6,6 @@ local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
 local Jobs = require('run.jobs')
 local Members = require('run.members')
-local Parts = require('episodes.parts')
 local Review = require('run.review')
 local Seats = require('run.seats')
 local Teams = require('delivery.teams')
@@ -54,14 +53,26 @@ function M.on_silence(id, seat, is_silent_now)
   Jobs.start_job('share_out', Workers.share_out_step, {worker = seat.worker})
 end
 
--- Whether a rank has yet to acknowledge its share of its latest step. The share's first number is at the rank's own
--- position among the step's numbers, and that episode stays stored until the share is acknowledged.
-function M.is_in_step(team, place)
-  local step = call('HGET', Teams.team_key(team), 'step ' .. place)
-  local numbers = string.match(call('HGET', Teams.team_key(team), 'decision ' .. step) or '', '^ok %S* %[%[([^%]]*)')
-  local next_listed, first = string.gmatch(numbers or '', '%d+')
-  for _ = 0, tonumber(place) do first = next_listed() end
-  return first and call('HEXISTS', Parts.INDEX, pad(first)) == 1
+function M.undo_launch(job, is_earlier)
+  if not job.has_begun then
+    job.has_begun = true
+    Ending.undo_launch(is_earlier)
+    remember('closed_at', nil)
+    call('UNLINK', Demand.FAILURES)
+    call('ZUNIONSTORE', Demand.VACANT, 1, Demand.VACANT, 'WEIGHTS', 0) -- as if they had closed
+  end
+  local numbers = Demand.wanted_with(Demand.FAILED_TWICE)
+  spend(#numbers)
+  Demand.offer_to_anyone(numbers)
+  return #numbers == 0
+end
+
+-- The publisher's seat is still there, unless another has taken its place.
+function M.on_former_writer_failed(ending)
+  local worker = Seats.seat_field(ending.detail, 'worker')
+  if not worker or #Workers.open_agents(worker) > 0 then return end
+  call('HSET', PREFIX .. 'seat:' .. ending.detail, 'state', ending.state, 'error', ending.error, 'ended', ending.ended)
+  Workers.vacate_worker(worker, ending.ended)
 end
 
 -- A worker's last seat is kept, so that readers can tell how it ended.
@@ -72,7 +83,7 @@ function M.on_left(id, seat)
     return false
   end
   Workers.end_silence(id, seat)
-  if seat.state ~= 'closed' then Workers.note_failure(seat) end
+  if seat.state ~= 'closed' and not seat.is_earlier then Workers.note_failure(seat) end
   if seat.guest then
     if seat.playing then Demand.give_back(seat.playing, seat.worker, seat.agent) end
     return false
@@ -83,6 +94,7 @@ function M.on_left(id, seat)
   elseif seat.state == 'closed' and #Workers.open_agents(seat.worker) == 0 then
     Workers.vacate_worker(seat.worker, 0)
     remember('closed_at', seat.ended)
+    Members.note_former_writer(member_of(id), id)
   else
     for _, number in ipairs(Demand.wanted_with(Demand.claimed_by(seat.worker))) do
       if seat.state == 'closed' then

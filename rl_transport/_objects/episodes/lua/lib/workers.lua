@@ -4,6 +4,7 @@ local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Jobs = require('run.jobs')
+local Launches = require('run.launches')
 local Parts = require('episodes.parts')
 local Seats = require('run.seats')
 local M = ...
@@ -128,6 +129,24 @@ function M.vacate_worker(worker, failed_at)
   Demand.vacancies[tonumber(worker)] = true
   Budget.unblock(worker)
   Jobs.start_job('share_out', M.share_out_step, {worker = worker})
+end
+
+-- Lets others play the numbers of the workers that `launch` has given up without their ever connecting. A role stands
+-- for the workers if it has as many processes. Returns whether it has found any.
+function M.vacate_lost_workers()
+  local losses, has_found = (Launches.latest.losses or '') .. ' ' .. Current.numbering(), false
+  if not Launches.latest.losses or state.losses == losses then return false end
+  for process, total in pairs(hash(Launches.LOST)) do
+    local worker = string.match(process, '%d+$')
+    if tonumber(total) == Current.num_workers and not Demand.is_vacant(tonumber(worker))
+      and #M.open_agents(worker) == 0 then
+      if work_left <= 0 then return true end
+      M.vacate_worker(worker, int(now()))
+      has_found = true
+    end
+  end
+  remember('losses', losses)
+  return has_found
 end
 
 function M.end_silence(id, seat)

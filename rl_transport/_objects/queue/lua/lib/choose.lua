@@ -17,7 +17,7 @@ function M.admit(job)
   Groups.add_group(job.group)
   job.is_paced = job.options[VERSION] ~= '' and Stream.is_paced() ~= nil
   if not job.is_paced then return end
-  Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]))
+  job.has_gone_back = Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]), tonumber(job.opened))
   if job.options[MIN_VERSION] == '' then job.options[MIN_VERSION] = int(job.options[VERSION] - limit('max_lag')) end
 end
 
@@ -25,7 +25,10 @@ end
 local function keep_fresh(job, ids)
   local min_version, stale = tonumber(job.options[MIN_VERSION]), {}
   for _, id in ipairs(min_version and Items.present(ids) or {}) do
-    if (Stream.version_of(id) or min_version) < min_version then stale[#stale + 1] = id end
+    local version = Stream.version_of(id)
+    if version and (version < min_version or (job.is_paced and Pacing.is_abandoned_item(id, version))) then
+      stale[#stale + 1] = id
+    end
   end
   Marks.spend_on(#ids / 2 + #stale)
   if #stale == 0 then return #ids end
@@ -59,8 +62,11 @@ end
 local function drop_stale(job)
   local need = job.most * job.ranks
   job.urgent, job.fresh = job.urgent or 0, job.fresh or 0
-  if job.is_paced and not job.is_due_checked and job.urgent < need then
-    check_due(job, math.min(Items.page(), need - job.urgent))
+  -- After the trainer has gone back, all abandoned rollouts go at once, since they take up the room for new ones.
+  if job.has_gone_back and not Pacing.abandon_reservations() then return false end
+  local unchecked = job.has_gone_back and math.huge or need - job.urgent
+  if job.is_paced and not job.is_due_checked and unchecked > 0 then
+    check_due(job, math.min(Items.page(), unchecked))
     return false
   end
   if job.options[MIN_VERSION] == '' or job.urgent >= need then return true end
@@ -86,7 +92,7 @@ function M.plan(job)
   if each < (job.closing and 1 or job.least) then
     -- The read asks for more than pacing will ever admit at this version, so waiting would be a deadlock.
     local is_overdrawn = version
-      and job.least * job.ranks > math.max(Pacing.capacity(version, version), (Pacing.outstanding('+inf')))
+      and job.least * job.ranks > math.max(Pacing.capacity(version, version), (Pacing.outstanding(Pacing.ANY_VERSION)))
     return nil, is_overdrawn and 'overdrawn' or nil
   end
   if not (version and Pacing.crowds_out_reservation(each * job.ranks, version)) then return each * job.ranks end

@@ -12,9 +12,9 @@ local Taking = require('delivery.taking')
 local Writers = require('delivery.writers')
 local M = ...
 
-M.is_in_step, M.void_team = Leases.holds_a_batch, Leases.void_team
-M.void_leases, M.void_unclaimed = Leases.void_leases, Leases.void_unclaimed
-M.on_configure = Writers.forget_waits
+M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
+M.on_configure, M.undo_launch = Writers.forget_waits, Writers.undo_launch
+M.on_former_writer_failed = Writers.former_writer_failed
 M.upgrade = Groups.convert_consumer_groups
 
 function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Pacing, Putting} end

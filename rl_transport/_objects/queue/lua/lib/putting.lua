@@ -71,7 +71,10 @@ function M.put_step(job)
       if fits == nil then break end
       items, bytes, stored = Budget.room()
     end
-    if fits then
+    if state.gone_back_to and Pacing.is_abandoned_put(words[at + 3], reservation) then
+      Payloads.free(Payloads.adopt(location))
+      count('dropped_stale', 1)
+    elseif fits then
       admitted[#admitted + 1], items, stored, hopeless_size = at, items - 1, stored + 1, math.huge
       bytes = bytes - Budget.cost(size, stored)
       count('bytes', size)

@@ -7,7 +7,8 @@ local Sampling = require('replay.sampling')
 local Writers = require('delivery.writers')
 local M = ...
 
-M.on_configure = Writers.forget_waits
+M.on_configure, M.undo_launch = Writers.forget_waits, Writers.undo_launch
+M.on_former_writer_failed = Writers.former_writer_failed
 
 function M.modules_with_jobs() return {Items, Sampling, Pins} end
 function M.least_stored() return limit('min_items') end

@@ -146,6 +146,28 @@ function M.free_cleared_step(job)
   return is_last
 end
 
+-- Marks the ranges of groups in its input as freed. Then it drops those of them that a feeder has added already.
+function M.skip_step(job)
+  local size = limit('group_size')
+  if job.at < job.size then
+    local bounds = Jobs.next_input(job, PAGE / 4)
+    for i = 1, #bounds, 2 do Ranges.mark_freed(bounds[i] * size, (bounds[i + 1] + 1) * size - 1) end
+    return spend(#bounds)
+  end
+  job.found = job.found or {}
+  if #job.found > 0 then return Rows.drop_group(table.remove(job.found), 'dropped_duplicate') end
+  if job.is_scanned then return {'ok'} end
+  local flat
+  flat, job.is_scanned = Jobs.next_of_scan(job, 'HSCAN', Rows.ROWS, math.ceil(Items.page() / 4))
+  for i = 1, #flat, 2 do
+    local group = tonumber(string.match(flat[i], '^g(%d+)') or '')
+    if group and (Ranges.freed_until(group * size) or -1) >= (group + 1) * size - 1 then
+      job.found[#job.found + 1] = flat[i]
+    end
+  end
+  spend(#flat / 2)
+end
+
 function M.clear_metrics_step(job)
   local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', OBJECT .. 'metrics', PAGE)
   for i = 1, #flat, 2 do call('UNLINK', OBJECT .. 'metric:' .. flat[i]) end

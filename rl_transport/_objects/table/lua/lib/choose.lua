@@ -75,7 +75,8 @@ function M.admit(job)
   local refused = adopt_columns(job.group, options.columns)
     or (job.token_columns and first_not_among(Rows.needs(job.group), job.token_columns))
   if refused then return refused end
-  call('HSETNX', Writers.WRITERS, ME, 0) -- whoever takes rows may be about to write to them
+  -- Whoever takes rows may be about to write to them.
+  if call('HSETNX', Writers.WRITERS, ME, 0) == 1 then Supply.forget_failures({job.group}) end
   call('HSET', PREFIX .. 'seat:' .. ME, 'group', job.group, 'takes ' .. job.group, 1)
   if job.redo and job.redo ~= job.group then Supply.note_redo(job.group, job.redo) end
   Leases.end_overdue(job.group)

@@ -4,14 +4,15 @@ local ByNumber = require('table.by_number')
 local Choose = require('table.choose')
 local Items = require('table.items')
 local Leases = require('delivery.leases')
+local Marks = require('delivery.marks')
 local Rows = require('table.rows')
+local Supply = require('table.supply')
 local Taking = require('delivery.taking')
 local Writers = require('delivery.writers')
 local Writing = require('table.writing')
 local M = ...
 
-M.is_in_step, M.void_team = Leases.holds_a_batch, Leases.void_team
-M.void_leases, M.void_unclaimed = Leases.void_leases, Leases.void_unclaimed
+M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
 M.on_configure = Writers.forget_waits
 
 function M.modules_with_jobs() return {Leases, Taking, ByNumber, Choose, Writing} end
@@ -19,6 +20,19 @@ function M.modules_with_jobs() return {Leases, Taking, ByNumber, Choose, Writing
 function M.on_left(id, seat)
   Leases.reader_left(id, seat)
   Writers.writer_left(id, seat)
+  for _, stage in ipairs(seat.state ~= 'closed' and not seat.is_earlier and Items.groups() or {}) do
+    if seat['takes ' .. stage] then Supply.note_failure(stage, member_of(id), seat) end
+  end
+end
+
+function M.on_former_writer_failed(ending)
+  Writers.former_writer_failed(ending)
+  if Marks.has_group(ending.detail) then Supply.note_failure(ending.detail, ending.member, ending) end
+end
+
+function M.undo_launch(job, is_earlier)
+  Supply.forget_failures(Items.groups())
+  return Writers.undo_launch(job, is_earlier)
 end
 
 function M.on_silence(id, _, is_silent_now)

@@ -26,6 +26,8 @@ function M.most_ready() return limit('max_rows') or math.huge end
 function M.room() return M.most_ready() - counter('items') end
 function M.coming(stage) return Rows.needs(stage) and Rows.rows_in(stage, Rows.UNREADY) > 0 end
 
+function M.stranded_by(stage, opened) return Supply.stranded_by(stage, opened) end
+
 function M.may_return(stage) return Supply.may_get_rows_back(stage) end
 
 function M.note_end(stage) Supply.note_remainder(stage) end

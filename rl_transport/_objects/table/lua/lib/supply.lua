@@ -1,8 +1,10 @@
 -- Whether more rows can still come to a stage.
 
 local Items = require('table.items')
+local Launches = require('run.launches')
 local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
+local Members = require('run.members')
 local Rows = require('table.rows')
 local Writers = require('delivery.writers')
 local M = ...
@@ -21,12 +23,50 @@ function M.note_redo(taker, target)
   enlist('redo_targets', target)
 end
 
-function M.has_reader(stage)
+local function is_taken(stage)
   for _, seat in ipairs(call('HKEYS', Writers.WRITERS)) do
     spend(0.1)
     if call('HEXISTS', PREFIX .. 'seat:' .. seat, 'takes ' .. stage) == 1 then return true end
   end
-  return Writers.awaits_replacement()
+end
+
+function M.has_reader(stage) return is_taken(stage) or Writers.awaits_replacement() end
+
+local FAILED = OBJECT .. 'failed_stages' -- stage -> "time note" of its reader that has failed last
+
+function M.note_failure(stage, member, ending)
+  if Launches.is_trainer(member) then return end -- workers wait for the next trainer
+  call('HSET', FAILED, stage, ending.ended .. ' ' .. Members.failure_note(member, ending))
+  remember('has_failed_stages', 1)
+end
+
+function M.forget_failures(stages)
+  if not state.has_failed_stages then return end
+  in_pieces('HDEL', FAILED, stages)
+  if call('EXISTS', FAILED) == 0 then remember('has_failed_stages', nil) end
+end
+
+-- Whether the oldest row that waits for the stage `failed` is not ready for `stage`, and has no stage at work on it.
+local function is_stuck_at(failed, stage, failures)
+  local oldest = call('ZRANGE', Rows.waiting_rows(failed), 0, 0)[1]
+  local row = oldest and Rows.entry(int(tonumber(oldest)))
+  if not row or row.stages[stage] ~= Rows.UNREADY then return false end
+  for other, status in pairs(row.stages) do
+    if status == Rows.LEASED or (status == Rows.WAITING and not failures[other]) then return false end
+  end
+  return true
+end
+
+-- The note of a failure that has left a stage without readers, and with rows that only it can bring on to `stage`.
+function M.stranded_by(stage, opened)
+  local failures = state.has_failed_stages and hash(FAILED) or {}
+  for failed, failure in pairs(failures) do
+    local at, note = string.match(failure, '^(%d+) (.*)$')
+    if tonumber(at) >= Launches.failures_count_from(opened) and is_stuck_at(failed, stage, failures)
+      and not is_taken(failed) and (not Writers.awaits_replacement(at) or Launches.has_lost_a_role()) then
+      return 'stage ' .. failed .. ': ' .. note
+    end
+  end
 end
 
 -- Rows that a stage's ranks could not share evenly stay stored for good, and nobody should wait for them.

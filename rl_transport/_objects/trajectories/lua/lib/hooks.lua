@@ -6,6 +6,8 @@ local Memory = require('trajectories.memory')
 local Writers = require('delivery.writers')
 local M = ...
 
+M.undo_launch, M.on_former_writer_failed = Writers.undo_launch, Writers.former_writer_failed
+
 function M.modules_with_jobs() return {Log} end
 function M.least_stored() return limit('min_steps') end
 

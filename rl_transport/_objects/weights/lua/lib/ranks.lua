@@ -5,7 +5,10 @@
 -- rank that died earlier adds nothing, even if the server does not know of its death yet. The meeting ends with an
 -- outcome for each rank that was in it: a word, a number and perhaps a text, which refusals.py explains.
 
+local Launches = require('run.launches')
 local M = ...
+
+local function were_together(rank, other) return Launches.were_together(rank, other) end
 
 M.ARRIVING, M.PROPOSING, M.SENDING = 0, 1, 2
 M.RANKS = OBJECT .. 'ranks' -- rank -> who has that place, as JSON
@@ -24,17 +27,10 @@ end
 
 function M.save(rank, holder) call('HSET', M.RANKS, rank, cjson.encode(holder)) end
 
-function M.new_holder(id, seat)
-  local member = call('HMGET', PREFIX .. 'member:' .. member_of(id), 'host', 'pid', 'born', 'seen')
-  return {token = seat.token, seat = id, opened = seat.opened, process = (member[1] or '') .. ' ' .. (member[2] or ''),
-    born = member[3] or seat.opened, active = member[4] or seat.opened, attempt = 0}
-end
-
--- Whether a rank is of the same launch as one that is gone: its handle, or its process, was there before the other's
--- last call.
-function M.was_with(holder, gone)
-  local since = holder.process ~= gone.process and holder.born or holder.opened
-  return tonumber(since) <= tonumber(gone.active)
+local function new_holder(id, seat)
+  local holder = Launches.trace(id, seat)
+  holder.token, holder.attempt, holder.world_size = seat.token, 0, seat.world_size
+  return holder
 end
 
 function M.move_to(stage)
@@ -74,25 +70,31 @@ local function dismiss(goes, outcome)
   remember('failed_call', 0)
 end
 
+function M.undo_launch(last_seen)
+  if not state.world_size then return end
+  remember('last_launch_until', math.max(recall('last_launch_until'), last_seen))
+  dismiss(function(_, holder) return tonumber(holder.opened) <= tonumber(last_seen) end, 'displaced 0')
+end
+
 -- The caller as the holder of its place, or nil if a later launch has taken over.
 local function take_place(rank, world_size, token, has_met)
   local earlier = M.load(rank)
   if earlier and earlier.token == token then return earlier end
-  local holder = M.new_holder(ME, hash(PREFIX .. 'seat:' .. ME))
+  local holder = new_holder(ME, hash(PREFIX .. 'seat:' .. ME))
   local opened = tonumber(holder.opened)
   local has_successor = earlier and call('HEXISTS', M.ABSENT, rank) == 0 and opened < tonumber(earlier.opened)
   if has_met or has_successor or opened <= recall('last_launch_until') then return end
   -- A handle that died before its first call has ended a launch too, if this one came after it.
   local death = cjson.decode(call('HGET', M.DEATHS, rank) or 'false')
   call('HDEL', M.DEATHS, rank)
-  if death and death.world_size == int(world_size) and not M.was_with(holder, death)
+  if death and death.world_size == int(world_size) and not were_together(holder, death)
     and tonumber(death.active) > tonumber(earlier and earlier.active or 0) then earlier = death end
   if earlier and tonumber(earlier.active) < opened then remember('last_launch_until', earlier.active) end
   if world_size ~= recall('world_size') then
     dismiss(function() return true end, earlier and 'displaced 0' or 'resized ' .. world_size)
     remember('world_size', world_size)
   elseif earlier then
-    dismiss(function(other, its) return tonumber(other) == rank or M.was_with(its, earlier) end, 'displaced 0')
+    dismiss(function(other, its) return tonumber(other) == rank or were_together(its, earlier) end, 'displaced 0')
   end
   return holder
 end
@@ -100,7 +102,7 @@ end
 local function reason_not_to_arrive(holder, call_number)
   if call_number <= recall('failed_call') then return state.failure end
   for _, other in ipairs(call('EXISTS', M.ABSENT) == 1 and call('HRANDFIELD', M.ABSENT, 8) or {}) do
-    if M.was_with(holder, M.load(other)) then return call('HGET', M.ABSENT, other) end
+    if were_together(holder, M.load(other)) then return call('HGET', M.ABSENT, other) end
   end
 end
 
@@ -153,8 +155,7 @@ function M.on_left(id, seat)
   local rank, holder = seat.rank, M.load(seat.rank)
   if not holder or holder.seat ~= id then
     if seat.is_dismissed or tonumber(seat.opened) <= recall('last_launch_until') then return end
-    local gone = M.new_holder(id, seat)
-    gone.active, gone.world_size = seat.state ~= 'dead' and seat.ended or gone.active, seat.world_size
+    local gone = new_holder(id, seat)
     if seat.state ~= 'closed' then call('HSET', M.DEATHS, rank, cjson.encode(gone)) end
     if holder or not is_missed(id, seat) then return end
     remember('world_size', seat.world_size)
@@ -164,7 +165,7 @@ function M.on_left(id, seat)
   local outcome = seat.state .. ' ' .. rank .. ' ' .. (string.match(seat.error or '', '([^\n]*)%s*$') or '')
   call('HSET', M.ABSENT, rank, outcome)
   spend(call('HLEN', M.INSIDE))
-  M.end_meeting(function(other) return M.was_with(M.load(other), holder) and outcome or 'again 0' end)
+  M.end_meeting(function(other) return were_together(M.load(other), holder) and outcome or 'again 0' end)
 end
 
 -- A rank that was wrongly taken for dead is back.

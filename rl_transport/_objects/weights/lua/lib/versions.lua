@@ -16,6 +16,8 @@ M.VERSIONS = OBJECT .. 'versions'
 M.RECORDS = OBJECT .. 'records' -- serial -> record
 M.DRAFTS = OBJECT .. 'version_drafts' -- serial -> the drafts of a version in pieces
 M.ORDINALS = OBJECT .. 'ordinals' -- serial -> ordinal, for the versions that may outlast a later one
+M.LOADED = OBJECT .. 'loaded' -- seat -> the ordinal of the version that it has, unless that is long outdated
+M.FAILED_READER = OBJECT .. 'failed_reader' -- "time note" of the last one
 M.ON_HOSTS = OBJECT .. 'on_hosts' -- host tag -> the serials of the versions that lie in its shared memory
 
 -- The last result is empty unless the version is in pieces.
