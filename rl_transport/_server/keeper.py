@@ -4,6 +4,7 @@ It outlives its owner just long enough to stop the server and to remove the runs
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -27,6 +28,8 @@ from rl_transport._server.local import KEEPER_ARGUMENTS
 from rl_transport._server.server import Server
 from rl_transport._server.topology import OLDEST_SERVER
 
+_SET_PARENT_DEATH_SIGNAL = 1
+
 
 def _is_recent(program: str) -> bool:
     output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
@@ -45,11 +48,12 @@ def _server(
         private = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlt-", dir=parent))
         path = Path(private, "redis.sock")
         if program is not None:
-            if directory:
-                stack.enter_context(claimed(Path(directory)))
+            locks = [stack.enter_context(claimed(Path(directory)))] if directory else []
             listening = settings or {"port": "0", "unixsocket": str(path)}
             keeping = {"save": "", "appendonly": "yes" if directory else "no"}
-            stack.enter_context(_real_server(program, listening | keeping, directory or private))
+            stack.enter_context(
+                _real_server(program, listening | keeping, directory or private, locks)
+            )
         elif url is None:
             stack.enter_context(_fake_server(path))
         else:
@@ -57,8 +61,16 @@ def _server(
         yield url or f"unix://{quote(str(path))}"
 
 
+def _end_with_keeper() -> None:
+    """If the keeper were killed, the server would run on and block its directory for ever."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGINT))
+
+
 @contextlib.contextmanager
-def _real_server(program: str, settings: dict[str, str], directory: str) -> Iterator[None]:
+def _real_server(
+    program: str, settings: dict[str, str], directory: str, locks: list[int]
+) -> Iterator[None]:
     # A scheduler sends SIGTERM to every process of a job, and the owner then needs the server to
     # save its work. Redis inherits the blocked signal, and also shuts down on SIGINT.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -66,6 +78,8 @@ def _real_server(program: str, settings: dict[str, str], directory: str) -> Iter
         [program, "-"],  # on the command line, every user could read the password
         cwd=directory,
         umask=PRIVATE_UMASK,
+        pass_fds=locks,  # the directory is taken for as long as the server may write to it
+        preexec_fn=_end_with_keeper,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

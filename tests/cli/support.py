@@ -1,6 +1,8 @@
 """Running a command in this process, and a run that has every kind of object."""
 
 import json
+import sys
+import textwrap
 
 import numpy as np
 from click.testing import CliRunner
@@ -9,6 +11,13 @@ import rl_transport as rt
 from rl_transport._tools.cli import main
 
 HOSTILE = '[bold]a\x1b[31m\n"{b}" :smile:'
+SLEEPS = "print('up', os.getpid()); time.sleep(100)"
+
+
+def python(code):
+    """The words of a command that runs this."""
+    prelude = "import os, signal, subprocess, sys, time\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(code)]
 
 
 def command(url, *words, code=0, answer=None, **environment):

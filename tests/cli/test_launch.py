@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import shlex
 import signal
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,27 +11,7 @@ from click.testing import CliRunner
 
 import rl_transport as rt
 from rl_transport._tools.cli import main
-from rl_transport._tools.cli.launch.stall import Stall
-from tests.commands import launch
-from tests.support import eventually
-
-__all__ = ["launch"]
-
-PRELUDE = "import os, signal, subprocess, sys, time\n"
-SLEEPS = "print('up', os.getpid()); time.sleep(100)"
-
-
-@pytest.fixture
-def job(launch):
-    def python(code):
-        return [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
-
-    def start(*options, trainer=None, worker=None, **environment):
-        lead = ["--trainer", shlex.join(python(trainer))] if trainer else []
-        rest = ["--", *python(worker)] if worker else []
-        return launch("rl-transport", "launch", *options, *lead, *rest, **environment)
-
-    return start
+from tests.cli.support import SLEEPS
 
 
 def test_a_job_survives_the_restart_of_its_only_worker_and_leaves_nothing(job, shm):
@@ -57,7 +35,10 @@ def test_a_job_survives_the_restart_of_its_only_worker_and_leaves_nothing(job, s
                 publisher.store(bytes(100_000), number=number)
     """
     command = job(trainer=trainer, worker=worker)
-    assert command.ends(7) == "[trainer] shm 100000\n" * 4 + "[trainer] ['trainer', 'worker 0']\n"
+    assert (
+        command.ends(7)
+        == "[trainer] shm 100000\n" * 4 + "[trainer] ['launch', 'trainer', 'worker 0']\n"
+    )
     assert "worker 0 was ended by signal 9; restart 1 of 3" in command.errors
     assert not list(shm.iterdir())
 
@@ -151,6 +132,18 @@ def test_descendants_end_too_though_they_have_a_session_of_their_own(job, sent, 
         (["--first-worker", 2, "true"], "needs --num-workers"),
         (["--first-worker", 2, "--num-workers", 2, "true"], "above --num-workers"),
         (["--num-workers", 2, "true"], "same --url and --run"),
+        (["--trainer", "true", "--trainer", "true"], "one --trainer"),
+        (["--fresh", "true"], "--fresh needs --trainer"),
+        (["--role", "=true"], "must look like"),
+        (["--role", "a:-1=true"], "must look like"),
+        (["--role", "python a.py --seed=1"], "must look like"),
+        (["--role", "a="], "--role a is empty"),
+        (["--role", "a:10001=true"], "the limit is"),
+        (["--role", "trainer=true"], "give that command with --trainer"),
+        (["--role", "a=true", "--role", "a:2=true"], "given twice"),
+        (["--role", "worker=true", "true"], "given twice"),
+        (["--role", "a=no-such-program"], "not a program"),
+        (["--role", "a=true", "--num-workers", 2], "applies to the role worker"),
         (["--url", "http://x", "true"], "the URL must look like"),
     ],
 )
@@ -164,33 +157,6 @@ def test_a_descendant_with_an_environment_of_its_own_ends_too(job):
     stat = Path("/proc", command.ends().split()[-1], "stat")
     with contextlib.suppress(FileNotFoundError):
         assert stat.read_text().split()[2] == "Z"
-
-
-def test_a_job_ends_if_its_trainer_waits_for_workers_that_have_all_failed(launch):
-    impatient = (
-        "from rl_transport._tools.cli import main; "
-        "from rl_transport._tools.cli.launch import command; "
-        "command._STALLED_SECONDS = 2; main()"
-    )
-    trainer = "import rl_transport as rt; rt.TrainerFetcher(rt.connect()).fetch([0])"
-    options = ["--restarts", "0", "--trainer", shlex.join([sys.executable, "-c", trainer])]
-    command = launch(sys.executable, "-c", impatient, "launch", *options, "--", "false")
-    command.ends(1)
-    assert "nothing has moved for 2 s: the trainer waits for episode 0" in command.errors
-
-
-def test_a_run_has_not_stalled_while_nobody_waits(server, run_name, join):
-    rt.Queue(join(), "idle").put(1)
-    stall = Stall(server.url, run_name, seconds=0)
-    looks = set()
-
-    def has_looked_thrice():
-        assert not stall.has_lasted()
-        looks.add(stall._looked)
-        return len(looks) > 2
-
-    eventually(has_looked_thrice)
-    assert stall.diagnosis.startswith("nobody is waiting")
 
 
 def test_workers_that_outlast_the_trainer_are_named(job):

@@ -15,6 +15,7 @@ import rl_transport as rt
 from rl_transport._tools.cli.common import Mistake, connect, run_option, url_option
 from rl_transport._tools.cli.demo.learning import ENVIRONMENT
 from rl_transport._tools.cli.demo.roles import GOAL, WINDOW, Record, train, work
+from rl_transport._tools.cli.launch.roles import WORKER_ROLE, Role
 from rl_transport._tools.cli.launch.supervisor import Supervisor
 
 _HEARTBEAT_SECONDS = 3.0
@@ -64,12 +65,11 @@ def run_demo(
             return
         supervisor = None
         if role != "trainer":
-            supervisor = stack.enter_context(Supervisor(url, run_name, {"OMP_NUM_THREADS": "1"}))
+            supervisor = stack.enter_context(Supervisor(url, run_name, workers + 1))
             program = [sys.executable, "-m", "rl_transport", "demo", "--role", "worker"]
             for index in range(workers):  # without restarts, to show how the others take over
-                supervisor.add_worker(
-                    [*program, f"--workers={workers}", f"--worker={index}"], index, 0
-                )
+                command = [*program, f"--workers={workers}", f"--worker={index}"]
+                supervisor.add_role(Role(WORKER_ROLE, command, range(index, index + 1), workers), 0)
             if role == "worker":
                 supervisor.wait()
                 if all(child.status for child in supervisor.children):

@@ -1,15 +1,11 @@
-"""The options of `launch`, and how a job ends."""
+"""The options of `launch`, and the order in which a job starts."""
 
 import contextlib
-import math
 import os
 import secrets
 import shlex
-import shutil
-import signal
 import sys
 import time
-from collections.abc import Iterator
 
 import click
 
@@ -19,17 +15,22 @@ from rl_transport._base.text import shown
 from rl_transport._server.address import parse_address
 from rl_transport._server.names import checked_name
 from rl_transport._tools.cli.common import Mistake, url_option
+from rl_transport._tools.cli.launch.ending import passing_signals_to, with_trainer, without_trainer
+from rl_transport._tools.cli.launch.kept import kept_server
 from rl_transport._tools.cli.launch.leftovers import clear_shared_memory
-from rl_transport._tools.cli.launch.stall import Stall
-from rl_transport._tools.cli.launch.supervisor import Child, Supervisor, say
+from rl_transport._tools.cli.launch.link import Link
+from rl_transport._tools.cli.launch.output import say
+from rl_transport._tools.cli.launch.resources import allow_open_files
+from rl_transport._tools.cli.launch.roles import (
+    MOST_PROCESSES,
+    WORKER_ROLE,
+    check_programs,
+    parse_roles,
+    parse_trainer,
+)
+from rl_transport._tools.cli.launch.supervisor import Supervisor
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHERS = (signal.SIGUSR1, signal.SIGUSR2)
 _REPLACEMENT_SECONDS = 60
-_STALLED_SECONDS = _REPLACEMENT_SECONDS + 15
-"""By then a trainer whose workers had connected has had `WorkerFailed`, and could act on it."""
-_LEAVING_SECONDS = 5.0
-_INTERRUPTED_SECONDS = 15.0
 
 
 @click.command("launch", context_settings={"allow_interspersed_args": False})
@@ -41,12 +42,26 @@ _INTERRUPTED_SECONDS = 15.0
     metavar="NAME",
     help="The run.  [default: $RL_TRANSPORT_RUN, else a new name]",
 )
-@click.option("--trainer", metavar="COMMAND", help="The trainer's command line, in quotes.")
+@click.option("--fresh", is_flag=True, help="Empty the run first. Needs --trainer.")
+@click.option(
+    "--trainer",
+    "trainers",
+    multiple=True,  # or a second one would silently replace the first
+    metavar="COMMAND",
+    help="The trainer's command line, in quotes.",
+)
+@click.option(
+    "--role",
+    "role_texts",
+    multiple=True,
+    metavar="NAME[:COUNT]=COMMAND",
+    help="Another kind of worker, with indices of its own. May be repeated.",
+)
 @click.option(
     "--workers",
-    type=click.IntRange(0, 10_000),
+    type=click.IntRange(0, MOST_PROCESSES),
     metavar="N",
-    help="Workers to run here.  [default: 1]",
+    help="How many run COMMAND here.  [default: 1]",
 )
 @click.option(
     "--restarts",
@@ -74,7 +89,9 @@ _INTERRUPTED_SECONDS = 15.0
 def run_launch(
     url: str | None,
     run_name: str | None,
-    trainer: str | None,
+    fresh: bool,
+    trainers: tuple[str, ...],
+    role_texts: tuple[str, ...],
     workers: int | None,
     restarts: int,
     first_worker: int,
@@ -89,71 +106,57 @@ def run_launch(
     They find the server, the run and their index in RL_TRANSPORT_ variables, which connect() and
     RolloutPublisher read. It ends with the trainer's status or, without one, when all workers have.
     """
-    workers = int(bool(command)) if workers is None else workers
-    try:
-        trainer_words = None if trainer is None else shlex.split(trainer)
-    except ValueError as error:
-        raise Mistake(f"--trainer is no command line: {error}") from None
-    _check_commands(trainer_words, command, workers)
-    _check_share(url, run_name, workers, first_worker, num_workers)
-    run_name = run_name or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    more = (
-        {variable_of("num_workers"): str(num_workers or workers)} if num_workers or workers else {}
-    )
+    trainer = parse_trainer(trainers)
+    roles = parse_roles(role_texts, command, workers, first_worker, num_workers)
+    check_programs(trainer, roles)
+    here = sum(len(role.indices) for role in roles if role.name == WORKER_ROLE)
+    if fresh and not trainer:
+        raise Mistake("--fresh needs --trainer: only the host that begins a launch empties the run")
+    if num_workers and not (here or trainer):
+        raise Mistake(f"--num-workers applies to the role {WORKER_ROLE}, which is not given")
+    _check_place(url, run_name, is_spread=num_workers not in (None, here))
+    processes = bool(trainer) + sum(len(role.indices) for role in roles)
+    file_limits = allow_open_files(processes)
+    more = {variable_of("num_workers"): str(num_workers or here)} if num_workers or here else {}
     if restarts and not os.environ.get(variable_of("replacement_timeout")):
         more[variable_of("replacement_timeout")] = str(_REPLACEMENT_SECONDS)
+    os.environ.pop(variable_of("launch"), None)  # it would make this job a part of another
 
-    with contextlib.ExitStack() as stack:
-        is_private = not url
-        if url:
+    is_private, is_lasting = not url, bool(url or run_name)
+    # The signals are handled to the very end, so that none cuts the tidying short.
+    with contextlib.ExitStack() as signals, contextlib.ExitStack() as stack:
+        url, run_name, news = _find_server(stack, url, run_name, fresh)
+        link = Link(url, run_name)
+        stack.push(lambda kind, error, _: link.close(repr(error) if error else None))
+        link.reach_server()
+        if trainer:
+            link.begin(fresh)
+            more[variable_of("launch")] = link.token
+        for line in news:
+            say(line)
+        if not (trainer or is_private or link.await_launch()):
+            say("a launch has begun and ended well meanwhile, so no worker is needed")
+            return
+        if is_lasting:
             stack.callback(_tidy_up, url, run_name)
-            say(f"run {shown(run_name)} at {parse_address(url)}")
-        else:
-            url = stack.enter_context(rt.local_server()).url
-            watch = shlex.join(["rl-transport", "top", "--url", url, "--run", run_name])
-            say(f"run {shown(run_name)} on a private server; to watch it: {watch}")
-        supervisor = Supervisor(url, run_name, more)
-        received = stack.enter_context(_passing_signals_to(supervisor))
+        link.take_back(roles)
+        earlier = link.latest.token if is_private else ""
+        supervisor = Supervisor(url, run_name, processes, more, file_limits)
+        received = signals.enter_context(passing_signals_to(supervisor))
         stack.enter_context(supervisor)
-        lead = trainer_words and Child("trainer", trainer_words, {}, reads_input=True)
+        lead = supervisor.add_trainer(trainer) if trainer else None
+        for role in roles:
+            supervisor.add_role(role, restarts)
+        link.watch(supervisor.children)
         if lead:
-            supervisor.add(lead)
-        for index in range(first_worker, first_worker + workers):
-            if not received:
-                supervisor.add_worker(command, index, restarts)
-        if lead:
-            patience = _STALLED_SECONDS if is_private else math.inf
-            status = _with_trainer(supervisor, lead, Stall(url, run_name, patience))
+            status = with_trainer(supervisor, link, lead)
         else:
-            status = _without_trainer(supervisor, received)
+            status = without_trainer(supervisor, link, received, earlier)
     sys.exit(status)
 
 
-def _check_commands(trainer: list[str] | None, command: tuple[str, ...], workers: int) -> None:
-    if trainer == []:
-        raise Mistake("--trainer is empty")
-    if workers and not command:
-        raise Mistake("the workers have no command; give it after --")
-    if not (workers or trainer):
-        raise Mistake("there is nothing to run: give --trainer, or the workers' command after --")
-    for words in (trainer, workers and command):
-        if words and shutil.which(words[0]) is None:
-            is_unquoted = words is not trainer and trainer and len(trainer) == 1
-            raise Mistake(
-                f"{shown(words[0])} is not a program on PATH, or is not executable"
-                + ". If it belongs to --trainer, put that whole command in quotes"
-                * bool(is_unquoted)
-            )
-
-
-def _check_share(
-    url: str | None, run_name: str | None, workers: int, first: int, total: int | None
-) -> None:
-    if first and total is None:
-        raise Mistake("--first-worker needs --num-workers, the workers of all hosts together")
-    if total is not None and first + workers > total:
-        raise Mistake(f"--first-worker plus --workers is {first + workers}, above --num-workers")
-    if total not in (None, workers) and not (url and run_name):
+def _check_place(url: str | None, run_name: str | None, is_spread: bool) -> None:
+    if is_spread and not (url and run_name):
         raise Mistake("the hosts of one job must be given the same --url and --run")
     try:
         checked_name("--run", run_name or "")
@@ -163,65 +166,20 @@ def _check_share(
         raise Mistake(str(error)) from None
 
 
-@contextlib.contextmanager
-def _passing_signals_to(supervisor: Supervisor) -> Iterator[list[tuple[int, float]]]:
-    """Yields the signals that have asked the job to end, each with its time."""
-    received: list[tuple[int, float]] = []
-
-    def pass_on(number: int, _: object) -> None:
-        if number in _ENDING:
-            supervisor.may_restart = False
-            received.append((number, time.monotonic()))
-        is_insisting = number == signal.SIGINT and len(received) > 1
-        supervisor.send(signal.SIGKILL if is_insisting else number)
-        if number == signal.SIGINT and not is_insisting:
-            say("waiting for the job to end; Ctrl-C again kills it")
-
-    # Under nohup, SIGHUP is ignored and must stay so.
-    numbers = [
-        n for n in _ENDING + _OTHERS if (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)
-    ]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _with_trainer(supervisor: Supervisor, trainer: Child, stall: Stall) -> int:
-    """The trainer may take as long as it likes to end, since it may be saving a checkpoint."""
-    workers = [child for child in supervisor.children if child is not trainer]
-
-    def have_all_failed() -> bool:
-        return bool(workers) and supervisor.may_restart and all(each.status for each in workers)
-
-    supervisor.wait(lambda: trainer.status is not None or have_all_failed())
-    if trainer.status is None:
-        say("every worker here has failed, so the trainer may wait in vain; Ctrl-C ends the job")
-    supervisor.wait(
-        lambda: trainer.status is not None or (have_all_failed() and stall.has_lasted())
-    )
-    if trainer.status is None:
-        say(f"ending the job, since nothing has moved for {stall.seconds:g} s: {stall.diagnosis}")
-        return 1
-    supervisor.may_restart = False
-    if not trainer.status:  # the workers have probably been told to finish
-        supervisor.wait(seconds=_LEAVING_SECONDS)
-        if left := [each.role for each in workers if each.status is None]:
-            others = f" and {len(left) - 1} more" * (len(left) > 1)
-            say(f"the trainer has succeeded; ending {left[0]}{others}, still running")
-    return trainer.status or 0
-
-
-def _without_trainer(supervisor: Supervisor, received: list[tuple[int, float]]) -> int:
-    def has_waited_enough() -> bool:
-        return time.monotonic() > (received[0][1] if received else math.inf) + _INTERRUPTED_SECONDS
-
-    supervisor.wait(has_waited_enough)
-    if all(child.status == 0 for child in supervisor.children):
-        return 0
-    return 128 + received[0][0] if received else 1
+def _find_server(
+    stack: contextlib.ExitStack, url: str | None, given_name: str | None, fresh: bool
+) -> tuple[str, str, list[str]]:
+    """The URL, the run's name, and the lines that tell the user of them."""
+    name = given_name or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    if url:
+        return url, name, [f"run {shown(name)} at {parse_address(url)}"]
+    keeping: list[str] = []
+    if given_name:
+        url, *keeping = stack.enter_context(kept_server(name, fresh))
+    else:
+        url = stack.enter_context(rt.local_server()).url
+    watch = shlex.join(["rl-transport", "top", "--url", url, "--run", name])
+    return url, name, [f"run {shown(name)} on a private server; to watch it: {watch}", *keeping]
 
 
 def _tidy_up(url: str, run_name: str) -> None:

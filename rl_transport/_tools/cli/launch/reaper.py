@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-MARK = "RL_TRANSPORT_LAUNCH"
+MARK = "RL_TRANSPORT_PROCESS_MARK"
 STOPPING_SECONDS = 5.0
 
 
