@@ -65,7 +65,7 @@ class Link:
     def await_launch(self) -> bool:
         """Wait while the last launch is over. False if the next has come and gone meanwhile."""
         first, since = self._look(), time.monotonic()
-        last_found, has_said = since, False
+        launch, last_found, has_said = first, since, False
         while first.token:
             now = time.monotonic()
             with contextlib.suppress(rt.Unavailable, rt.Gone):
@@ -78,8 +78,8 @@ class Link:
                         break
                 elif now > last_found + _PATIENCE_SECONDS:  # deleted, and not just being emptied
                     break
-            if not has_said and (not first.is_under_way or now > since + _PATIENCE_SECONDS):
-                has_said, how = True, "has fallen silent" if first.is_under_way else "is over"
+            if not has_said and (not launch.is_under_way or now > since + _PATIENCE_SECONDS):
+                has_said, how = True, "has fallen silent" if launch.is_under_way else "is over"
                 say(
                     f"the last launch of run {shown(self._run_name)} {how}; "
                     "waiting for a trainer to begin the next"
@@ -92,11 +92,11 @@ class Link:
         assert launch.status is not None
         owner = launch.status["host"], launch.status["pid"]
         ages = [
-            member["heartbeat_age"]
+            member["silent_for"]
             for member in run_status(self._observer(), self._run_name)["members"]
-            if (member["host"], member["pid"]) == owner
+            if (member["host"], member["pid"], member["state"]) == (*owner, "alive")
         ]
-        return not ages or min(ages) < seconds
+        return any(age < seconds for age in ages)
 
     @operation
     def take_back(self, roles: Sequence[Role]) -> None:
