@@ -11,6 +11,15 @@ class TeamReply(Reply, rank_closed="place", rank_failed="place"):
     place: int
 
 
+class RestoreBegun(Reply, ok="held leftover"):
+    held: list[bytes]
+    leftover: bytes
+
+
+class LoadedFrom(Reply, ok="pairs"):
+    pairs: list[bytes]
+
+
 class Taken(
     TeamReply,
     ok="number is_borrowed widest remaining common_note own_note pages",

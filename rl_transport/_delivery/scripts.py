@@ -18,6 +18,19 @@ def finish(kind: Kind) -> Script[Reply]:
     return Scripts("delivery", kind.name).once("finish")
 
 
+class SnapshotScripts:
+    """The scripts by which a kind of buffer remembers its snapshots."""
+
+    def __init__(self, kind: Kind) -> None:
+        scripts = Scripts("delivery", kind.name)
+        self.begin_restore = scripts.repeatable("begin_restore", "name").replying(
+            replies.RestoreBegun
+        )
+        self.end_restore = scripts.repeatable("end_restore", "#is_complete")
+        self.note_saved = scripts.repeatable("note_saved", "fingerprint")
+        self.loaded_from = scripts.repeatable("loaded_from").replying(replies.LoadedFrom)
+
+
 class LeaseScripts:
     """The scripts of a kind whose items are leased. It may have replies of its own to a take."""
 

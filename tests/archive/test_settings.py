@@ -37,7 +37,8 @@ def test_named_settings_win(run, saved, path, caplog):
     rt.load(path, rt.ReplayBuffer(run, "copy", max_items=None, samples_per_insert=None))
     named = {"max_items": None, "samples_per_insert": None}
     assert settings_of(run, "copy") == settings_of(run, "saved") | named
-    assert "keeps its own max_items=None; the snapshot has max_items=50" in caplog.text
+    assert "keeps its own max_items=None, samples_per_insert=None; the snap" in caplog.text
+    assert "has max_items=50, samples_per_insert=2.0" in caplog.text
 
 
 def test_a_buffer_with_data_keeps_all_its_own(run, saved, path, caplog):

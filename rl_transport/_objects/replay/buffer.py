@@ -72,7 +72,7 @@ def entry_of(frame: Frame, priority: float | None, version: Any, position: int) 
 
 
 def replay_destination(
-    client: ObjectClient, limits: Limits, *, restores: bool = False
+    client: ObjectClient, limits: Limits, *, restores: bool = False, keeps_all: bool = False
 ) -> Destination:
     warned: set[str] = set()
 
@@ -92,7 +92,11 @@ def replay_destination(
         return f"{title} has held up an add for {elapsed}: samples lag behind samples_per_insert"
 
     return limits.destination(scripts.ADD, note_keys)._replace(
-        arguments=lambda seat, first: {"token": client.token, "restores": restores},
+        arguments=lambda seat, first: {
+            "token": client.token,
+            "restores": restores,
+            "keeps_all": keeps_all,
+        },
         describe_wait=describe,
     )
 

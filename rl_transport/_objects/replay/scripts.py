@@ -28,7 +28,7 @@ _SETTINGS = {
 
 _kind = Kind("replay")
 REPLAY = ObjectType(_kind, _SETTINGS, "ReplayBuffer")
-ADD = _kind.write("add", "token #restores").replying(replies.Added)
+ADD = _kind.write("add", "token #restores #keeps_all").replying(replies.Added)
 SAMPLE = _kind.once(
     "sample",
     "#size min_version #seed read opened",
@@ -40,4 +40,5 @@ UNPIN = _kind.job("unpin", "read #failed")
 PRIORITIZE = _kind.once("prioritize", "pairs_text").replying(replies.Prioritized)
 SCAN = _kind.repeatable("scan", "#after #last #size").replying(replies.Scanned)
 CLEAR = _kind.once("clear")
+SNAPSHOTS = shared.SnapshotScripts(_kind)
 FINISH = shared.finish(_kind)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,9 +67,9 @@ class Appender(Sender[Addition]):
         self._chunk_steps = self._most_steps = 1
         client.attach(self)
 
-    def new_track(self, worker: int | None) -> Track:
+    def new_track(self, worker: int | None, *, is_restored: bool = False) -> Track:
         self.tracks += 1
-        return Track(next(self._numbers), worker)
+        return Track(next(self._numbers), worker, is_restored)
 
     def retire(self, track: Track) -> None:
         """Its writer is closed or dropped. Safe to repeat."""
@@ -122,19 +123,19 @@ class Appender(Sender[Addition]):
         self.widen_for(stored, own, "this handle")
         self._source, self._rollbacks = reply.source, rollbacks
 
-    def _limit(self) -> int:
-        if window := self._allowance.window:
+    def _limit(self, track: Track) -> int:
+        if (window := self._allowance.window) and not track.is_restored:
             return min(self._most_steps, max(window, _WINDOW_FOR_A_WRITER * self.tracks))
         return self._most_steps
 
     def add(self, addition: Addition) -> None:
         """Steps wait while too many are unconfirmed. An ending never does."""
-        addition.author, limit = weakref.ref(caller()), self._limit()
+        addition.author, limit = weakref.ref(caller()), self._limit(addition.track)
         if addition.steps and self._added_size - self._finished_size >= limit:
             self.hurry()
             for _ in rounds(self._progress, self._describe):
                 self.check()
-                if self._added_size - self._finished_size < self._limit():
+                if self._added_size - self._finished_size < self._limit(addition.track):
                     break
         with self._lock:
             if self._losses.untold or self._stop.requested:
@@ -170,7 +171,8 @@ class Appender(Sender[Addition]):
     def _send(self, additions: list[Addition]) -> None:
         """It notes a failure and does not raise it, so that later additions are still sent."""
         assert self.layout is not None
-        most = min(self._chunk_steps, self._allowance.window or _CHUNK_STEPS)
+        is_paced = not all(addition.track.is_restored for addition in additions)
+        most = min(self._chunk_steps, (is_paced and self._allowance.window) or _CHUNK_STEPS)
         budget = self._allowance.budget
         if budget:  # whole chunks are evicted, so each must be a small part of the buffer
             most = max(1, min(most, budget // _CHUNKS_IN_A_BUDGET // (self.layout.step_bytes + 64)))
@@ -186,8 +188,22 @@ class Appender(Sender[Addition]):
             lost = [n for n in range(self._finished_size, self._taken_size) if n not in sent]
             # An ending that comes too late is no loss. Any other error must be heard even if no
             # step is lost with it: that of a rollback is raised only once.
-            if lost or not isinstance(error, Finished | Gone | Closed | Cancelled):
+            if lost and isinstance(error, Finished):
+                self._refuse_all(error, lost, additions)
+            elif lost or not isinstance(error, Finished | Gone | Closed | Cancelled):
                 self._losses.note(error, lost, _authors(additions))
+
+    def _refuse_all(self, end: Finished, lost: list[int], additions: list[Addition]) -> None:
+        """What waits is too late as well, and its writers should hear of the end only once."""
+        with self._lock:
+            if self._stop.requested:  # all that was unfinished has been noted
+                return
+            rest, self._waiting = self._waiting, []
+            lost += range(self._taken_size, self._added_size)
+            self._sending, self._taken_size = self._sending + rest, self._added_size
+            self._losses.note(end, lost, _authors(additions + rest))
+        # This moves their tracks on, in case the buffer is opened again.
+        deque(entries_of(rest, self._source, 0, self._chunk_steps), maxlen=0)
 
     def _note_lost(self, cause: BaseException, writes: list[Addition]) -> None:
         if lost := list(range(self._finished_size, self._added_size)):

@@ -4,6 +4,7 @@ import functools
 
 from rl_transport._base.arguments import byte_size, choice
 from rl_transport._delivery import buffers
+from rl_transport._delivery.scripts import SnapshotScripts
 from rl_transport._objects.trajectories import replies
 from rl_transport._run.client import ObjectType
 from rl_transport._run.scripts import Kind
@@ -36,5 +37,6 @@ PRIORITIZE = _kind.once("prioritize", "top").replying(replies.Prioritized)
 PRIORITIES = _kind.repeatable("priorities").replying(replies.StoredPriorities)
 COMPACT = _kind.repeatable("compact")
 LOADING = _kind.repeatable("loading", "#has_begun")
+SNAPSHOTS = SnapshotScripts(_kind)
 CLEAR = _kind.once("clear")
 FINISH = _kind.once("finish")

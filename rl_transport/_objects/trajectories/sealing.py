@@ -32,17 +32,20 @@ class ChunkEntry(Entry):
     has_default_priority: bool
     numbers: list[range]
     """Of its steps, as errors list them."""
+    is_restored: bool
 
     def arguments(self) -> tuple[bytes, ...]:
-        has_default = b"1" if self.has_default_priority else b""
-        return b"%d" % self.steps, b"%d" % self.source, b"%r" % self.top_priority, has_default
+        flags = (b"1" if flag else b"" for flag in (self.has_default_priority, self.is_restored))
+        return b"%d" % self.steps, b"%d" % self.source, b"%r" % self.top_priority, *flags
 
 
 class Track:
     """Where one writer is in its episodes. Only the sending thread moves it on."""
 
-    def __init__(self, number: int, worker: int | None) -> None:
+    def __init__(self, number: int, worker: int | None, is_restored: bool) -> None:
         self.number, self.worker = number, worker
+        self.is_restored = is_restored
+        """Whether its steps come from a snapshot. Those are not paced."""
         self.episode = self.index = 0
         self.is_retired = False
         self.last_addition = 0
@@ -123,7 +126,14 @@ class _Draft:
         has_default = self.steps and math.isnan(self._priorities[0])
         frame = Frame.of(encode_chunk(self.layout, chunk))
         yield ChunkEntry(
-            frame, NO_LABELS, self.steps, source, given, bool(has_default), self.numbers
+            frame,
+            NO_LABELS,
+            self.steps,
+            source,
+            given,
+            bool(has_default),
+            self.numbers,
+            track.is_restored,
         )
 
 

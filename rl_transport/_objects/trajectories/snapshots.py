@@ -188,9 +188,10 @@ class Restorer:
         idle = self._idle.setdefault(stretch.worker, [])
         track = self._open.pop(stretch.episode, None)
         if track is None and stretch.first:  # its first rows must not pass for a beginning
-            track = appender.new_track(stretch.worker)
+            track = appender.new_track(stretch.worker, is_restored=True)
             track.index = stretch.first
-        track = track or (idle.pop() if idle else appender.new_track(stretch.worker))
+        if track is None:
+            track = idle.pop() if idle else appender.new_track(stretch.worker, is_restored=True)
         columns = [own.converted(stretch.columns[n], its) for own, n, its in self._sources]
         self._open[stretch.episode] = track
         if steps:

@@ -13,7 +13,16 @@ from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import log, shown
 from rl_transport._tools.archive.files import WrittenIds, lock, replacing, sync_directory
-from rl_transport._tools.archive.rows import FORMAT, Entry, Loadable, Origin, Row, checked_labels
+from rl_transport._tools.archive.rows import (
+    FORMAT,
+    Entry,
+    Fingerprint,
+    Loadable,
+    Origin,
+    Owner,
+    Row,
+    checked_labels,
+)
 from rl_transport._tools.archive.text import TextSource
 from rl_transport._values.codec import encode
 
@@ -57,11 +66,18 @@ class LineSink:
             os.fsync(self._file.fileno())
         return len(lines)
 
-    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
-        same, count = {"run": origin.run, "kind": origin.kind, "name": origin.name}, 0
+    def replace(
+        self,
+        origin: Origin,
+        settings: Mapping[str, Any],
+        rows: Iterable[Row],
+        loaded: Mapping[Owner, str],
+    ) -> int:
+        replaced, count = {Owner(origin.run, origin.name)}, 0
+        replaced |= self._holding({owner: loaded[owner] for owner in loaded.keys() - replaced})
         with replacing(self._path, self._title) as file:
             for record, line in self._records():
-                if any(record.get(label) != value for label, value in same.items()):
+                if Owner.of(record) not in replaced:
                     file.write(line)
             # Every line has the settings, so that they outlast `tail`, `grep` and a later start.
             for row in rows:
@@ -73,6 +89,14 @@ class LineSink:
 
     def close(self) -> None:
         self._opened.close()
+
+    def _holding(self, snapshots: Mapping[Owner, str]) -> set[Owner]:
+        """Those of the snapshots that the file has."""
+        found = {owner: Fingerprint() for owner in snapshots}
+        for record, _ in self._records() if snapshots else ():
+            if (owner := Owner.of(record)) in found and "id" in record:
+                found[owner].add(record["id"])
+        return {owner for owner in found if str(found[owner]) == snapshots[owner]}
 
     def _write(self, data: bytes) -> None:
         rest = memoryview(data)

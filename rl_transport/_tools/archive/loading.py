@@ -17,8 +17,16 @@ from rl_transport._objects.replay import ReplayBuffer
 from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
 from rl_transport._run.handle import client_of
 from rl_transport._tools.archive import trajectories
+from rl_transport._tools.archive.lineage import Lineage
 from rl_transport._tools.archive.places import Place, open_source
-from rl_transport._tools.archive.rows import BATCH_ITEMS, Loadable, Source, in_batches
+from rl_transport._tools.archive.rows import (
+    BATCH_ITEMS,
+    Fingerprint,
+    Loadable,
+    Owner,
+    Source,
+    in_batches,
+)
 from rl_transport._tools.archive.settings import SavedSettings
 from rl_transport._tools.archive.verbatim import FrameWriter, check
 
@@ -43,6 +51,7 @@ def load(
     when `stop` is set, says what was loaded and from which `start` to go on.
 
     An empty buffer also takes a snapshot's settings, except those that were named for it. A
+    snapshot is not paced, and adds nothing to a buffer that it was saved from or loaded into. A
     `TrajectoryBuffer` loads only its own kind of snapshot, as a whole, and counts steps.
     """
     if not isinstance(into, Queue | ReplayBuffer | TrajectoryBuffer):
@@ -76,6 +85,8 @@ class _Reading:
     stop: threading.Event | None
     settings: list[dict[str, Any]] = field(default_factory=list)
     """Those of the snapshots that have been read so far, without repeats."""
+    snapshots: dict[Owner, Fingerprint] = field(default_factory=dict)
+    """The fingerprints of what has been read of them."""
 
     def items(
         self, *, last: float = math.inf, quiet: bool = False
@@ -105,6 +116,10 @@ class _Reading:
             else:
                 if item.labels.get("settings") not in (None, *self.settings):
                     self.settings.append(item.labels["settings"])
+                if owner := Owner.of(item.labels):
+                    fingerprint = self.snapshots.setdefault(owner, Fingerprint())
+                    if item.is_item and not quiet:  # a quiet reading is the second
+                        fingerprint.add(item.labels["id"])
                 if item.is_item:
                     yield number, item
 
@@ -135,12 +150,23 @@ def _transfer(
             last = max((number for number, _ in reading.items()), default=0)
         items = reading.items(last=last, quiet=checked)
         first = list(itertools.islice(items, 1))  # a pipe shows its settings only when it is read
-        if settings := _settings_for(into, reading):
-            settings.restore_before_data()
-        restores = settings is not None and settings.has_room_for_snapshot()
-        target = FrameWriter(into, timeout, reading.stop, restores=restores)
+        held: set[Owner] = set()
+        if reading.snapshots and isinstance(into, ReplayBuffer):
+            known = reading.snapshots if checked and reading.start == 1 else {}
+            whole = {owner: str(fingerprint) for owner, fingerprint in known.items()}
+            held = stack.enter_context(Lineage(into).restoring(whole, timeout, reading.stop))
+        settings = None if held and held == set(reading.snapshots) else _settings_for(into, reading)
+        if settings:
+            settings.restore()
+        keeps_all = settings is not None and settings.has_room_for_snapshot()
+        target = FrameWriter(
+            into, timeout, reading.stop, restores=bool(reading.snapshots), keeps_all=keeps_all
+        )
         stack.callback(target.close, timeout)
-        batches = in_batches(itertools.chain(first, items), lambda pair: pair[1].frame.size)
+        new = (
+            pair for pair in itertools.chain(first, items) if Owner.of(pair[1].labels) not in held
+        )
+        batches = in_batches(new, lambda pair: pair[1].frame.size)
         for batch in map(dict, batches):
             before = target.confirmed
             try:
@@ -150,8 +176,6 @@ def _transfer(
                 raise
             finally:
                 reached = max(list(batch)[: target.confirmed - before], default=reached)
-        if settings:
-            settings.restore_after_data()
     except TransportError as error:
         outcome = "Nothing was loaded"
         if reached:

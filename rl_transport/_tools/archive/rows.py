@@ -27,6 +27,35 @@ class Origin(NamedTuple):
     name: str
 
 
+class Owner(NamedTuple):
+    """The buffer that a snapshot is of. An archive has at most one snapshot for each."""
+
+    run: str
+    name: str
+
+    @classmethod
+    def of(cls, labels: Mapping[str, Any], kind: str = "replay") -> "Owner | None":
+        """None unless the labels are those of a snapshot of that kind."""
+        run, name = labels.get("run"), labels.get("name")
+        is_snapshot = labels.get("kind") == kind and isinstance(run, str) and isinstance(name, str)
+        return cls(str(run), str(name)) if is_snapshot else None
+
+
+class Fingerprint:
+    """Tells one snapshot of a replay buffer from another, by the ids of its items in order."""
+
+    def __init__(self, ids: Iterable[Any] = ()) -> None:
+        self._digest = hashlib.sha256()
+        for identifier in ids:
+            self.add(identifier)
+
+    def add(self, identifier: Any) -> None:
+        self._digest.update(ascii(identifier).encode())
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()[:32]
+
+
 class Value(NamedTuple):
     """A value that has not been decoded."""
 
@@ -99,8 +128,7 @@ def checked_labels(format_number: Any, labels: Mapping[str, Any]) -> dict[str, A
         raise ValueError("its settings are not a JSON object")
     return {
         "settings": labels.get("settings"),
-        "run": labels.get("run"),
-        "name": labels.get("name"),
+        **{label: labels.get(label) for label in ("id", "run", "kind", "name")},
         "worker": version_label(_whole(labels.get("worker")), "worker"),
         "version": version_label(_whole(labels.get("version"))),
         "priority": priority,
@@ -133,8 +161,17 @@ class QueueSink(Protocol):
 class SnapshotSink(Protocol):
     """An archive that holds a buffer's whole contents at one moment."""
 
-    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
-        """Put these in the place of a buffer's earlier snapshot, all at once or not at all."""
+    def replace(
+        self,
+        origin: Origin,
+        settings: Mapping[str, Any],
+        rows: Iterable[Row],
+        loaded: Mapping[Owner, str],
+    ) -> int:
+        """Put these in the place of a buffer's earlier snapshot, all at once or not at all.
+
+        The snapshots that it was `loaded` from count as earlier ones, if their fingerprints match.
+        """
 
     def close(self) -> None: ...
 

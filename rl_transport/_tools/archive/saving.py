@@ -15,6 +15,7 @@ from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
 from rl_transport._run.handle import client_of
 from rl_transport._server.names import checked_name
 from rl_transport._tools.archive import trajectories
+from rl_transport._tools.archive.lineage import Lineage
 from rl_transport._tools.archive.places import Place, open_queue_sink, open_snapshot_sink
 from rl_transport._tools.archive.rows import BATCH_BYTES, BATCH_ITEMS, QueueSink, Row
 from rl_transport._tools.archive.verbatim import VerbatimBuffer, VerbatimQueue, check, origin_of
@@ -39,8 +40,9 @@ def archive(
     While only archives read the queue, its items stay stored for a trainer that is yet to come,
     unless `consume` says that none will.
 
-    A buffer is saved with its settings as a snapshot, which replaces its earlier one in `target`.
-    That of a `TrajectoryBuffer` must be Parquet, and counts steps.
+    A buffer is saved with its settings as a snapshot, which replaces its earlier one in `target`,
+    or the one that it was loaded from. That of a `TrajectoryBuffer` must be Parquet, and counts
+    steps.
     """
     if isinstance(source, TrajectoryBuffer):
         return trajectories.save(source, target, stop)
@@ -51,7 +53,9 @@ def archive(
             contextlib.closing(open_snapshot_sink(target, origin_of(buffer))) as sink,
         ):
             settings = client_of(buffer).inspect().settings
-            return sink.replace(origin_of(buffer), settings, _snapshot(buffer, stop))
+            lineage = Lineage(buffer)
+            rows = lineage.saving(_snapshot(buffer, stop))
+            return sink.replace(origin_of(buffer), settings, rows, lineage.loaded_from())
     if not isinstance(source, Queue):
         raise TypeError(
             "source must be a Queue, a ReplayBuffer or a TrajectoryBuffer, "

@@ -31,25 +31,21 @@ class SavedSettings:
         self._differing = {name: value for name, value in saved.items() if value != self._own[name]}
         self._is_empty, self._is_resumed = not found.stats["items"], is_resumed
 
-    def restore_before_data(self) -> None:
-        """Pacing comes later, since it would make the load wait for a learner's samples."""
+    def restore(self) -> None:
         wanted = [name for name in self._differing if name not in _PACING]
-        self._warn(self._offer(wanted) if self._is_empty else wanted)
+        kept = self._offer(wanted) if self._is_empty else wanted
+        pacing = [name for name in self._differing if name in _PACING]
+        try:
+            kept += self._offer(pacing) if self._is_empty or self._is_resumed else pacing
+        except ConfigMismatch as error:  # the data is of use without the pacing
+            log.warning("%s", error)
+        self._warn(kept)
 
     def has_room_for_snapshot(self) -> bool:
         """Whether `max_bytes` is no less than in the buffer that was saved."""
         own = self._client.inspect().settings["max_bytes"]
         saved = self._differing.get("max_bytes", self._own["max_bytes"])
         return (self._is_empty or self._is_resumed) and (own or math.inf) >= (saved or math.inf)
-
-    def restore_after_data(self) -> None:
-        wanted = [name for name in self._differing if name in _PACING]
-        try:
-            kept = self._offer(wanted) if self._is_empty or self._is_resumed else wanted
-        except ConfigMismatch as error:  # the data is in, so raising would invite a second load
-            log.warning("%s", error)
-        else:
-            self._warn(kept)
 
     def _offer(self, names: list[str]) -> list[str]:
         """Returns those that the server refused, as they were named or shape earlier writes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,8 +21,10 @@ from rl_transport._tools.archive.rows import (
     BATCH_ITEMS,
     FORMAT,
     Entry,
+    Fingerprint,
     Loadable,
     Origin,
+    Owner,
     Row,
     checked_labels,
     in_batches,
@@ -144,13 +147,25 @@ class SqlSink(_Database):
             return self._append(rows)
         return self._append(rows)
 
-    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
+    def replace(
+        self,
+        origin: Origin,
+        settings: Mapping[str, Any],
+        rows: Iterable[Row],
+        loaded: Mapping[Owner, str],
+    ) -> int:
         same = {label: _storable(getattr(origin, label)) for label in ("run", "kind", "name")}
         count = 0
         self._create(SETTINGS)
         with self._transaction() as connection:
-            for table in (TABLE, SETTINGS):
-                connection.execute(table.delete().filter_by(**same))
+            replaced = [same]
+            for owner, fingerprint in loaded.items():
+                its = _storable({**owner._asdict(), "kind": origin.kind})
+                ids = sa.select(TABLE.c.id).filter_by(**its).order_by(TABLE.c.position)
+                if its != same and str(Fingerprint(connection.scalars(ids))) == fingerprint:
+                    replaced.append(its)
+            for table, labels in itertools.product((TABLE, SETTINGS), replaced):
+                connection.execute(table.delete().filter_by(**labels))
             connection.execute(SETTINGS.insert(), {**same, "settings": settings})
             for page in in_batches(rows, lambda row: len(row.value.frame)):
                 connection.execute(TABLE.insert(), list(map(_columns, page)))

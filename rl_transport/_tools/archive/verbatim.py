@@ -63,6 +63,7 @@ class FrameWriter(Handle):
         stop: threading.Event | None,
         *,
         restores: bool,
+        keeps_all: bool,
     ) -> None:
         limit_time(timeout)
         like = client_of(into)
@@ -72,7 +73,9 @@ class FrameWriter(Handle):
         if self._is_queue:
             destination = queues.queue_destination(limits)
         else:
-            destination = buffers.replay_destination(self._client, limits, restores=restores)
+            destination = buffers.replay_destination(
+                self._client, limits, restores=restores, keeps_all=keeps_all
+            )
 
         def on_reply(reply: Reply, taken: list[Entry]) -> None:
             destination.on_reply(reply, taken)

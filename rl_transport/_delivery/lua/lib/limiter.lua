@@ -30,6 +30,14 @@ function M.inserts_allowed(items)
     math.max(least(), recall('distinct')) - items)
 end
 
+-- Restored items count towards the buffer's minimum, but call for no samples: they had theirs before they were saved.
+function M.note_inserts(number, are_restored)
+  local is_free = are_restored and M.owed()
+  local before = recall('inserts')
+  remember('inserts', is_free and math.max(before, math.min(before + number, least())) or before + number)
+  if are_restored then remember('restored', recall('restored') + number) end
+end
+
 -- For the `conflict` hook.
 function M.conflict(value)
   local rate, slack = value('samples_per_insert'), value('slack')

@@ -1,6 +1,6 @@
 -- Adds items in order, for as long as the limiter lets them in, and evicts to stay within the limits. Each entry's
 -- arguments are its priority, by default the highest so far, and its version. `restores` says that the items are those
--- of a snapshot, which the limits have held before.
+-- of a snapshot, which are not paced, and `keeps_all` that the limits have held them before.
 
 local Buckets = require('replay.buckets')
 local Budget = require('delivery.budget')
@@ -15,7 +15,8 @@ if Ending.is_finished() then return {'finished', 0} end
 local fault = Payloads.staging_fault()
 if fault then return {fault, 0} end
 local items, bytes, stored = Budget.room()
-local allowed, first = Limiter.inserts_allowed(counter('items')), recall('last') + 1
+local allowed = args.restores == 1 and math.huge or Limiter.inserts_allowed(counter('items'))
+local first = recall('last') + 1
 local status, taken, records, ages, highest = 'ok', 0, {}, {}, tonumber(state.top or '')
 local result = int(first)
 
@@ -37,14 +38,14 @@ for i = REST, #ARGV, 5 do
 end
 if taken == 0 then return {status, 0, result} end
 -- A snapshot of format 2 filled its max_bytes without bookkeeping. It loads whole, and later adds evict.
-if args.restores == 1 then bytes = (limit('max_bytes') or math.huge) - counter('bytes') end
+if args.keeps_all == 1 then bytes = (limit('max_bytes') or math.huge) - counter('bytes') end
 
 in_pieces('HSET', Items.RECORDS, records)
 in_pieces('ZADD', Items.AGES, ages)
 count('items', taken)
 count('produced', taken)
 remember('last', first + taken - 1)
-remember('inserts', recall('inserts') + taken)
+Limiter.note_inserts(taken, args.restores == 1)
 if bytes < 0 then remember('is_full', 1) end
 Items.note_priority(highest)
 Writers.note_writer()

@@ -4,6 +4,7 @@ local Buckets = require('replay.buckets')
 local Items = require('replay.items')
 local Ledger = require('payload.ledger')
 local Pins = require('delivery.pins')
+local Snapshots = require('delivery.snapshots')
 local Writers = require('delivery.writers')
 
 count('dropped_discarded', counter('items'))
@@ -14,6 +15,7 @@ call('UNLINK', Items.RECORDS, Items.FACTS, Items.AGES, Items.LOWEST, Items.RANKI
   Pins.READS, Items.DRAWN, Pins.PINS, Items.REMOVED, Items.SPENT, Buckets.BUCKETS, Buckets.ADDRESSES)
 Ledger.free_all()
 Writers.start_over()
+Snapshots.forget_contents()
 for _, field in ipairs({'inserts', 'samples', 'top', 'is_full'}) do remember(field, nil) end
 wake('room')
 return {'ok'}

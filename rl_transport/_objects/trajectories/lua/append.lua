@@ -1,5 +1,6 @@
 -- Adds chunks in order, for as long as the limiter lets steps in, and evicts to stay within the limits. An entry's
--- own arguments are its number of steps, its source, its highest priority, and whether its first step has none.
+-- own arguments are its number of steps, its source, its highest priority, whether its first step has none, and whether
+-- it is from a snapshot, and so is not paced.
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
@@ -13,8 +14,9 @@ if Ending.is_finished() then return {'finished', 0} end
 local fault = Payloads.staging_fault()
 if fault then return {fault, 0} end
 local status, taken, added = 'ok', 0, 0
-for i = REST, #ARGV, 7 do
+for i = REST, #ARGV, 8 do
   local size, location, record, steps, source, top, has_default = unpack(ARGV, i, i + 6)
+  local is_restored = ARGV[i + 7] ~= ''
   steps = tonumber(steps)
   local cost = Memory.cost(tonumber(size), location == '-')
   -- A handle's first chunk also pays for the note that the handle will leave.
@@ -23,7 +25,7 @@ for i = REST, #ARGV, 7 do
     if taken == 0 then return {'too_large', 0, int(cost + Memory.reserve_for(steps))} end
     break
   end
-  if steps > 0 and not state.is_starved and Limiter.inserts_allowed(counter('items')) < 1 then
+  if steps > 0 and not (is_restored or state.is_starved) and Limiter.inserts_allowed(counter('items')) < 1 then
     status = Budget.block(args.token, size)
     break
   end
@@ -35,7 +37,7 @@ for i = REST, #ARGV, 7 do
   count('items', steps)
   count('produced', steps)
   count('bytes', cost)
-  remember('inserts', recall('inserts') + steps)
+  Limiter.note_inserts(steps, is_restored)
   remember('is_starved', nil)
   taken, added = taken + 1, added + cost
 end

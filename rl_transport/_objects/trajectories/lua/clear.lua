@@ -3,6 +3,7 @@
 
 local Ledger = require('payload.ledger')
 local Log = require('trajectories.log')
+local Snapshots = require('delivery.snapshots')
 local Writers = require('delivery.writers')
 
 count('dropped_discarded', counter('items'))
@@ -12,6 +13,7 @@ remember('floor', recall('end'))
 call('UNLINK', Log.LOG, Log.HOLES)
 Ledger.free_all()
 Writers.start_over()
+Snapshots.forget_contents()
 for _, field in ipairs({'inserts', 'samples', 'top', 'is_full', 'wanted', 'reserve'}) do remember(field, nil) end
 Log.evict()
 wake('room')

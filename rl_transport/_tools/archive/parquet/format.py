@@ -9,12 +9,12 @@ from typing import IO, Any
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from rl_transport._base.errors import CodecError
+from rl_transport._base.errors import CodecError, TransportError
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._base.text import printable, shown
 from rl_transport._tools.archive.files import replacing
 from rl_transport._tools.archive.parquet.batches import File
-from rl_transport._tools.archive.rows import FORMAT, Origin
+from rl_transport._tools.archive.rows import FORMAT, Fingerprint, Origin, Owner
 
 _KEY = b"rl_transport"
 
@@ -43,6 +43,8 @@ def opened(path: Path) -> Iterator[File]:
     with path.open("rb") as file:
         try:
             yield File(file)
+        except TransportError:  # a `Timeout` is an `OSError` too, but says nothing about the file
+            raise
         except unless_interrupt(pa.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None):  # the disk is at fault, and not the file's content
                 raise
@@ -70,9 +72,19 @@ def header_of(file: pq.ParquetFile, title: str) -> dict[str, Any]:
     return header
 
 
+def fingerprint_of(file: File, header: Mapping[str, Any]) -> str:
+    if header.get("kind") == "trajectories":
+        # An older snapshot has none, but its footer has each column's sizes and extremes.
+        return str(header.get("fingerprint") or Fingerprint([header, file.metadata.to_dict()]))
+    batches = file.batches(["_id"]) if "_id" in file.schema_arrow.names else ()
+    return str(Fingerprint(each for batch in batches for each in batch["_id"].to_pylist()))
+
+
 @contextlib.contextmanager
-def replacing_snapshot(path: Path, origin: Origin) -> Iterator[IO[bytes]]:
-    """A file holds one snapshot, so only an earlier one of the same buffer may be replaced."""
+def replacing_snapshot(
+    path: Path, origin: Origin, loaded: Mapping[Owner, str]
+) -> Iterator[IO[bytes]]:
+    """A file holds one snapshot, so it must be of the same buffer, or one that was `loaded`."""
     title = shown(str(path))
     if path.is_dir():
         raise ValueError(f"{title} is a folder, but a snapshot is one file. Name another")
@@ -80,7 +92,13 @@ def replacing_snapshot(path: Path, origin: Origin) -> Iterator[IO[bytes]]:
         if path.exists() and path.stat().st_size:
             with opened(path) as file:
                 header = header_of(file, title)
-            if any(header.get(key) != getattr(origin, key) for key in ("run", "kind", "name")):
+                owner = Owner.of(header, origin.kind)
+                is_own = owner == (origin.run, origin.name) or (
+                    owner is not None
+                    and owner in loaded
+                    and fingerprint_of(file, header) == loaded[owner]
+                )
+            if not is_own:
                 held = "is no snapshot"
                 if header:
                     held = f"holds buffer {header.get('name')!r} of run {header.get('run')!r}"

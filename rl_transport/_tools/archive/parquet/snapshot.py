@@ -10,7 +10,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rl_transport._tools.archive.parquet import format, items
 from rl_transport._tools.archive.parquet.batches import File
-from rl_transport._tools.archive.rows import Origin, Row, in_batches
+from rl_transport._tools.archive.rows import Origin, Owner, Row, in_batches
 
 
 class SnapshotFile:
@@ -19,10 +19,16 @@ class SnapshotFile:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def replace(self, origin: Origin, settings: Mapping[str, Any], rows: Iterable[Row]) -> int:
+    def replace(
+        self,
+        origin: Origin,
+        settings: Mapping[str, Any],
+        rows: Iterable[Row],
+        loaded: Mapping[Owner, str],
+    ) -> int:
         metadata, count = format.metadata_of(origin, settings), 0
         tables = items.Tables()
-        with format.replacing_snapshot(self._path, origin) as draft:
+        with format.replacing_snapshot(self._path, origin, loaded) as draft:
             writer = format.writer_of(draft, items.LABELS.with_metadata(metadata))
             try:
                 for batch in in_batches(rows, lambda row: len(row.value.frame)):

@@ -18,7 +18,7 @@ from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.snapshots import Stretch
 from rl_transport._tools.archive.parquet import format
-from rl_transport._tools.archive.rows import BATCH_BYTES, Origin, in_batches
+from rl_transport._tools.archive.rows import BATCH_BYTES, Origin, Owner, in_batches
 
 _LABELS = pa.schema(
     [
@@ -38,13 +38,16 @@ def write_steps(
     settings: Mapping[str, Any],
     layout: Layout | None,
     stretches: Iterable[Stretch],
+    fingerprint: str,
+    loaded: Mapping[Owner, str],
 ) -> int:
     fields = layout.fields if layout else []
     encoded = base64.b64encode(layout.encoded).decode() if layout else None
-    schema = _schema(fields).with_metadata(format.metadata_of(origin, settings, layout=encoded))
+    metadata = format.metadata_of(origin, settings, layout=encoded, fingerprint=fingerprint)
+    schema = _schema(fields).with_metadata(metadata)
     count = 0
     with (
-        format.replacing_snapshot(path, origin) as draft,
+        format.replacing_snapshot(path, origin, loaded) as draft,
         format.writer_of(draft, schema) as writer,
     ):
         with_rows = (each for each in _with_endings_on_rows(stretches) if len(each.versions))
@@ -71,7 +74,7 @@ class StepFile:
             self.layout = None if encoded is None else Layout(base64.b64decode(encoded))
             self._fields = self.layout.fields if self.layout else []
             schema = _schema(self._fields)
-        except (LookupError, TypeError, ValueError):
+        except unless_interrupt(LookupError, TypeError, ValueError):
             raise CodecError(f"{title} is damaged: its layout cannot be read") from None
         if file.schema_arrow != schema:
             raise CodecError(f"{title} no longer has the columns that it was saved with")
