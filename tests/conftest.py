@@ -60,6 +60,7 @@ def shm(monkeypatch):
     directory = Path(tempfile.mkdtemp(prefix="rlt-test-", dir="/dev/shm"))
     monkeypatch.setenv("RL_TRANSPORT_SHM_DIR", str(directory))
     monkeypatch.delenv("RL_TRANSPORT_URL", raising=False)
+    monkeypatch.delenv("RL_TRANSPORT_RUN", raising=False)
     yield directory
     shutil.rmtree(directory, ignore_errors=True)
 

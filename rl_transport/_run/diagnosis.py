@@ -1,7 +1,7 @@
 """One sentence on why a run is idle, put together from the clauses that its objects give."""
 
 from rl_transport._base.text import shown
-from rl_transport._run.conditions import Data, is_present, last_ending
+from rl_transport._run.conditions import Data, is_launcher, is_present, last_ending, shortened
 from rl_transport._run.object_status import STATUS_TYPES, ObjectStatus, Topic, objects_in
 
 _MOST_WAITS = 2
@@ -9,8 +9,11 @@ _MOST_WAITS = 2
 
 def diagnose(status: Data) -> str:
     objects = objects_in(status)
-    if not any(map(is_present, status["members"])):
-        return "; ".join(["no process is connected", *last_ending(status), *_stored_items(objects)])
+    present = list(filter(is_present, status["members"]))
+    if all(map(is_launcher, present)):
+        nobody = f"no process is connected{' but the launcher' * bool(present)}"
+        endings = [*last_ending(status), *map(_loss, status["losses"])]
+        return "; ".join([nobody, *endings, *_stored_items(objects)])
     clauses = [clause for each in objects for clause in each.clauses()]
     clauses += [clause for kind in STATUS_TYPES.values() for clause in kind.run_clauses(status)]
     clauses.sort(key=lambda clause: clause[0])
@@ -22,7 +25,9 @@ def diagnose(status: Data) -> str:
 
 
 def _loss(loss: Data) -> str:
-    return f"{loss['lost']} of {loss['of']} in the role {shown(loss['role'])} failed for good"
+    cause = shortened(loss["cause"].strip().partition("\n")[0])
+    role = shown(loss["role"])
+    return f"{loss['lost']} of {loss['of']} in the role {role} failed for good ({cause})"
 
 
 def counted(count: int, noun: str) -> str:

@@ -31,6 +31,7 @@ from rl_transport._base.interrupts import start_thread
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
+from rl_transport._run.conditions import headline
 from rl_transport._run.launch import Standing
 from rl_transport._run.member import Member, MemberPayloads
 from rl_transport._run.presence import Presence
@@ -60,10 +61,12 @@ class Dependent(Protocol):
 
 
 def traceback_of(error: BaseException) -> str:
+    """Its last line is the error's headline, since no reader could find that in the rest."""
     text = "".join(traceback.format_exception(error))
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 2]}\n[...]\n{text[-_MAX_TRACEBACK // 2 :]}"
-    return text
+    last = headline(error)
+    return text if text.endswith(f"\n{last}\n") or text == f"{last}\n" else f"{text}\n{last}\n"
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -370,7 +373,8 @@ class Membership:
     def close_unasked(self, error: BaseException | None) -> None:
         """Close where there is no caller to raise to."""
         try:
-            self.close(error)
+            with contextlib.suppress(Finished):  # writes that came after the end are no fault
+                self.close(error)
         except TransportError as failure:
             log.error("closing run %s: %s", shown(self.name), failure)
 

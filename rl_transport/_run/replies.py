@@ -81,10 +81,11 @@ class Resolved(Reply, ran="words"):
     words: bytes
 
 
-class RollCall(Page, ok="now cursor scopes members"):
+class RollCall(Page, ok="now cursor scopes members has_forgotten"):
     now: int
     scopes: list[bytes]
     members: list[Any]
+    has_forgotten: bool
 
 
 class Seats(Page, ok="now cursor seats"):

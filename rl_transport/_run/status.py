@@ -141,7 +141,8 @@ def run_status(member: Member, name: str) -> Data:
             objects.append(entry)
     launch = read_launch(member)
     status: Data = {"run": name, "launch": launch.status, "losses": launch.losses}
-    status |= {"members": members, "workers": [], "objects": objects}
+    status |= {"members": members, "omits_members": bool(page.has_forgotten)}
+    status |= {"workers": [], "objects": objects}
     for each, its_contents in zip(objects_in(status), contents, strict=True):
         each.complete(its_contents)
     return {**status, "diagnosis": diagnose(status)}

@@ -16,7 +16,11 @@ from rl_transport._base.text import printable, shown
 
 _CommandT = TypeVar("_CommandT", bound=Callable[..., Any])
 any_run_option = click.option(
-    "--run", "run_name", metavar="NAME", help="The run.  [default: all on the server]"
+    "--run",
+    "run_name",
+    envvar="RL_TRANSPORT_RUN",
+    metavar="NAME",
+    help="The run.  [default: $RL_TRANSPORT_RUN, else all on the server]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -19,6 +19,8 @@ _HELP = {
     "up": "Whether the server has answered.",
     "members": "Processes of a run, by state.",
     "workers": "Publishers of episodes, by activity.",
+    "launch_age_seconds": "Time since the run's latest launch began, by its state.",
+    "lost_processes": "Processes of a role that have failed for good in the latest launch.",
     "worker_busy_seconds": "Time since a living worker began its present episode.",
     "worker_episode_seconds": "How long a living worker's episodes take, as a moving average.",
     "worker_weights_lag": "Versions by which a living worker's weights are behind.",
@@ -34,6 +36,10 @@ def _samples(status: dict[str, Any]) -> Iterator[Sample]:
         name, _, word = key.partition("/")
         if name in ("members", "workers"):
             yield name, {**run, "state" if name == "members" else "activity": word}, value
+    if launch := status["launch"]:
+        yield "launch_age_seconds", {**run, "state": launch["state"]}, launch["age"]
+    for loss in status["losses"]:
+        yield "lost_processes", {**run, "role": loss["role"]}, loss["lost"]
     for each in objects_in(status):
         for name, labels, value in (*_samples_of_stats(each), *each.samples()):
             yield name, {**run, "kind": each.kind, "name": each.name, **labels}, value

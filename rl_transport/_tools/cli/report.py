@@ -56,14 +56,17 @@ _MEMBER_COLUMNS = (
     Column("WEIGHTS", 1, shortest=16),
     Column("NOTE", 3, shortest=24),
 )
-_MOST_ENDED = 5
+_MOST_ENDED, _MOST_TRACEBACKS = 5, 3
 _GAP = 2
 
 
 def heading(status: Data) -> list[Text]:
     states = Counter(_state(member) for member in status["members"])
     members = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+    members += ", and earlier ones that are forgotten" * status["omits_members"]
     title = Text.assemble((plain(f"run {shown(status['run'])}"), "bold"), f"  ({members})")
+    if launch := status["launch"]:
+        title.append(f"  launch {launch['state']}, begun {duration(launch['age'])} ago")
     return [title, Text(plain(status["diagnosis"]), style="cyan")]
 
 
@@ -126,7 +129,12 @@ def member_lines(status: Data, width: int | None = None, worst_first: bool = Fal
     if worst_first:
         order = {state: position for position, state in enumerate(_STYLES)}
         rows.sort(key=lambda row: min(order.get(row["STATE"], len(order)), order["advancing"]))
-    return _grid(_MEMBER_COLUMNS, rows, width)
+    left_out = len(ended) - _MOST_ENDED
+    return _grid(_MEMBER_COLUMNS, rows, width) + _omission(left_out, "that failed or died earlier")
+
+
+def _omission(count: int, what: str) -> list[Text]:
+    return [Text(f"... and {count} more {what}; status --json has them", style="dim")] * (count > 0)
 
 
 def _process(member: Data) -> Row:
@@ -168,10 +176,10 @@ def traceback_lines(status: Data) -> list[Text]:
     }
     errors |= {w["error"]: f"worker {w['worker']}" for w in status["workers"] if w["error"]}
     lines = []
-    for error, who in list(errors.items())[-3:]:
+    for error, who in list(errors.items())[-_MOST_TRACEBACKS:]:
         lines += [Text(), Text(plain(f"In {who}:"), style="bold")]
         lines += [Text(f"  {line}") for line in printable(error).splitlines()]
-    return lines
+    return lines + _omission(len(errors) - _MOST_TRACEBACKS, "of the tracebacks")
 
 
 def _grid(columns: Sequence[Column], rows: Sequence[Row], width: int | None) -> list[Text]:

@@ -3,9 +3,11 @@
 import sys
 
 import click
+from click.core import ParameterSource
 from rich.console import Console
 from rich.text import Text
 
+import rl_transport as rt
 from rl_transport._base.text import amount, shown
 from rl_transport._tools.cli import common, report
 
@@ -56,7 +58,13 @@ def run_doctor(url: str | None, run_name: str | None, as_json: bool, strict: boo
     code is 1 if there is a problem.
     """
     with common.observing(url) as observer:
-        results = observer.check(run_name)
+        source = click.get_current_context().get_parameter_source("run_name")
+        try:
+            results = observer.check(run_name)
+        except rt.Gone:
+            if source != ParameterSource.ENVIRONMENT:
+                raise
+            results = observer.check()  # a host is checked before its job has made the run
     if as_json:
         common.print_json({"checks": results})
     for result in () if as_json else results:
@@ -70,7 +78,13 @@ def run_doctor(url: str | None, run_name: str | None, as_json: bool, strict: boo
 
 @click.command("delete")
 @common.url_option()
-@click.option("--run", "run_name", required=True, metavar="NAME", help="The run.")
+@click.option(
+    "--run",
+    "run_name",
+    required=True,
+    metavar="NAME",
+    help="The run. It must be named here, whatever $RL_TRANSPORT_RUN says.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def run_delete(url: str | None, run_name: str, yes: bool) -> None:
     """Remove one run's keys, and its files on this host, after asking.
