@@ -324,5 +324,5 @@ def _next_batch(read: Callable[[], T]) -> T | None:
         return read()
     except Finished as end:
         if end.remainder:
-            log.warning("%s", end)
+            log.info("%s", end)
         return None

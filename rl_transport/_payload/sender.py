@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from rl_transport._base import operations
-from rl_transport._base.errors import Closed, Timeout, TransportError
+from rl_transport._base.errors import Closed, Finished, Timeout, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.interrupts import Wakeup, start_thread
 from rl_transport._base.operations import on_failure
@@ -71,7 +71,9 @@ class Losses:
             self.untold = [*self.untold, loss]
         # The program may not call this handle again for days.
         text = str(self._error([loss]))
-        log.warning("%s", text if self._title in text else f"{self._title}: {text}")
+        # Writes that come after the end are no fault, and their authors hear of them anyway.
+        say = log.info if isinstance(cause, Finished) else log.warning
+        say("%s", text if self._title in text else f"{self._title}: {text}")
 
     def report(self, *, of_all: bool) -> None:
         """Raise for what the caller must hear of."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TypeAlias
 
-from rl_transport._base.errors import TransportError
+from rl_transport._base.errors import Finished, TransportError
 from rl_transport._base.interrupts import WithTarget, forget_watch
 from rl_transport._base.operations import operation
 from rl_transport._base.text import log
@@ -55,4 +55,5 @@ class Block(WithTarget):
         except TransportError as failure:
             if error is None:
                 raise
-            log.warning("while leaving a block: %s", failure)  # its own error is the one to raise
+            if not isinstance(failure, Finished):  # the block's own error is the one to raise
+                log.warning("while leaving a block: %s", failure)

@@ -378,7 +378,7 @@ class ObjectClient:
             except TransportError as failure:
                 if error is None:
                     raise
-                if not (isinstance(error, Finished) and isinstance(failure, Finished)):
+                if not isinstance(failure, Finished):
                     log.error("while closing %s: %s", self.title, failure)
 
     def _close_once(self, error: BaseException | None) -> None:

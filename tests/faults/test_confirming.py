@@ -59,7 +59,7 @@ def test_a_run_reports_the_lost_writes_of_handles_that_were_dropped(join, caplog
     assert senders() - earlier
     eventually(lambda: senders() <= earlier)
     gc.collect()
-    assert caplog.text.count("Unconfirmed") == 3
+    assert caplog.text.count("Unconfirmed") == 1  # a write after the end is no fault
     for run, error in zip(runs, (rt.Finished, rt.Finished, rt.LeaseLost), strict=True):
         with pytest.raises(error) as failure:
             run.close()

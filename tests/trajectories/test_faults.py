@@ -155,4 +155,4 @@ def test_an_actor_that_finish_has_stopped_logs_no_error(join, open_buffer, caplo
     ):
         for number in itertools.count():
             writer.append(step(number))
-    assert caplog.messages and "while closing" not in caplog.text
+    assert caplog.messages == []

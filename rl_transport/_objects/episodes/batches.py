@@ -49,7 +49,7 @@ def batches(
             upcoming, draining = fetching.stored_from(start), True
         else:
             if not order.numbers:  # too few are left for the ranks to share
-                log.warning("%s: episodes %s stay stored", fetching.title, listing(numbers))
+                log.info("%s: episodes %s stay stored", fetching.title, listing(numbers))
                 return
             if not again:  # with ranks, these are the numbers that they have agreed on
                 start = order.numbers[-1] + 1

@@ -144,7 +144,7 @@ class TrajectoryWriter:
         except TransportError as failure:
             if error is None:
                 raise
-            if not (isinstance(error, Finished) and isinstance(failure, Finished)):
+            if not isinstance(failure, Finished):
                 log.error("while closing a writer of %s: %s", self._client.title, failure)
 
     def __reduce__(self) -> tuple[Any, ...]:
