@@ -11,7 +11,7 @@ from scripts.chaos_run.client import Client
 from scripts.chaos_run.crew import Clock
 from scripts.chaos_run.history import History
 from scripts.chaos_run.roles import open_objects, publish, read_weights
-from scripts.chaos_run.server import RUN, Server
+from scripts.chaos_run.server import LAUNCHED_RUN, RUN, Server
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ def audit(server: Server, shm: Path, client: Client, clock: Clock, history: Hist
     def others_alive() -> list[dict[str, object]]:
         return [member for member in run.status()["members"] if member["state"] == "alive"][1:]
 
+    with rt.connect(server.url, LAUNCHED_RUN) as run:
+        run.delete()
     with rt.connect(server.url, RUN) as run:
         if _once_gone(clock, others_alive):
             history.hangs.append("a member whose process has ended still counts as alive")

@@ -10,12 +10,14 @@ from scripts.chaos_run.history import (
     DAMAGE,
     DAMAGED,
     INTERRUPTED,
+    LAUNCHES,
     OK,
     REFUSED,
     UNKNOWN,
     Call,
     History,
 )
+from scripts.chaos_run.launch_checker import check_launches
 
 REJOINED = "rejoined as a new member"
 WEIGHTS = ("weights", "deltas")
@@ -62,6 +64,9 @@ class Stream:
 def check(history: History) -> list[Finding]:
     findings = list(_whole_run(history))
     for stream in streams_of(history):
+        if stream.name == LAUNCHES:
+            findings += _launches(stream)
+            continue
         findings += _integrity(stream)
         unseen = 0
         damaged = set(_damaged_labels(history) if stream.name == "deltas" else ())
@@ -98,6 +103,13 @@ def _whole_run(history: History) -> Iterator[Finding]:
     for note in history.notes:
         if note.level not in ("WARNING", DAMAGED) or ROLLED_BACK in note.text:
             yield Finding("error", note.client, note.text)
+
+
+def _launches(stream: Stream) -> Iterator[Finding]:
+    if not any(take.ids for take in stream.calls["take"]):
+        yield Finding("idle", stream.name, "no trainer has taken a rollout")
+    for finding in check_launches(stream.calls):
+        yield from stream.found(*finding)
 
 
 def _integrity(stream: Stream) -> Iterator[Finding]:

@@ -30,7 +30,7 @@ class Board(NamedTuple):
     successes: Any
     items: Any
     holding: Any
-    """Whether each client is working on a batch."""
+    """Whether each client is working on a batch, or owns a launch."""
     interrupts: Any
     late: Any
     """Whether each client is asked to write after losing its lease, and has yet to do so."""
@@ -96,6 +96,12 @@ class Client:
         except Interrupted:
             self._board.interrupts[self._slot] += 1
             raise
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        self._board.holding[self._slot] = True
+        yield
+        self._board.holding[self._slot] = False
 
     def release(self, batch: rt.Batch) -> None:
         patiently(lambda: self.call(batch.release))
@@ -204,9 +210,8 @@ class Client:
             self.work(0.05)
             return None
         if stream != "replay":  # whose items are used up already
-            self._board.holding[self._slot] = True
-            self.work(0.04)
-            self._board.holding[self._slot] = False
+            with self.holding():
+                self.work(0.04)
         rows = [cells(item.value) for item in batch]
         ids, sums = [row[-1][0] for row in rows], [checksum(*row) for row in rows]
         vias = Counter(item.via for item in batch)

@@ -19,7 +19,6 @@ from scripts.chaos_run import sabotage
 from scripts.chaos_run.client import Board, Client, patiently
 from scripts.chaos_run.history import Journal
 from scripts.chaos_run.roles import ROLES, Role
-from scripts.chaos_run.server import RUN
 
 HEARTBEAT_SECONDS = 2.0
 HANG_SECONDS = 60.0
@@ -83,7 +82,7 @@ def _live(setup: Setup, board: Board, post: Post, life: int) -> None:
         "confirm_replicas": setup.confirm_replicas,
     }
     try:
-        with patiently(partial(rt.connect, setup.url, RUN, **options)) as run:
+        with patiently(partial(rt.connect, setup.url, post.role.run, **options)) as run:
             post.role.play(client, run, post.index)
     except Exception:
         journal.note("CRASH", traceback.format_exc())

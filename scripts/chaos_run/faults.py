@@ -12,7 +12,7 @@ from typing import Any
 
 import redis
 
-from scripts.chaos_run import groups
+from scripts.chaos_run import groups, launches
 from scripts.chaos_run.crew import HEARTBEAT_SECONDS, Clock, Crew, Post
 from scripts.chaos_run.deltas import MARK
 from scripts.chaos_run.history import DAMAGE
@@ -46,9 +46,12 @@ class Faults:
         self._clock, self._crew, self._server, self._pace = clock, crew, server, pace
         self._tmpfs = tmpfs
         self._kinds: dict[str, tuple[Callable[[], Fault], int]] = {
-            "client killed": (self._kill, 6),
-            "client paused": (self._pause, 2),
-            "client taken for dead": (partial(self._pause, as_if_cut_off=True), 2),
+            "client killed": (lambda: self._kill(self._victim()), 6),
+            "client paused": (lambda: self._pause(self._victim()), 2),
+            "client taken for dead": (lambda: self._cut_off(self._victim()), 2),
+            "launch's owner killed": (partial(self._strike_owner, self._kill), 1),
+            "launch's owner paused": (partial(self._strike_owner, self._pause), 1),
+            "launch's owner taken for dead": (partial(self._strike_owner, self._cut_off), 2),
             "client interrupted": (self._interrupt, 8),
             "write after a lost lease": (self._write_late, 3),
             "cut before a command": (partial(self._cut, BEFORE), 4),
@@ -118,13 +121,23 @@ class Faults:
         while not self._server.answers():
             yield 0.05
 
-    def _kill(self) -> Fault:
-        self._crew.kill(post := self._victim())
+    def _strike_owner(self, strike: Callable[[Post], Fault]) -> Fault:
+        for _ in range(30):
+            for post in self._crew.busy():
+                if post.role.play is launches.trainer and self._crew.board.holding[post.slot]:
+                    return (yield from strike(post))
+            yield 0.1
+        return False
+
+    def _kill(self, post: Post) -> Fault:
+        self._crew.kill(post)
         yield self._random.choice([0, 0, 0.5, 1.5 * HEARTBEAT_SECONDS])
         self._crew.start(post)
 
-    def _pause(self, as_if_cut_off: bool = False) -> Fault:
-        post = self._victim()
+    def _cut_off(self, post: Post) -> Fault:
+        return self._pause(post, as_if_cut_off=True)
+
+    def _pause(self, post: Post, as_if_cut_off: bool = False) -> Fault:
         post.paused = True
         self.pauses.append(post.name)
         post.signal(signal.SIGSTOP)

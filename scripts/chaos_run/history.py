@@ -15,11 +15,13 @@ DAMAGED = "DAMAGED"
 """The `level` of a note whose text is the label of a version that a reader has found damaged."""
 DAMAGE = "piece of weights damaged"
 """The fault that explains one such note."""
+LAUNCHES = "launches"
+"""The stream whose calls are a trainer's begin, publish and take, and a worker's load."""
 
 
 @dataclass
 class Call:
-    """A write, late write, read or ack. One whose client was killed meanwhile stays `UNKNOWN`."""
+    """Mostly a write, read or ack. One whose client was killed meanwhile stays `UNKNOWN`."""
 
     client: str
     op: str
@@ -33,7 +35,10 @@ class Call:
     """How many of the first `ids` a write has confirmed although it raised."""
     asked: int = 0
     parts: list[int] = field(default_factory=list)
-    """The identity that each layer of a set of weights bears."""
+    """The identity that each layer of a set of weights bears. For a take, the launch that each
+    rollout names, while `ids` has the load that each was made after."""
+    launch: int = 0
+    """That of the trainer which calls, or of the weights that a worker has after its load."""
     vias: dict[str, int] = field(default_factory=dict)
     error: str = ""
     started: float = 0.0

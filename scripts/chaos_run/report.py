@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from scripts.chaos_run.checker import REJOINED, Finding, streams_of
-from scripts.chaos_run.history import History
+from scripts.chaos_run.checker import REJOINED, Finding, Stream, streams_of
+from scripts.chaos_run.history import LAUNCHES, OK, History
 
 _MOST_FINDINGS = 30
 
@@ -13,10 +13,24 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items()) or "none"
 
 
+def _launches(stream: Stream) -> str:
+    begun, published, loaded = (
+        sum(call.outcome == OK for call in stream.calls[op]) for op in ("begin", "publish", "load")
+    )
+    taken = sum(len(take.ids) for take in stream.calls["take"])
+    return (
+        f"  {stream.name:<10}{begun:>10,} begun, with {published:,} publications, "
+        f"{loaded:,} reads of them and {taken:,} rollouts taken"
+    )
+
+
 def report(history: History, findings: list[Finding], seconds: float) -> Iterator[str]:
     yield f"{sum(history.faults.values()):,} faults in {seconds:.0f} s: {_listed(history.faults)}"
     total = 0
     for stream in streams_of(history):
+        if stream.name == LAUNCHES:
+            yield _launches(stream)
+            continue
         vias = sum((Counter(read.vias) for read in stream.reads), Counter[str]())
         yield (
             f"  {stream.name:<10}{len(stream.confirmed):>10,} confirmed, "

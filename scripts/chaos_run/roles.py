@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rl_transport as rt
-from scripts.chaos_run import deltas, environments, groups, others, trajectories
+from scripts.chaos_run import deltas, environments, groups, launches, others, trajectories
 from scripts.chaos_run.client import (
     DRAINING,
     EXPECTED,
@@ -22,6 +22,7 @@ from scripts.chaos_run.client import (
     verdict,
 )
 from scripts.chaos_run.history import OK
+from scripts.chaos_run.server import LAUNCHED_RUN, RUN
 
 WORKERS = {"pushed": 3, "requested": 2}
 GROUP_SIZE = 2
@@ -233,6 +234,7 @@ class Role(NamedTuple):
     drains: bool = False
     """Whether it goes on until its object is empty."""
     takes_leases: bool = False
+    run: str = RUN
 
 
 ROLES = (
@@ -260,4 +262,6 @@ ROLES = (
     Role("env-pool", environments.pool, 1),
     Role("awaited-writer", others.writer, 1),
     Role("deleter", others.deleter, 1),
+    Role("launch-trainer", launches.trainer, 2, run=LAUNCHED_RUN),
+    Role("launch-worker", launches.worker, 3, run=LAUNCHED_RUN),
 )

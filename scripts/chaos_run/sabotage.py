@@ -17,6 +17,10 @@ EDITS = {
     "late-write-guard": {
         "if row and has_lost(row, kind, number, holder, stage) then": "if false then",
     },
+    "launch-guard": {
+        "if args.label == '' and args.trains == 0 and serial and": "if false and",
+        "if args.trains == 1 and began and began <": "if false and began <",
+    },
 }
 
 

@@ -15,6 +15,8 @@ from tests.proxy import Proxy
 from tests.support import eventually, free_port, server_program
 
 RUN = "chaos"
+LAUNCHED_RUN = "launches"
+"""Its name puts it on the same shard of a Cluster, which is the one that most faults strike."""
 MAXMEMORY = 48 * 2**20
 _OPTIONS = {
     "bind": "127.0.0.1",

@@ -41,6 +41,23 @@ def test_without_its_guard_a_late_write_is_stored(server, run_name, spawn):
     assert spawn(write_late_without_guard, server.url, run_name).receive() == [{"response": "late"}]
 
 
+def relaunch_without_guard(pipe, url, name):
+    sabotage.take_out("launch-guard")
+    with rt.connect(url, name) as earlier, rt.connect(url, name) as later:
+        earlier.begin()
+        (weights := rt.Weights(earlier)).publish("old")
+        later.begin()
+        with rt.connect(url, name) as run:
+            worker = rt.Weights(run)
+            first = worker.latest(timeout=20).value
+            weights.publish("late")
+            pipe.send([first, worker.latest(timeout=20).value])
+
+
+def test_without_its_guard_an_earlier_launch_reaches_into_a_later_one(server, run_name, spawn):
+    assert spawn(relaunch_without_guard, server.url, run_name).receive() == ["old", "late"]
+
+
 def pass_one_item(pipe, url, name, safeguard):
     sabotage.take_out(safeguard)
     with rt.connect(url, name) as run:
