@@ -132,21 +132,25 @@ function M.vacate_worker(worker, failed_at)
 end
 
 -- Lets others play the numbers of the workers that `launch` has given up without their ever connecting. A role stands
--- for the workers if it has as many processes. Returns whether it has found any.
-function M.vacate_lost_workers()
-  local losses, has_found = (Launches.latest.losses or '') .. ' ' .. Current.numbering(), false
-  if not Launches.latest.losses or state.losses == losses then return false end
-  for process, total in pairs(hash(Launches.LOST)) do
-    local worker = string.match(process, '%d+$')
-    if tonumber(total) == Current.num_workers and not Demand.is_vacant(tonumber(worker))
-      and #M.open_agents(worker) == 0 then
-      if work_left <= 0 then return true end
-      M.vacate_worker(worker, int(now()))
-      has_found = true
-    end
+-- for the workers if it has as many processes.
+function M.vacate_lost_step(job)
+  local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Launches.LOST, PAGE / 16)
+  for i = 1, #flat, 2 do
+    local worker = string.match(flat[i], '%d+$')
+    if tonumber(flat[i + 1]) == Current.num_workers and not Demand.is_vacant(tonumber(worker))
+      and #M.open_agents(worker) == 0 then M.vacate_worker(worker, int(now())) end
   end
+  spend(#flat / 2)
+  return is_last
+end
+
+-- Starts that job if the losses or the numbering have changed since the last one. Returns whether it has.
+function M.vacate_lost_workers()
+  local losses = (Launches.latest.losses or '') .. ' ' .. Current.numbering()
+  if not Launches.latest.losses or state.losses == losses then return false end
   remember('losses', losses)
-  return has_found
+  Jobs.start_job('vacate_lost', M.vacate_lost_step, {})
+  return true
 end
 
 function M.end_silence(id, seat)

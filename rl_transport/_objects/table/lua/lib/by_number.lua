@@ -150,9 +150,13 @@ end
 function M.skip_step(job)
   local size = limit('group_size')
   if job.at < job.size then
-    local bounds = Jobs.next_input(job, PAGE / 4)
-    for i = 1, #bounds, 2 do Ranges.mark_freed(bounds[i] * size, (bounds[i + 1] + 1) * size - 1) end
-    return spend(#bounds)
+    local bounds = Jobs.input_at(job, job.at, 2)
+    local first, last = bounds[1] * size, (bounds[2] + 1) * size - 1
+    -- A range may cover very many that are freed already, so it takes them in a page at a time.
+    local covered = call('ZRANGEBYSCORE', Ranges.FREED, int(first), int(last), 'WITHSCORES', 'LIMIT', 0, PAGE / 4)
+    if #covered == PAGE / 2 then last = tonumber(covered[#covered]) else job.at = job.at + 2 end
+    Ranges.mark_freed(first, last)
+    return spend(1 + #covered / 2)
   end
   job.found = job.found or {}
   if #job.found > 0 then return Rows.drop_group(table.remove(job.found), 'dropped_duplicate') end
