@@ -5,7 +5,25 @@ times them. Each one also checks its own results, so it fails if work that is sp
 scripts loses, repeats or reorders something.
 """
 
-from scripts.benchmarks.long_calls import episodes, others, queues, replay, tables, trajectories
+from scripts.benchmarks.long_calls import (
+    episodes,
+    launches,
+    others,
+    queues,
+    replay,
+    tables,
+    trajectories,
+)
 from scripts.benchmarks.long_calls.site import WORKLOADS, Site
 
-__all__ = ["WORKLOADS", "Site", "episodes", "others", "queues", "replay", "tables", "trajectories"]
+__all__ = [
+    "WORKLOADS",
+    "Site",
+    "episodes",
+    "launches",
+    "others",
+    "queues",
+    "replay",
+    "tables",
+    "trajectories",
+]

@@ -210,16 +210,3 @@ def episodes_second_agent_and_restart(site: Site) -> None:
         assert not fetch(both, numbers[:10], at_least=0)
     fetcher.restart(at=numbers.stop)
     check_stats(fetcher, items=0, bytes=0, wanted=0)
-
-
-@workload
-def episodes_restarted_by_another_trainer(site: Site) -> None:
-    first, second = rt.TrainerFetcher(site.run), rt.TrainerFetcher(site.run)
-    publisher = rt.RolloutPublisher(site.run, 0, 1)
-    for number in range(site.many):
-        publisher.store(value(number), confirm=False)
-    publisher.flush()
-    second.restart()
-    publisher.store(value(0), number=0)
-    check(first.fetch([0], timeout=PATIENCE), [0])
-    check_stats(first, items=1, dropped_discarded=site.many)

@@ -159,11 +159,13 @@ def run_many_objects(site: Site) -> None:
     assert names == {handle.name for handle in handles}
 
 
-@workload
-def run_many_members(site: Site) -> None:
-    """The members only join. With their threads, so many would not fit on one machine."""
+def join_members(site: Site, count: int, token: str = "") -> None:
+    """They only join, since with their threads so many would not fit on one machine.
+
+    With a launch's `token`, they are its trainers.
+    """
     link = membership_of(site.run)
-    for number in range(site.many):
+    for number in range(count):
         Member(link.server, link.keys, link.upkeep).call(
             JOIN,
             **dict.fromkeys(("known_epoch", "new_epoch", "replaces", "host", "role"), ""),
@@ -174,7 +176,14 @@ def run_many_members(site: Site) -> None:
             format=RUN_FORMAT,
             timeout=3600 * 10**6,
             pid=number,
+            token=token,
+            trains=bool(token),
         )
+
+
+@workload
+def run_many_members(site: Site) -> None:
+    join_members(site, site.many)
     members = site.run.status()["members"]
     patient = [member["pid"] for member in members if member["heartbeat_timeout"] == 3600]
     assert sorted(patient) == list(range(site.many))
