@@ -106,8 +106,8 @@ def _whole_run(history: History) -> Iterator[Finding]:
 
 
 def _launches(stream: Stream) -> Iterator[Finding]:
-    if not any(take.ids for take in stream.calls["take"]):
-        yield Finding("idle", stream.name, "no trainer has taken a rollout")
+    if not any(begin.outcome == OK for begin in stream.calls["begin"]):
+        yield Finding("idle", stream.name, "no launch has begun")
     for finding in check_launches(stream.calls):
         yield from stream.found(*finding)
 

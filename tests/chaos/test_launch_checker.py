@@ -90,8 +90,8 @@ def test_two_trainers_begin_together_and_both_go_on():
     assert kinds(call("begin", 3, 10.5), publish(3, 14)) == ["two launches"]
 
 
-def test_launches_without_data_prove_nothing():
-    assert found(*SECOND) == [("idle", "no trainer has taken a rollout")]
+def test_a_run_in_which_no_launch_begins_proves_nothing():
+    assert found(call("begin", 1, 0, UNKNOWN)) == [("idle", "no launch has begun")]
 
 
 def test_both_runs_are_on_the_shard_that_faults_look_at():
