@@ -14,6 +14,7 @@ from rl_transport._objects.queue.slots import Slot
 from rl_transport._run.handle import Handle
 
 NO_OPERATIONS = {
+    "Weights.follow",
     # These never talk to the server.
     "Batch.count",
     "Batch.index",

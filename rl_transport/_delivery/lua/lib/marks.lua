@@ -20,7 +20,6 @@
 --   lease_timeout(group)          the seconds for which a lease lasts, or nil
 --   has_lease_timeout()           whether any group has one; needed beside lease_timeout
 --   leasing_makes_room()          whether blocked writers may go on once items are leased
---   expected_producers()          how many `producer()` blocks to expect, or nil; needed if it has such blocks
 
 local Items = require('kind.items')
 local Waiters = require('delivery.waiters')

@@ -2,7 +2,7 @@
 
 local Budget = require('delivery.budget')
 local Ending = require('delivery.ending')
-local Items = require('kind.items')
+local Hooks = require('kind.hooks')
 local Launches = require('run.launches')
 local Members = require('run.members')
 local Presence = require('run.presence')
@@ -19,7 +19,8 @@ local LOSSES = PREFIX .. 'launch:roles' -- Launches.ROLES, without the cost of l
 -- Once anyone has used `producer()`, only such blocks decide whether the writers have finished or failed.
 local function is_counting_producers() return state.inside ~= nil end
 
-local function expected_producers() return Items.expected_producers and Items.expected_producers() end
+-- How many `producer()` blocks to expect, where the kind has such blocks and the user has said.
+local function expected_producers() return Hooks.expected_producers and Hooks.expected_producers() end
 
 function M.note_writer()
   if call('HSETNX', M.WRITERS, ME, 0) == 1 and not is_counting_producers() then call('DEL', FAILURES) end

@@ -19,6 +19,8 @@ M.upgrade = Groups.convert_consumer_groups
 
 function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Pacing, Putting} end
 
+function M.expected_producers() return limit('producers') end
+
 function M.conflict(value)
   return (not value('max_lag')) ~= (not value('per_version')) and 'pacing needs both max_lag and per_version'
 end

@@ -40,7 +40,6 @@ end
 
 function M.most_ready() return math.min(limit('max_items') or math.huge, limit('max_waiting') or math.huge) end
 function M.leasing_makes_room() return limit('max_waiting') ~= nil end
-function M.expected_producers() return limit('producers') end
 
 function M.remove(ids)
   local bytes, released = 0, {}
