@@ -37,6 +37,7 @@ x-gpu: &gpu
     # The pinned torch is built for CUDA 13, which needs driver 580 or later. With this, the NVIDIA
     # Container Toolkit names that cause on an older driver, and does not start the container.
     NVIDIA_REQUIRE_CUDA: cuda>=13.0
+    OMP_NUM_THREADS: "1" # the networks are small, and the containers share the cores
   # A CUDA IPC handle may not open in another PID namespace.
   pid: service:gpu-namespaces
   ipc: service:gpu-namespaces
@@ -110,12 +111,13 @@ services:
     ipc: shareable
     shm_size: ${SHM_SIZE:-2gb}
 
-  # It is not restarted, since it would begin again at update 0 and overwrite its checkpoints.
+  # It resumes from the checkpoint in its volume.
   gpu-trainer:
     <<: *gpu
     command: python scripts/examples/ppo_cartpole.py trainer --device cuda --checkpoints /checkpoints
     volumes:
       - checkpoints:/checkpoints
+    restart: on-failure:5
 
   gpu-worker-0:
     <<: *gpu

@@ -1,9 +1,9 @@
 """Ape-X DQN: actors explore, each with its own epsilon, and one learner samples by priority.
 
-    rl-transport launch --workers 2 --trainer "python apex_dqn.py learner" \\
-        -- python apex_dqn.py actor
+    rl-transport launch --trainer "python apex_dqn.py learner" \\
+        --role actor:2="python apex_dqn.py actor"
 
-The parts can also be started by hand, in any order. `--game Pong` plays Atari instead of CartPole.
+The same command resumes from the latest checkpoint. `--game Pong` plays Atari instead of CartPole.
 Each line that uses rl_transport ends in `# transport`.
 """
 
@@ -14,6 +14,7 @@ import dataclasses
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +35,9 @@ class Options:
     worker: int = int(os.environ.get("RL_TRANSPORT_WORKER", 0))
     device: str = "cpu"  # the learner's
     seed: int = 0
+
+    checkpoints: str = "checkpoints/apex"  # training resumes from what it finds here
+    checkpoint_every: int = 2500
 
     game: str = ""  # an Atari game, which needs ale-py and opencv-python
     goal: float = 475.0  # the mean return of the greedy policy that ends training
@@ -106,10 +110,12 @@ def open_buffer(run: rt.Run, options: Options) -> rt.TrajectoryBuffer:
 
 def act(run: rt.Run, options: Options) -> None:
     env = make_env(options)
-    network, random = QNetwork(env, options), np.random.default_rng([options.seed, options.worker])
+    network = QNetwork(env, options)
     epsilon = 0.4 ** (1 + 3 * options.worker / max(1, options.num_workers - 1))
     weights = rt.Weights(run)  # transport
     weights.latest(into=network)  # transport
+    # With the version in the seed, a resumed job does not play its first episodes again.
+    random = np.random.default_rng([options.seed, options.worker, weights.version])  # transport
     writer = open_buffer(run, options).writer(worker=options.worker)  # transport
     observation, _ = env.reset(seed=int(random.integers(2**63)))
     while True:
@@ -146,6 +152,13 @@ def greedy_return(env: Any, network: QNetwork) -> float:
     return total
 
 
+def save(checkpoint: dict[str, Any], path: Path) -> None:
+    """A kill leaves either the earlier checkpoint or this one, and never half of one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, partial := path.with_suffix(".partial"))
+    partial.replace(path)
+
+
 def learn(run: rt.Run, options: Options) -> bool:
     torch.manual_seed(options.seed)
     env = make_env(options)
@@ -153,10 +166,26 @@ def learn(run: rt.Run, options: Options) -> bool:
     network = QNetwork(env, options).to(options.device)
     target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), options.learning_rate, fused=True)
-    weights, buffer = rt.Weights(run), open_buffer(run, options)  # transport
-    weights.publish(network.state_dict(), version=0)  # transport
-    shape = {"n_step": options.n_step, "gamma": options.discount, "stack": options.stack}
+    parts = {"network": network, "target": target, "optimizer": optimizer}
+    path, snapshot = (Path(options.checkpoints, name) for name in ("learner.pt", "replay.parquet"))
     update, solved = 0, False
+    if path.exists():
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        for name, part in parts.items():
+            part.load_state_dict(checkpoint[name])
+        update, solved = checkpoint["progress"]
+        print(f"resumed from {path} at update {update}", flush=True)
+
+    run.begin()  # transport
+    weights, buffer = rt.Weights(run), open_buffer(run, options)  # transport
+    # A server that was kept still has the steps that were played after the checkpoint. Actors wait
+    # for this launch's first weights, so nothing is written until the buffer is restored.
+    buffer.clear()  # transport
+    if update and snapshot.exists():
+        rt.load(snapshot, buffer)  # transport
+    weights.publish(network.state_dict(), version=update)  # transport
+
+    shape = {"n_step": options.n_step, "gamma": options.discount, "stack": options.stack}
     while update < options.max_updates and not solved:
         sample = buffer.transitions(options.batch_size, **shape, timeout=300)  # transport
         batch = {name: torch.as_tensor(x, device=options.device) for name, x in sample.data.items()}
@@ -175,8 +204,13 @@ def learn(run: rt.Run, options: Options) -> bool:
             target.load_state_dict(network.state_dict())
         if update % options.evaluate_every == 0:
             mean = fmean(greedy_return(env, network) for _ in range(options.evaluation_episodes))
-            solved, steps = mean >= options.goal, buffer.stats()["produced"]  # transport
-            print(f"update {update}: {steps} steps, mean return {mean:.1f}", flush=True)
+            solved, steps = mean >= options.goal, buffer.stats()["items"]  # transport
+            print(f"update {update}: {steps} steps stored, mean return {mean:.1f}", flush=True)
+        if solved or update % options.checkpoint_every == 0:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            save({**states, "progress": (update, solved)}, path)
+            # The snapshot comes second, so that it never has steps of weights that were not saved.
+            rt.archive(buffer, snapshot)  # transport
     buffer.finish()  # transport
     return solved
 
@@ -192,7 +226,6 @@ def main() -> None:
     arguments = vars(parser.parse_args())
     role, options = arguments.pop("role"), Options(**arguments)
 
-    torch.set_num_threads(1)  # the networks are small, and the processes share the cores
     # Once the learner has finished the buffer, an actor's next write raises Finished.
     with contextlib.suppress(rt.Finished), rt.connect(options.url or None, options.run) as run:
         if role == "actor":

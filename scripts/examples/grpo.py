@@ -1,12 +1,14 @@
 """Asynchronous GRPO teaches a small language model to finish "The sum of 3 and 4 is" with " 7."
 
-    rl-transport launch --workers 3 \\
+    rl-transport launch \\
         --trainer "torchrun --standalone --nproc-per-node 2 --max-restarts 3 grpo.py trainer" \\
-        -- python grpo.py worker
+        --role feeder="python grpo.py feeder" \\
+        --role rollout="python grpo.py rollout" \\
+        --role reward="python grpo.py reward"
 
-Worker 0 is the `feeder`, worker 1 the `reward` process, and every other a `rollout` process. Any
-process may be killed: each prompt is still trained on exactly once, or dropped by name. Each line
-that uses rl_transport ends in `# transport`.
+Any process may be killed, or the whole job. The same command resumes from the latest checkpoint, on
+this server or a new one, and each prompt is still trained on exactly once, or dropped by name. Each
+line that uses rl_transport ends in `# transport`.
 """
 
 import argparse
@@ -46,7 +48,6 @@ class Options:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a name on the hub, or a directory
     checkpoints: str = "checkpoints/grpo"  # training resumes from what it finds here
     device: str = "cpu"
-    threads: int = 1  # in each process
     via: str = "auto"  # "redis" sends deltas even while all processes are on one host
 
     prompts: int = 200
@@ -92,24 +93,13 @@ def load_model(options: Options) -> tuple[Any, nn.ModuleList]:
     return model, layers[-options.trained_layers :].requires_grad_(True)
 
 
-def last_progress(options: Options) -> dict[str, Any]:
-    """What the latest checkpoint has: its version, its prompts, and its place in the table."""
-    path = Path(options.checkpoints, "progress.json")
-    return (
-        json.loads(path.read_text())
-        if path.exists()
-        else {"version": 0, "trained": [], "table": {}}
-    )
-
-
 # The feeder
 
 
 def feed(run: rt.Run, options: Options) -> None:
-    """It always starts from the first prompt. The table passes over those that it has had."""
+    """It always starts from the first prompt. The table passes over those that are done."""
     tokenizer, table = load_tokenizer(options), open_table(run, options)
-    trained = set(last_progress(options)["trained"])  # a new server does not know of these
-    for index in sorted(set(range(options.prompts)) - trained):
+    for index in range(options.prompts):
         a, b = TRAINING[index % len(TRAINING)]
         text = random.Random(index).choice(WORDINGS).format(a, b)
         cells = {"prompt": [torch.tensor(tokenizer.encode(text))], "answer": [a + b]}
@@ -181,6 +171,7 @@ def score(run: rt.Run, options: Options) -> None:
         rewards = [reward(row["text"], row["answer"]) for row in group.values]
         with contextlib.suppress(rt.LeaseLost):
             if len(set(rewards)) == 1:  # such a group has no advantage, so it teaches nothing
+                print(f"dropped prompt {group.keys[0] // options.group_size}", flush=True)
                 table.drop(group.keys)  # transport
                 group.ack()  # transport
             else:
@@ -267,6 +258,12 @@ def transfer(action: str, trained: nn.Module, optimizer: Any, directory: Path) -
         set_state_dict(trained, optimizer, model_state_dict=parameters, optim_state_dict=moments)
 
 
+def last_progress(options: Options) -> dict[str, Any]:
+    """The latest checkpoint's version, and its place in the table."""
+    path = Path(options.checkpoints, "progress.json")
+    return json.loads(path.read_text()) if path.exists() else {"version": 0, "table": {}}
+
+
 def save(progress: dict[str, Any], trained: nn.Module, optimizer: Any, options: Options) -> None:
     """The checkpoint counts from the moment at which progress.json names it."""
     folder = Path(options.checkpoints)
@@ -303,17 +300,17 @@ def train(run: rt.Run, options: Options) -> None:
 
     def checkpoint() -> None:
         state = table.state_dict()  # transport
-        save({"version": version, "trained": prompts, "table": state}, trained, optimizer, options)
+        save({"version": version, "table": state}, trained, optimizer, options)
         table.commit(state)  # transport
 
     progress = last_progress(options)
-    version, prompts = progress["version"], progress["trained"]
-    if version:
+    if version := progress["version"]:
         transfer("load", trained, optimizer, Path(options.checkpoints, f"v{version}"))
+    # This comes first, so that a new server has passed over the trained prompts before any rollout.
     table.load_state_dict(progress["table"])  # transport
     publish()
     # Weights newer than the checkpoint are abandoned. `max_version` below sends back what they have
-    # produced, and this takes away what is being produced with them right now.
+    # produced. When only the ranks have restarted, this takes away the rollouts that are under way.
     table.reissue(table.rows(), stage="rollout")  # transport
     say(f"v{version}: held-out reward {held_out_reward(tokenizer, model, options):.3f}")
 
@@ -342,21 +339,19 @@ def train(run: rt.Run, options: Options) -> None:
         own = [(i.key, version - i.version, i.value["reward"]) for i in batch if not i.is_filler]
         dist.all_gather_object(shares := [None] * world_size, own)
         keys, lags, rewards = zip(*(row for share in shares for row in share), strict=True)
-        prompts += sorted({key // options.group_size for key in keys})
+        prompts = sorted({key // options.group_size for key in keys})
         version += 1
         publish()
         say(
             f"v{version}: {time.monotonic() - started:.0f} s, reward {fmean(rewards):.2f}, "
-            f"{sum(batch.total_tokens.values())} tokens, lag {min(lags)} to {max(lags)}"
+            f"{sum(batch.total_tokens.values())} tokens, lag {min(lags)} to {max(lags)}, "
+            f"prompts {prompts}"
         )
         if version % options.checkpoint_every == 0:
             checkpoint()
 
     say(f"v{version}: held-out reward {held_out_reward(tokenizer, model, options):.3f}")
     checkpoint()
-    dropped = sorted({drop["group"] for drop in table.recent_drops()})  # transport
-    redone = table.stats()["redone"] // options.group_size  # transport
-    say(f"trained on {len(prompts)} prompts, rolled out {redone} again, and dropped {dropped}")
 
 
 ROLES = {"trainer": train, "feeder": feed, "reward": score, "rollout": roll_out}
@@ -366,7 +361,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("role", choices=[*ROLES, "worker"])
+    parser.add_argument("role", choices=ROLES)
     for field in dataclasses.fields(Options):
         flag, default = f"--{field.name.replace('_', '-')}", field.default
         parser.add_argument(flag, type=type(default), default=default, help=f"default: {default!r}")
@@ -374,10 +369,7 @@ def main() -> None:
     role, options = arguments.pop("role"), Options(**arguments)
     if options.group_size < 2:
         parser.error("--group-size must be at least 2")
-    if role == "worker":
-        role = {"0": "feeder", "1": "reward"}.get(os.environ["RL_TRANSPORT_WORKER"], "rollout")
 
-    torch.set_num_threads(options.threads)
     if role == "trainer":
         if options.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -386,7 +378,7 @@ def main() -> None:
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = "nccl" if options.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    with rt.connect(role=role) as run:  # transport
+    with rt.connect() as run:  # transport
         ROLES[role](run, options)
     if role == "trainer":
         dist.destroy_process_group()

@@ -1,10 +1,10 @@
 """PPO on CartPole, with the trainer and its workers as separate processes.
 
-    rl-transport launch --workers 2 --trainer "python ppo_cartpole.py trainer" \\
-        -- python ppo_cartpole.py worker
+    rl-transport launch --trainer "python ppo_cartpole.py trainer" \\
+        --role worker:2="python ppo_cartpole.py worker"
 
-The parts can also be started by hand, in any order. Each line that uses rl_transport
-ends in `# transport`.
+The same command resumes from the latest checkpoint. The parts can also be started by hand, in any
+order. Each line that uses rl_transport ends in `# transport`.
 """
 
 import argparse
@@ -36,9 +36,8 @@ class Options:
     device: str = "cpu"
     seed: int = 0
 
-    checkpoints: str = "checkpoints"  # the directory to write them to
+    checkpoints: str = "checkpoints/ppo"  # training resumes from what it finds here
     checkpoint_every: int = 5
-    resume: str = ""  # the checkpoint to go on from
 
     goal: float = 475.0  # the mean return over the last 100 episodes that ends training
     max_updates: int = 100
@@ -124,11 +123,11 @@ def learn(
             optimizer.step()
 
 
-def save(checkpoint: dict[str, Any], directory: Path) -> None:
-    directory.mkdir(parents=True, exist_ok=True)
-    partial = directory / "partial"  # so that a kill leaves no half-written checkpoint
-    torch.save(checkpoint, partial)
-    partial.replace(directory / f"update-{checkpoint['update']:04}.pt")
+def save(checkpoint: dict[str, Any], path: Path) -> None:
+    """A kill leaves either the earlier checkpoint or this one, and never half of one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, partial := path.with_suffix(".partial"))
+    partial.replace(path)
 
 
 def train(run: rt.Run, options: Options) -> bool:
@@ -137,19 +136,20 @@ def train(run: rt.Run, options: Options) -> bool:
     optimizer = torch.optim.Adam(model.parameters(), options.learning_rate)
     update, start, solved = 0, 0, False
     returns: deque[float] = deque(maxlen=100)
-    if options.resume:
-        checkpoint = torch.load(options.resume, map_location="cpu", weights_only=True)
+    if (path := Path(options.checkpoints, "trainer.pt")).exists():
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
         torch.set_rng_state(checkpoint["random"])
-        update, start = checkpoint["update"], checkpoint["next_episode"]
+        update, start, solved = checkpoint["progress"]
         returns.extend(checkpoint["returns"])
+        print(f"resumed from {path} at update {update}, mean return {fmean(returns):.2f}")
 
     weights = rt.Weights(run)  # transport
     with rt.TrainerFetcher(run) as fetcher:  # transport
-        # Drops whatever was played after the checkpoint, or by an earlier launch.
+        # This drops what was played after the checkpoint. It also begins a launch, so it must come
+        # before the first `publish`: workers pass over the weights of an earlier launch.
         fetcher.restart(at=start)  # transport
-        fetcher.configure(num_workers=options.num_workers)  # transport
         while update < options.max_updates and not solved:
             numbers = range(start, start + options.episodes_per_update)
             weights.publish(model["actor"].state_dict(), version=update)  # transport
@@ -164,11 +164,10 @@ def train(run: rt.Run, options: Options) -> bool:
                     "model": model.state_dict(),
                     "optimizer": optimizer.state_dict(),
                     "random": torch.get_rng_state(),
-                    "update": update,
-                    "next_episode": start,
+                    "progress": (update, start, solved),
                     "returns": list(returns),
                 }
-                save(checkpoint, Path(options.checkpoints))
+                save(checkpoint, path)
             print(f"update {update}: {start} episodes, mean return {fmean(returns):.2f}")
             sys.stdout.flush()
         fetcher.finish()  # transport
@@ -185,10 +184,7 @@ def main() -> None:
         parser.add_argument(flag, type=type(default), default=default, help=f"default: {default!r}")
     arguments = vars(parser.parse_args())
     role, options = arguments.pop("role"), Options(**arguments)
-    if options.resume and not Path(options.resume).is_file():
-        parser.error(f"there is no checkpoint {options.resume}")
 
-    torch.set_num_threads(1)  # the networks are small, and the processes share the cores
     with rt.connect(options.url or None, options.run) as run:  # transport
         if role == "worker":
             work(run, options)

@@ -69,12 +69,14 @@ def test_it_learns_each_prompt_once_though_every_role_is_killed(
     ]:
         command.until(f"[trainer] v{version}: ", timeout=600)
         kill(role)
-    command.until("[trainer] trained on", timeout=1200)
+    command.process.wait(1200)
     print(output := command.ends())
 
-    trained = json.loads((tmp_path / "saved" / "progress.json").read_text())["trained"]
-    dropped = json.loads(re.search(r"and dropped (.*)", output)[1])
-    assert sorted(trained + dropped) == list(range(grpo.Options.prompts))
+    # After a resume a version's number is used again, and its last line is the one that counts.
+    updates = dict(re.findall(r"v(\d+): .* prompts (\[.*\])", output))
+    trained = [prompt for prompts in updates.values() for prompt in json.loads(prompts)]
+    dropped = set(map(int, re.findall(r"dropped prompt (\d+)", output)))
+    assert sorted([*trained, *dropped - set(trained)]) == list(range(grpo.Options.prompts))
     lags = [int(lag) for pair in re.findall(r"lag (-?\d+) to (-?\d+)", output) for lag in pair]
     assert min(lags) >= 0 and max(lags) <= grpo.Options.max_lag
     rewards = [float(each) for each in re.findall(r"held-out reward (\S+)", output)]

@@ -97,7 +97,7 @@ def test_the_gpu_profile_s_commands_train_on_a_cpu(launch, tmp_path):
     local = [("scripts/", f"{shlex.quote(str(ROOT))}/scripts/"), ("--device cuda", "--device cpu")]
     workers = [stack.start(f"gpu-worker-{index}", *local) for index in (0, 1)]
     stack.start("gpu-trainer", *local, ("/checkpoints", "saved --goal 30")).ends()
-    assert list(tmp_path.glob("*/saved/update-*.pt"))
+    assert list(tmp_path.glob("*/saved/trainer.pt"))
     for worker in workers:
         worker.ends()
 
@@ -126,7 +126,7 @@ def test_the_gpu_containers_share_namespaces_that_outlast_redis_and_each_other()
     assert (holder["command"], holder["profiles"]) == ("sleep infinity", ["gpu"])
     assert (holder["ipc"], holder["shm_size"]) == ("shareable", "2gb")
     assert all({"redis", name} <= service["depends_on"].keys() for service in users.values())
-    assert all(users[f"gpu-worker-{index}"]["restart"].startswith("on-failure") for index in (0, 1))
+    assert all(service["restart"].startswith("on-failure") for service in users.values())
 
 
 def test_the_gpu_containers_ask_for_the_cuda_that_the_image_is_built_for():
