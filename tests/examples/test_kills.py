@@ -28,6 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 PYTHON = [sys.executable]
 TORCHRUN = [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 PROMPTS = 200
+GOALS = {"ppo_cartpole": 475, "apex_dqn": 150}
 
 
 class Example(NamedTuple):
@@ -44,7 +45,7 @@ EXAMPLES = {
         PYTHON,
         "learner",
         ["actor:2"],
-        "--checkpoint-every 200 --evaluate-every 2000 --min-steps 500 --goal 150",
+        f"--checkpoint-every 200 --evaluate-every 2000 --min-steps 500 --goal {GOALS['apex_dqn']}",
     ),
     "grpo": Example(
         [*TORCHRUN, "--nproc-per-node", "2"],
@@ -200,18 +201,21 @@ def test_it_reaches_its_goal_though_killed_ten_times(name, servers, launch, star
             server.kill()
             server = start_redis()
     (last := job.start(server.url)).process.wait(600)
-    print(last.ends().splitlines()[-3:])  # PPO and Ape-X exit with 0 only at their goal
+    output = last.ends()
 
     audit = Audit(job)
     assert audit.wrongly_trained() == []
     audit.check_resumes()
     if name == "grpo":
         check_prompts(audit, "".join(start.output for start in job.starts))
+    else:
+        print("mean return", mean := float(re.findall(r"mean return (\S+)", output)[-1]))
+        assert mean >= GOALS[name]
     played = {tuple(each["origin"]) for each in job.records("played")}
     abandoned = [origin for origin in played if audit.is_abandoned(*origin)]
     print(f"resumed from {audit.resumed_from}; {len(abandoned)} abandoned versions had played")
     assert len(abandoned) >= 3 and len(set(audit.resumed_from.values())) >= 4
-    if (name, servers) == ("apex_dqn", "new"):
+    if name == "apex_dqn":
         steps = job.records("trained", start=10)
         assert any(start < 10 for step in steps for start, _ in step["origins"]), "no snapshot"
 
