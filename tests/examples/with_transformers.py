@@ -82,4 +82,6 @@ def test_it_learns_each_prompt_once_though_every_role_is_killed(
     rewards = [float(each) for each in re.findall(r"held-out reward (\S+)", output)]
     assert len(rewards) == 4 and rewards[-1] > rewards[0] + 0.2
     stats = rt.Table(run, "samples").stats()
-    assert stats["redone"] and stats["consumed"] == len(trained) * grpo.Options.group_size
+    redone = stats["redone"] // grpo.Options.group_size
+    print(f"trained on {len(trained)} prompts, and rolled out {redone} again")
+    assert redone and stats["consumed"] == len(trained) * grpo.Options.group_size
