@@ -97,3 +97,38 @@ def test_a_state_that_does_not_fit_is_refused(open_table):
         open_table(1, group_size=4).load_state_dict(state)
     with pytest.raises(ValueError, match="damaged"):
         open_table(2).load_state_dict({**state, "used": {"group_size": 2, "groups": [[3, 1]]}})
+
+
+@pytest.mark.parametrize("worker", ["comes late", "has come and gone"])
+def test_a_new_launch_keeps_stale_groups_for_workers_that_are_still_starting(join, worker):
+    stages = {"rollout": ["prompt"], "reward": ["text"], "train": ["reward"]}
+
+    def work(version):
+        with rt.Table(join(), "t") as table:
+            for stage, column in (("rollout", "text"), ("reward", "reward")):
+                if batch := table.take(stage, 1, at_least=0):
+                    table.write(batch.keys, {column: [0]}, completes=batch, version=version)
+
+    def launch():
+        (run := join()).begin()
+        feed(table := rt.Table(run, "t", stages=stages), 1)
+        table.finish()
+        return run, table
+
+    def take():
+        return table.take("train", 1, max_version=1, redo="rollout", timeout=0.1)
+
+    with launch()[0]:
+        work(version=2)
+    _, table = launch()
+    if worker == "comes late":
+        with pytest.raises(rt.Timeout):
+            take()
+        work(version=1)
+        assert take()[0].version == 1
+    else:
+        with pytest.raises(rt.Finished), rt.Table(join(), "t") as other:
+            other.take("rollout", 1, timeout=0.1)
+        with pytest.raises(rt.Finished):
+            take()
+        assert counters(table, "dropped_stale") == (1,)

@@ -20,8 +20,11 @@ function M.modules_with_jobs() return {Leases, Taking, ByNumber, Choose, Writing
 function M.on_left(id, seat)
   Leases.reader_left(id, seat)
   Writers.writer_left(id, seat)
-  for _, stage in ipairs(seat.state ~= 'closed' and not seat.is_earlier and Items.groups() or {}) do
-    if seat['takes ' .. stage] then Supply.note_failure(stage, member_of(id), seat) end
+  for _, stage in ipairs(not seat.is_earlier and Items.groups() or {}) do
+    if seat['takes ' .. stage] then
+      Supply.expect_reader(stage, false)
+      if seat.state ~= 'closed' then Supply.note_failure(stage, member_of(id), seat) end
+    end
   end
 end
 
@@ -32,6 +35,7 @@ end
 
 function M.undo_launch(job, is_earlier)
   Supply.forget_failures(Items.groups())
+  for _, stage in ipairs(Items.groups()) do Supply.expect_reader(stage, true) end
   return Writers.undo_launch(job, is_earlier)
 end
 

@@ -30,7 +30,12 @@ local function is_taken(stage)
   end
 end
 
-function M.has_reader(stage) return is_taken(stage) or Writers.awaits_replacement() end
+-- In a new launch, a stage's readers may still be starting. They are expected until one of them has left.
+function M.expect_reader(stage, is_expected) remember('expects ' .. stage, is_expected and 1 or nil) end
+
+function M.has_reader(stage)
+  return is_taken(stage) or Writers.awaits_replacement() or (state['expects ' .. stage] and not Launches.end_time())
+end
 
 local FAILED = OBJECT .. 'failed_stages' -- stage -> "time note" of its reader that has failed last
 
