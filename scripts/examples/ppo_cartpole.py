@@ -147,8 +147,7 @@ def train(run: rt.Run, options: Options) -> bool:
 
     weights = rt.Weights(run)  # transport
     with rt.TrainerFetcher(run) as fetcher:  # transport
-        # This drops what was played after the checkpoint. It also begins a launch, so it must come
-        # before the first `publish`: workers pass over the weights of an earlier launch.
+        # This begins a launch, and drops what was played after the checkpoint.
         fetcher.restart(at=start)  # transport
         while update < options.max_updates and not solved:
             numbers = range(start, start + options.episodes_per_update)

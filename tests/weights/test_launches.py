@@ -33,8 +33,8 @@ def test_workers_wait_for_this_launchs_first_version(join, relaunched, backgroun
     survivor = rt.Weights(join())
     assert survivor.latest().value == "old"  # no new launch has begun
     run, worker = relaunched(), rt.Weights(join())
-    assert worker.poll() is None
-    for read in (worker.latest, worker.open, worker.prefetch, survivor.latest, survivor.poll):
+    first_reads = worker.poll, worker.latest, worker.open, worker.prefetch
+    for read in (*first_reads, survivor.latest, survivor.poll):
         with pytest.raises(rt.Timeout, match="v7 of an earlier launch"):
             read(timeout=MOMENT)
     assert "waits for this launch's first weights" in run.status()["diagnosis"]

@@ -144,12 +144,12 @@ class Weights(Handle):
     ) -> Item | None:
         """Like `latest`, but None at once if nothing is newer than this handle's last read.
 
-        If that read was of an earlier launch's weights, it waits for this launch's first.
+        While the only weights are an earlier launch's, it waits for this launch's first.
         """
         limit_time(timeout)
         load = self._loader(into, strict, copy, device)
         item = load(Wanted(only_later=True))
-        if item is None and self._awaits_launch and self.version is not None:
+        if item is None and self._awaits_launch:
             return self._await(Wanted(), load)
         return item
 
