@@ -5,13 +5,12 @@ max_line_length = 120
 read_globals = {
   'KEYS', 'redis', 'cjson', 'REST',
   'RUN', 'PREFIX', 'SCOPE', 'OBJECT', 'MEMBER', 'PAGE', 'call', 'spend', 'work_left', 'int', 'pad',
-  'member_of', 'now', 'note_time', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall', 'remember',
-  'count', 'counter', 'limit', 'choice',
+  'member_of', 'server_time', 'now', 'note_time', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall', 'remember',
+  'STATE', 'count', 'counter', 'setting', 'limit', 'choice',
 }
-globals = {'ARGV', 'args', 'ME', 'at_end', 'state', 'changed_state', 'counters', 'counts', 'settings_json'}
+globals = {'ARGV', 'args', 'ME', 'at_end', 'state', 'changed_state', 'counts'}
 
--- Its names are there for the other files.
-files['rl_transport/_run/lua/prelude.lua'] = {new_read_globals = {'KEYS', 'ARGV', 'redis', 'REST'}, new_globals = {}, unused = false}
-
--- Short paths run before the prelude.
-files['**/*short*.lua'] = {new_read_globals = {'KEYS', 'ARGV', 'redis', 'REST', 'args'}, new_globals = {}}
+-- Their names are there for the other files.
+for _, name in ipairs({'prelude', 'whole', 'common', 'state'}) do
+  files['rl_transport/_run/lua/' .. name .. '.lua'] = {unused = false, redefined = false}
+end

@@ -119,6 +119,15 @@ class Arena:
         area.segment.used = time.monotonic()
         return held
 
+    def shrink(self, held: Held, size: int) -> Location:
+        """Say how much of a slot its payload has come to fill."""
+        location = held.location._replace(size=size)
+        with self._lock:
+            if location.id in self.held:
+                held.area.segment.mark(location.slot, location.stamp, size)
+                self.held[location.id] = held._replace(location=location)
+        return location
+
     def write(self, held: Held, frame: Frame) -> None:
         frame.write_into(held.area.segment.data(held.location.slot, frame.size))
 

@@ -41,6 +41,7 @@ class Carriers:
         self.payloads = Payloads.of(seat.member)
         self.readers_version = b""
         """The version of the list of readers on which the choice rests."""
+        self.has_stored = False
         self.sends_chunks_along = True
         """False once Redis has failed to take chunks that were not waited for."""
         self._scope = scope
@@ -113,6 +114,20 @@ class Carriers:
         self.sends_chunks_along = True
         return []
 
+    def give_home(self, entry: Entry, size: int) -> memoryview | None:
+        """Write an entry's frame into a slot of that size, if there is one to be had at once."""
+        arena = self.payloads.arena
+        try:
+            entry.home = arena, arena.take(size, self._scope, lambda: None)
+        except NoSlot:
+            return None
+        dismiss(arena)
+        held = entry.home[1]
+        place = held.area.segment.data(held.location.slot, size)
+        entry.frame.write_into(place)
+        entry.frame = Frame.of(place[: entry.frame.size])
+        return place.data
+
     def _take(self, arena: Arena, entry: Entry) -> Held:
         def reclaim() -> None:
             # Each commit lists the freed slots. A round trip for newer news pays only if it may
@@ -141,6 +156,14 @@ class Carriers:
 
     def _stage_in_shm(self, entry: Entry) -> None:
         arena = self.payloads.arena
+        # A slot that is mostly empty is better used for the next bundle.
+        if (
+            entry.home
+            and entry.home[0] is arena
+            and entry.frame.size * 2 > entry.home[1].location.size
+        ):
+            entry.staged = arena.shrink(entry.home[1], entry.frame.size)
+            return
         try:
             arena.write(self._take(arena, entry), entry.frame)
         except NoSlot as error:

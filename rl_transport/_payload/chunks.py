@@ -66,18 +66,22 @@ def commands(member: Member, payloads: Sequence[tuple[Location, Frame]]) -> Pipe
 
 def read(
     member: Member,
-    locations: Sequence[Location],
+    wanted: Sequence[tuple[Location, slice | None]],
     allocate: Callable[[int], Bytes] = buffers.allocate,
 ) -> list[Bytes | None]:
-    """Each payload in memory from `allocate`, or None if a chunk of it is missing."""
+    """Each payload in memory from `allocate`, or None if a chunk of it is missing.
+
+    With a slice, only those bytes are read. That is for a bundle, which has one chunk.
+    """
     targets = []
     results: list[Bytes | None] = []
     owners = []
-    for owner, location in enumerate(locations):
-        data = allocate(location.size)
+    for owner, (location, part) in enumerate(wanted):
+        data = allocate(part.stop - part.start if part else location.size)
         results.append(data)
-        for index, key in enumerate(_keys(member, location)):
-            targets.append((key, data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]))
+        for index, key in enumerate(_keys(member, location)[: part and 1]):
+            target = data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
+            targets.append((key, target, part and part.start))
             owners.append(owner)
     for owner, filled in zip(owners, bulk.read_into(member.server, targets), strict=True):
         if not filled:

@@ -1,12 +1,17 @@
-"""A record is what an object stores for a value: a few labels, and the bytes or where they are."""
+"""A record is what an object stores for a value: a few labels, and the bytes or where they are.
+
+A bundle's record has the labels of several values, and where each one's frame ends in the bytes.
+"""
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgpack
 
+from rl_transport._base.arguments import integer, version_label
 from rl_transport._base.errors import Damaged
 from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._values.codec.frame import MAX_FRAME
@@ -59,6 +64,17 @@ class Labels(NamedTuple):
 NO_LABELS = Labels()
 
 
+def labels_of(worker: Any, version: Any, steps: Any = None) -> Labels:
+    """Checked. Plain numbers are by far the most common, and are seen to without a call."""
+    if not (worker is None or (type(worker) is int and 0 <= worker < 2**31)):
+        worker = version_label(worker, "worker")
+    if not (version is None or (type(version) is int and 0 <= version < 2**31)):
+        version = version_label(version)
+    if not (steps is None or (type(steps) is int and 0 <= steps < 2**31)):
+        steps = integer("steps", steps)
+    return tuple.__new__(Labels, (worker, version, steps, 1))
+
+
 class _Packing(threading.local):
     def __init__(self) -> None:  # making a packer costs more than packing a record
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
@@ -71,7 +87,45 @@ def pack_record(labels: Labels, place: bytes | str) -> bytes:
     return _packing.pack((*labels, place))
 
 
-_LABEL_TYPES = (int, type(None))
+def pack_bundle(labels: Sequence[Labels], ends: Sequence[int], place: bytes | str) -> bytes:
+    are_equal = labels.count(labels[0]) == len(labels)
+    return _packing.pack((labels[0] if are_equal else list(chain(*labels)), ends, place))
+
+
+BUNDLE_START = b"\x93"
+"""A bundle's record starts with this, which is msgpack's mark for a list of three."""
+_LABEL_TYPES = {int, type(None)}
+
+
+class Contents(NamedTuple):
+    """The labels of some values in a bundle, and where their frames lie in its bytes."""
+
+    labels: list[tuple[Any, ...]]
+    spans: list[slice]
+    place: bytes | Location
+
+
+def unpack_bundle(record: bytes, position: int, count: int) -> Contents:
+    try:
+        flat, ends, place = msgpack.unpackb(record, max_map_len=0, max_ext_len=0)
+        own = flat * count if len(flat) == 4 else flat[4 * position : 4 * (position + count)]
+        bounds = ends[position - 1 : position + count] if position else [0, *ends[:count]]
+        is_valid = (
+            (len(own), len(bounds)) == (4 * count, count + 1)
+            and _LABEL_TYPES.issuperset(map(type, own))
+            and {int}.issuperset(map(type, [*bounds, *own[3::4]]))
+            and [0, *bounds] == sorted([0, *bounds])
+            and type(place) in (bytes, str)
+        )
+    except unless_interrupt(ValueError, TypeError):
+        is_valid = False
+    if not is_valid:
+        raise Damaged("the stored bytes are not an rl_transport record")
+    place = place if type(place) is bytes else parse_location(place)
+    if bounds[-1] > (len(place) if isinstance(place, bytes) else place.size):
+        raise Damaged("the record describes more bytes than it has")
+    spans = list(map(slice, [end + 63 & -64 for end in bounds[:-1]], bounds[1:]))
+    return Contents(list(zip(*[iter(own)] * 4, strict=True)), spans, place)
 
 
 def unpack_record(

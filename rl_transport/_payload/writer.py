@@ -8,18 +8,26 @@ import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from rl_transport._base.errors import CodecError, Fenced, Full, Overdue, TransportError, Unavailable
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import limit_time, on_failure, operation
 from rl_transport._base.text import amount, log
 from rl_transport._payload import chunks
-from rl_transport._payload.carriers import MAX_INLINE_BYTES, Carriers, checked_via
-from rl_transport._payload.entry import LARGE_BYTES, PIPELINED_BYTES, Entry, front
-from rl_transport._payload.record import pack_record
-from rl_transport._payload.sender import Backlog, Losses
+from rl_transport._payload.backlog import MAX_BYTES, Backlog, Opening
+from rl_transport._payload.carriers import INLINE_BYTES, MAX_INLINE_BYTES, Carriers, checked_via
+from rl_transport._payload.entry import (
+    BUNDLE_BYTES,
+    LARGE_BYTES,
+    PIPELINED_BYTES,
+    Bundled,
+    Entry,
+    bundled,
+    front,
+)
+from rl_transport._payload.sender import Losses
 from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.replies import Written
@@ -29,6 +37,11 @@ from rl_transport._values.codec import Frame, encode
 from rl_transport._values.codec.compression import packed
 
 _CAUTIOUS_WRITES = 8
+_PATIENCE_SECONDS = 0.02
+_EntryT = TypeVar("_EntryT", bound=Entry)
+
+ALONE = object()
+"""In place of a bundle's key, for an entry that no other value may join."""
 
 
 class Destination(NamedTuple):
@@ -68,6 +81,8 @@ class Writer(Part):
     ) -> None:
         self._compress = compress
         self.via = checked_via(via)
+        # Compressing a bundle would make its items' sizes meaningless, and each read unpack it all.
+        self._bundle_bytes = 0 if compress else INLINE_BYTES if via == "inline" else BUNDLE_BYTES
         self._starts_cuda = starts_cuda and via == "cuda"
         self._client = client
         self._destination = destination
@@ -76,14 +91,14 @@ class Writer(Part):
         self._room: Signal | None = None
         keep_alive = functools.partial(_keep_alive, client, weakref.ref(self))
         self.losses = Losses(client.type.noun, client.title, keep_alive)
-        self._backlog = Backlog(self.losses)
+        self.backlog = Backlog(self.losses)
         self._cautious_writes = 1
         """For how many more writes it asks for room before it stages large payloads."""
         client.attach(self)
         reset_in_children(self)
 
     def _after_fork(self) -> None:
-        self._carriers, self._room, self._backlog = None, None, Backlog(self.losses)
+        self._carriers, self._room, self.backlog = None, None, Backlog(self.losses)
 
     def encode(self, value: Any, where: str = "") -> Frame:
         try:
@@ -98,14 +113,45 @@ class Writer(Part):
             )
         return frame
 
-    def write_later(self, entry: Entry) -> None:
-        """Hand an entry to the sender thread."""
+    def write_later(
+        self, entry: Entry, key: Hashable = ALONE, stride: int | None = 0
+    ) -> list[Bundled] | None:
+        """Hand an entry to the sender thread.
+
+        With a `key`, further values may `backlog.join` it. The result then lists all that have.
+        """
         client = self._client
         if client.is_closed or client.is_inherited or client.reads:
             client.seat()
             client.as_writer()
-        entry.frame.detach()
-        self._backlog.add(entry, self.write_now)
+        opening = None
+        if key is not ALONE and self._bundle_bytes and not entry.frame.gpu_parts:
+            opening = self._open_bundle(entry, key, stride)
+        if opening is None:
+            entry.frame.detach()
+        self.backlog.add(entry, opening, self.write_now)
+        return opening.items if opening else None
+
+    def _open_bundle(self, entry: Entry, key: Hashable, stride: int | None) -> Opening | None:
+        """A value that is to go by shared memory is copied there now, and not again."""
+        size, most, carriers = entry.frame.size, self._bundle_bytes, self._carriers
+        is_local = carriers and carriers.stays_local and carriers.seat is self._client.last_seat
+        if carriers and is_local and INLINE_BYTES < size <= MAX_BYTES:
+            # A writer that the sender keeps up with gets no more memory than each value needs.
+            room = size if size > most // 2 or self.backlog.is_clear else most
+            self.backlog.guard_home(entry)
+            if place := carriers.give_home(entry, room):
+                return Opening(key, min(room, most), most, stride, place)
+        if size > most // 2:
+            return None
+        entry.frame.parts = [entry.frame.to_bytes()]
+        return Opening(key, most, INLINE_BYTES if is_local else most, stride)
+
+    def bundled(
+        self, entries: Iterable[_EntryT], key: Callable[[_EntryT], Hashable]
+    ) -> list[_EntryT]:
+        """The same values in few entries. Only those with one key may share a bundle."""
+        return bundled(entries, self._bundle_bytes, key)
 
     def write(self, entries: Sequence[Entry], *, lists_unconfirmed: bool = False) -> None:
         """Write after all that came before. An error can list the entries that were not stored."""
@@ -115,23 +161,23 @@ class Writer(Part):
             self.write_now(entries)
         except TransportError as error:
             if lists_unconfirmed:
-                error.unconfirmed = [entry.number for entry in entries if not entry.confirmed]
+                error.unconfirmed = [n for entry in entries for n, _ in entry.unconfirmed()]
             raise
 
     def drain(self) -> None:
         """Wait for the backlog. Raises if the caller's own writes have been lost."""
-        self._backlog.await_sender()
-        self._backlog.check()
+        self.backlog.await_sender()
+        self.backlog.check()
 
     def check(self) -> None:
         """Like `drain`, without waiting."""
-        self._backlog.check()
+        self.backlog.check()
 
     def flush(self) -> None:
         """Wait for the backlog. Raises if the sender or the server has lost anybody's writes."""
-        self._backlog.await_sender()
+        self.backlog.await_sender()
         self.report_losses()
-        self._backlog.check()
+        self.backlog.check()
         self._client.confirm_writes()
 
     @operation
@@ -141,7 +187,7 @@ class Writer(Part):
         It takes none while there are unconfirmed writes, which must go first or be reported.
         """
         limit_time(timeout)
-        if self._backlog.is_clear:
+        if self.backlog.is_clear:
             self._client.as_writer()
             self.write_now(entries, waits_for_room=False)
 
@@ -149,7 +195,7 @@ class Writer(Part):
     def write_now(self, entries: Sequence[Entry], *, waits_for_room: bool = True) -> None:
         """Write without waiting for the backlog. This is what a sender's thread calls."""
         client, pending = self._client, deque(entries)
-        on_failure(self, functools.partial(self._unstage, entries), client.upkeep)
+        on_failure(self, functools.partial(self._drop, pending), client.upkeep)
         try:
             if (signal := self._room) is None:
                 topics = self._destination.room_topics()
@@ -218,6 +264,7 @@ class Writer(Part):
             group = unit
         else:
             group = front(pending, joins_large=not (is_cautious or carriers.stays_local))
+        rings = self._room.rings if self._room else 0
         reply = self._ask(carriers, group) if asks else self._commit(carriers, group)
 
         status, taken = reply.status, [pending.popleft() for _ in range(reply.taken)]
@@ -230,6 +277,8 @@ class Writer(Part):
                 self._unstage(group)
         elif taken:
             self._cautious_writes -= is_cautious
+        elif status == b"split":
+            self._split(pending, reply.fitting, rings)
         elif status == b"room":
             first.admitted = True
         elif status == b"readers_changed" and carriers.learn_readers():
@@ -241,12 +290,20 @@ class Writer(Part):
         self._destination.on_reply(reply, taken)
         return status
 
+    def _split(self, pending: deque[Entry], fitting: int, rings: int) -> None:
+        """Splitting copies a bundle, so one that lies in its place waits a moment for room."""
+        entry = pending[0]
+        if fitting and entry.home and not entry.has_waited and self._room is not None:
+            entry.has_waited = True
+            self._room.wait(rings, _PATIENCE_SECONDS)
+            return
+        entry.split(fitting)
+        self._drop([entry])
+        pending.popleft()
+        pending.extendleft(reversed(entry.pieces or ()))
+
     def _ask(self, carriers: Carriers, group: list[Entry]) -> Written:
-        words = [
-            word
-            for entry in group
-            for word in (b"%d" % entry.frame.size, b"?", b"", *entry.arguments())
-        ]
+        words = [word for entry in group for word in (entry.sizes(), b"?", b"", *entry.arguments())]
         return self._call(carriers, group[0], words, True)
 
     def _commit(self, carriers: Carriers, group: list[Entry]) -> Written:
@@ -260,22 +317,25 @@ class Writer(Part):
         words: list[Any] = []
         for entry in group:
             if entry.staged is None:
-                location, record = b"-", pack_record(entry.labels, entry.frame.to_bytes())
+                location, record = b"-", entry.record(entry.frame.to_bytes())
             else:
                 text = str(entry.staged)
-                location, record = text.encode(), pack_record(entry.labels, text)
-            words += (b"%d" % entry.frame.size, location, record, *entry.arguments())
+                location, record = text.encode(), entry.record(text)
+            words += (entry.sizes(), location, record, *entry.arguments())
 
         def hand_over(reply: Written | None) -> None:
             """The payloads of the entries that the script has taken now belong to the server."""
             if reply is UNKNOWN:  # only the ledger knows whose they are
                 staged = [entry.staged for entry in group if entry.staged]
                 for entry in group:
-                    entry.staged = None
+                    _let_go(entry)
                 carriers.payloads.unstage_orphans(staged)
             elif reply is not None:
                 for entry in group[: reply.taken]:
-                    entry.staged, entry.confirmed = None, True
+                    entry.confirmed = True
+                    if entry.staged or entry.home:
+                        _let_go(entry)
+                carriers.has_stored |= reply.taken > 0
 
         named: dict[str, Any] = {"undo": hand_over}
         if unsent:
@@ -307,23 +367,32 @@ class Writer(Part):
             readers_version=carriers.readers_version if has_payloads else b"",
             sent_along=sent_along,
             reclaimed=carriers.payloads.last_reclaimed if has_payloads else b"",
+            is_first=b"0" if carriers.has_stored else b"1",
             **self._destination.arguments(carriers.seat, first),
             **named,
         )
 
-    def _unstage(self, entries: Sequence[Entry]) -> None:
-        locations = [entry.staged for entry in entries if entry.staged]
-        if locations and self._carriers is not None:
-            self._carriers.payloads.unstage(locations)
-            for entry in entries:
+    def _unstage(self, entries: Iterable[Entry]) -> None:
+        """An entry keeps its home, since its bytes are nowhere else."""
+        staged = [entry for entry in entries if entry.staged]
+        if staged and self._carriers is not None:
+            self._carriers.payloads.unstage(
+                [entry.staged for entry in staged if entry.staged and not _is_at_home(entry)]
+            )
+            for entry in staged:
                 entry.staged = None
 
+    def _drop(self, entries: Sequence[Entry]) -> None:
+        self._unstage(entries)
+        for entry in entries:
+            entry.leave_home()
+
     def await_writes(self) -> None:
-        self._backlog.await_writes()
+        self.backlog.await_writes()
 
     def wind_down(self, has_failed: bool) -> None:
         try:
-            self._backlog.wind_down(has_failed)
+            self.backlog.wind_down(has_failed)
         finally:
             try:
                 if self._carriers is not None:
@@ -339,10 +408,22 @@ class Writer(Part):
                 log.warning("%s: could not move payloads into Redis: %s", title, error)
 
     def abandon(self) -> None:
-        self._backlog.abandon()
+        self.backlog.abandon()
 
     def report_losses(self) -> None:
         self.losses.report(of_all=True)
+
+
+def _is_at_home(entry: Entry) -> bool:
+    return bool(entry.staged and entry.home and entry.staged.id == entry.home[1].location.id)
+
+
+def _let_go(entry: Entry) -> None:
+    """What it has staged is no longer this writer's to free."""
+    if _is_at_home(entry):
+        entry.home = None
+    entry.staged = None
+    entry.leave_home()
 
 
 def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool) -> None:
@@ -370,4 +451,4 @@ def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
 
 
 def _is_large(entries: Sequence[Entry]) -> bool:
-    return sum([entry.frame.size for entry in entries]) > LARGE_BYTES
+    return sum([entry.frame.size for entry in entries if not entry.home]) > LARGE_BYTES

@@ -40,6 +40,7 @@ _DELETE_CHUNKS, _DELETE_FILES, _CONTINUE_JOBS = 1, 2, 4
 # Longer input is sent ahead in pages of this size.
 _INPUT_WORDS = 3072
 _INPUT_BYTES = 4 * 2**20
+_MOST_DOUBLINGS = 6
 
 
 class MemberPayloads(Protocol):
@@ -126,6 +127,8 @@ class Member:
         self.joined = 0
         self.rollbacks = 0
         """How many rollbacks its process had met when it joined."""
+        self._rare_calls: dict[tuple[Script[Any], bytes], tuple[int, int]] = {}
+        """By script and scope: how many in a row, and how many more go straight to the whole."""
         self._lanes: deque[tuple[int, int]] = deque()
         """Each free lane, and the serial of its last call."""
 
@@ -176,7 +179,7 @@ class Member:
         """Repeat the call until its object has no jobs left to do first."""
         patience = None
         while True:
-            parts: list[Any] = self.server.run(script, self.keys.declared, arguments, along)
+            parts = self._send(script, arguments, along)
             if parts[0] not in (b"behind", b"pending"):
                 return parts
             status, scope, requests = parts
@@ -185,6 +188,21 @@ class Member:
             patience = patience or self._end_of_patience()
             self._follow_up(requests & ~_CONTINUE_JOBS, "")
             self._continue_jobs(scope.decode(), patience)
+
+    def _send(
+        self, script: Script[Any], arguments: list[Any], along: PipelinedSets | None
+    ) -> list[Any]:
+        """Try the common script first, though less often the more of its calls have been rare."""
+        parts: list[Any] = [b"rare"]
+        keys = self.keys.declared
+        if (common := script.common) is not None:
+            key = script, arguments[0]
+            rare, skips = self._rare_calls.pop(key, (0, 0))
+            if skips:
+                self._rare_calls[key] = rare, skips - 1
+            elif (parts := self.server.run(common, keys, arguments, along))[0] == b"rare":
+                self._rare_calls[key] = rare + 1, 2 ** min(rare, _MOST_DOUBLINGS) - 1
+        return self.server.run(script, keys, arguments, along) if parts[0] == b"rare" else parts
 
     def _end_of_patience(self) -> float:
         return max(operations.deadline(), time.monotonic() + GRACE_SECONDS)

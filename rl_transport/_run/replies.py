@@ -11,11 +11,12 @@ class Page(Reply):
     cursor: bytes
 
 
-class Written(Reply, too_large="taken size", any="taken"):
+class Written(Reply, too_large="taken size", split="taken fitting", any="taken"):
     """From a script that stores entries. It has stored the first `taken` of them."""
 
     taken: int
     size: int
+    fitting: int
 
 
 class Unseated(Reply, unseated="born"):

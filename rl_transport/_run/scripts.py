@@ -13,7 +13,7 @@ P = TypeVar("P", bound=replies.Page)
 PAGE = 1024
 """About how many items one script handles. Also in prelude.lua."""
 
-_ENTRY = "require('run.entry')"
+_ENTRY = "local Entry = require('run.entry')\n"
 
 
 class Scripts:
@@ -23,20 +23,27 @@ class Scripts:
         self._package = package
         self._kind = kind
 
-    def _script(self, name: str, arguments: str, entry: str) -> Script[Reply]:
+    def _script(self, name: str, arguments: str, entry: str, first: str = "") -> Script[Reply]:
+        entry = f"{_ENTRY}{first}return Entry.{entry}"
         return Script(f"{self._package}.{name}", arguments, entry, self._kind)
+
+    def add_common_case(self, script: Script[Any]) -> None:
+        """It lies in this package, in the file NAME_common.lua."""
+        gate = "once_if_common" if script.needs_lane else "read_if_common"
+        name = f"{self._package}.{script.name.partition('.')[2]}_common"
+        script.with_common_case(name, f"local Gate = require('run.gate')\nreturn Gate.{gate}(main)")
 
     def repeatable(self, name: str, arguments: str = "") -> Script[Reply]:
         """Safe to repeat by its nature. Runs only for a live caller, even over maxmemory."""
-        return self._script(name, arguments, f"{_ENTRY}.guarded(main)")
+        return self._script(name, arguments, "conclude(Entry.guarded(main))")
 
     def unguarded(self, name: str, arguments: str = "") -> Script[Reply]:
         """Safe to repeat, and open to callers that are not, or no longer, members."""
-        return self._script(name, arguments, f"{_ENTRY}.conclude(main())")
+        return self._script(name, arguments, "conclude(main())")
 
     def read_only(self, name: str, arguments: str = "") -> Script[Reply]:
         """Without the saving that follows all other scripts, and so without any write."""
-        return self._script(name, arguments, f"{_ENTRY}.unsaved(main())")
+        return self._script(name, arguments, "unsaved(main())")
 
     def once(
         self,
@@ -53,13 +60,11 @@ class Scripts:
         `long_input`, the script is a job whose input may have any length; see jobs.lua.
         """
         module, _, function = details.rpartition(".")
-        more = (
-            f"function(words) return require('{module}').{function}(words) end"
-            if details
-            else "nil"
+        more = f"function(words) return Details.{function}(words) end" if details else "nil"
+        entry = f"conclude(Entry.once(main, {str(grows).lower()}, {more}))"
+        call = self._script(
+            name, arguments, entry, f"local Details = require('{module}')\n" * bool(details)
         )
-        entry = f"{_ENTRY}.once(main, {str(grows).lower()}, {more})"
-        call = self._script(name, arguments, entry)
         call.needs_lane = call.stores = True
         call.grows, call.takes_long_input = grows, long_input
         return call
@@ -69,7 +74,7 @@ class Scripts:
 
     def write(self, name: str, arguments: str, *, long_input: bool = False) -> Script[Reply]:
         """A script that stores entries for a `Writer`. payloads.lua has the contract."""
-        arguments += " readers_version sent_along reclaimed"
+        arguments += " readers_version sent_along reclaimed #is_first"
         details = "payload.payloads.write_details"
         return self.once(name, arguments, grows=True, details=details, long_input=long_input)
 

@@ -1,4 +1,4 @@
-"""The format of a stored run, and bringing a run of format 1 up to it."""
+"""The format of a stored run, and bringing a run of an earlier format up to it."""
 
 import time
 
@@ -7,8 +7,8 @@ from rl_transport._base.text import log, shown
 from rl_transport._run import scripts
 from rl_transport._run.member import Member
 
-RUN_FORMAT = 2
-_EARLIER = (b"1", b"upgrading")
+RUN_FORMAT = 3
+_EARLIER = (b"1", b"upgrading", b"2", b"upgrading to 3")
 
 
 def check_format(run: str, stored: bytes) -> None:

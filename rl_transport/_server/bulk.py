@@ -25,17 +25,28 @@ def write(server: Server, values: Sequence[tuple[bytes, list[Any]]]) -> None:
         _pipeline(server, keys, window, lambda index: set_command(*values[index]), stores=True)
 
 
-def read_into(server: Server, targets: Sequence[tuple[bytes, memoryview]]) -> list[bool]:
-    """Fill each target with its key's value. False where that is missing or of another size."""
-    keys = [key for key, _ in targets]
+def read_into(
+    server: Server, targets: Sequence[tuple[bytes, memoryview, int | None]]
+) -> list[bool]:
+    """Fill each target with its key's value, or with the part of that from an offset on.
+
+    False where that is missing or of another size.
+    """
+
+    def request(index: int) -> list[bytes]:
+        key, target, offset = targets[index]
+        if offset is None:  # not GET, whose reply fakeredis sends without a length where it can
+            return [pack(b"MGET", key)]
+        return [pack(b"GETRANGE", key, offset, offset + len(target) - 1)]
+
+    keys = [key for key, _, _ in targets]
     filled = []
-    for window in _windows([len(target) for _, target in targets]):
+    for window in _windows([len(target) for _, target, _ in targets]):
         filled += _pipeline(
             server,
             keys,
             window,
-            # Not GET, whose reply fakeredis sends without a length where it can.
-            lambda index: [pack(b"MGET", keys[index])],
+            request,
             lambda connection, index: connection.receive_into(targets[index][1]),
         )
     return filled

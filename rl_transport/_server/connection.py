@@ -148,14 +148,18 @@ class Connection:
         return self.receive()
 
     def receive_into(self, target: memoryview) -> Any:
-        """Read the reply to an MGET of one key. Returns whether it filled `target` exactly."""
+        """Read a string, or a list of one. Returns whether it filled `target` exactly."""
         try:
             if self._stream is None:
                 self._stream = self._socket.makefile("rb")
             line = self._line()
             if line.startswith(b"-"):
                 return ErrorReply(line[1:].decode(errors="replace"))
-            length = int(self._line()[1:])
+            if line.startswith(b"+"):  # fakeredis sends a string without its length where it can
+                if fits := len(line) - 1 == len(target):
+                    target[:] = line[1:]
+                return fits
+            length = int((self._line() if line.startswith(b"*") else line)[1:])
             if length < 0:
                 return False
             fits = length == len(target)

@@ -4,17 +4,18 @@ The script "queue.put" is the file lua/put.lua in the queue's folder, and the mo
 is lua/lib/stream.lua there. A module fills in the table that it gets as its argument.
 """
 
+import copy
+import functools
 import hashlib
-import re
 from importlib import resources
 from typing import Any, Generic, TypeVar, cast
 
 from rl_transport._base.interrupts import ignoring
+from rl_transport._server.linking import Linked
 from rl_transport._server.replies import R, Reply
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
 
-_REQUIRE = re.compile(r"require\('([\w.]+)'\)")
 _SHARED = {
     "run": "_run",
     "payload": "_payload",
@@ -34,6 +35,7 @@ def folder_of(package: str) -> str:
     return _SHARED.get(package, f"_objects/{package}")
 
 
+@functools.cache
 def _text_of(name: str, folder: str = "lua") -> str | None:
     package, _, stem = name.partition(".")
     path = resources.files("rl_transport").joinpath(f"{folder_of(package)}/{folder}/{stem}.lua")
@@ -46,8 +48,8 @@ class Script(Generic[R_co]):
     """In `arguments`, "#name" is a number, or nil if None was passed. The script finds them in its
     table `args`, and any further ones from ARGV[REST] on.
 
-    `entry` is the Lua expression that runs the script, which it sees as the function `main`. For a
-    script that objects share, `kind` says whose modules `require('kind.items')` and so on mean.
+    `entry` is the Lua that runs the script, which it sees as the function `main`. For a script that
+    objects share, `kind` says whose modules `require('kind.items')` and so on mean.
     """
 
     CONTEXT = 5  # leading arguments that every call has; see Member.call
@@ -59,11 +61,14 @@ class Script(Generic[R_co]):
     is_counted = False
     """Whether it adds to the member's count of calls, by which a rollback is noticed."""
 
+    common: "Script[R_co] | None" = None
+
     def __init__(self, name: str, arguments: str, entry: str, kind: str = "") -> None:
         self.name = name
         self.reply = cast(type[R_co], Reply)
         self._declared = arguments.split()
         self._entry = entry
+        self._is_common = False
         self._kind = kind
         self._names = [name.lstrip("#") for name in self._declared]
         # Not cached_property, whose lock a forked child can inherit locked before Python 3.12.
@@ -86,54 +91,26 @@ class Script(Generic[R_co]):
             self._sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
         return self._sha
 
-    def _main(self) -> str:
-        main = f"local function main()\n{_text_of(self.name)}end\nreturn {self._entry}"
-        return main.replace("require('kind.", f"require('{self._kind}.")
+    def with_common_case(self, name: str, entry: str) -> None:
+        """Give it a small twin of that name, which is tried first. See common.lua."""
+        self.common = copy.copy(self)
+        self.common.name, self.common._entry, self.common._is_common = name, entry, True
 
-    def modules(self) -> dict[str, str]:
-        """The text of each module that the script requires, directly or not."""
-        found: dict[str, str] = {}
-        unread = [self._main()]
-        while unread:
-            for name in set(_REQUIRE.findall(unread.pop())) - found.keys():
-                # A shared module may name a part that this kind of object neither has nor needs.
-                if not name.startswith(".") and (text := _text_of(name, "lua/lib")) is not None:
-                    found[name] = text.replace("require('kind.", f"require('{self._kind}.")
-                    unread.append(found[name])
-        return dict(sorted(found.items()))
+    def _read(self, name: str, folder: str = "lua/lib") -> str | None:
+        text = None if name.startswith(".") else _text_of(name, folder)
+        return text and text.replace("require('kind.", f"require('{self._kind}.")
 
     def join_files(self) -> bytes:
         fields = [
             f"{name[1:]} = tonumber(ARGV[{at}])" if name[0] == "#" else f"{name} = ARGV[{at}]"
             for at, name in enumerate(self._declared, self.CONTEXT + 1)
         ]
-        modules = [
-            f"['{name}'] = lazy(function(...)\n{text}end)," for name, text in self.modules().items()
-        ]
-        lines = (
-            f"local REST, args = {self.CONTEXT + len(fields) + 1}, {{{', '.join(fields)}}}",
-            *self._short_path(),
-            _text_of("run.prelude"),
-            "local modules",
-            "local function require(name) return modules[name] end",
-            "modules = {",
-            *modules,
-            "}",
-            self._main(),
-        )
-        return "\n".join(map(str, lines)).encode()
-
-    def _short_path(self) -> tuple[str, ...]:
-        """A script may have a file NAME_short.lua, which runs first. See short_write.lua."""
-        if (text := _text_of(f"{self.name}_short")) is None:
-            return ()
-        (shared,) = (_text_of(name, "lua/lib") for name in _REQUIRE.findall(text))
-        return (
-            f"local function fill(...)\n{shared}end",
-            "local function require() local M = {} fill(M) return M end",
-            f"local reply = (function()\n{text}end)()",
-            "if reply then return reply end",
-        )
+        head = f"local REST, args = {self.CONTEXT + len(fields) + 1}, {{{', '.join(fields)}}}\n"
+        parts = "prelude", "common" if self._is_common else "whole", "state"
+        prelude = "".join(str(_text_of(f"run.{part}")) for part in parts)
+        body = f"local function main()\n{self._read(self.name, 'lua')}end\n{self._entry}"
+        linked = Linked(body, prelude, self._read)
+        return (head + (linked.flat() if self._is_common else linked.with_lazy_modules())).encode()
 
     def ordered(self, named: dict[str, Any]) -> list[bytes]:
         return [

@@ -234,7 +234,7 @@ class Server:
         keys: tuple[bytes, ...],
         arguments: list[bytes],
         along: PipelinedSets | None = None,
-    ) -> Any:
+    ) -> list[Any]:
         def talk(connection: Connection) -> Any:
             if along is None:
                 self._in_a_script = connection
@@ -257,7 +257,8 @@ class Server:
             node = self.topology.node_for(keys[0])
             return self.checked(self.on(node, timeout, talk), node)
 
-        return self.retrying(action)
+        parts: list[Any] = self.retrying(action)
+        return parts
 
     def info(self, key: bytes, *sections: str) -> dict[str, str]:
         """INFO of the node that holds `key`."""

@@ -79,6 +79,50 @@ class ProcessQueue(System):
             yield [self.queue.get()]
 
 
+class FasterFifo(System):
+    """Sample Factory's queue: pickles in a ring of shared memory, taken in batches."""
+
+    def __init__(self, url: str, workload: Workload) -> None:
+        import faster_fifo
+
+        self.workload = workload
+        self.queue = faster_fifo.Queue(workload.budget)
+
+    def produce(self) -> None:
+        for episode in self.workload.episodes():
+            self.queue.put(episode, timeout=600)
+
+    def consume(self) -> Iterator[list[Episode]]:
+        while True:
+            yield self.queue.get_many(timeout=600, max_messages_to_get=self.workload.batch)
+
+
+class ZeroMQ(System):
+    """Pickles from a PUSH socket to a PULL socket, over a Unix socket."""
+
+    def __init__(self, url: str, workload: Workload) -> None:
+        self.workload = workload
+        self.address = f"ipc://@rl-transport-benchmark-{os.getpid()}-{time.monotonic_ns()}"
+
+    def produce(self) -> None:
+        import zmq
+
+        socket = zmq.Context().socket(zmq.PUSH)
+        socket.sndhwm = self.workload.depth // 2
+        socket.connect(self.address)
+        for episode in self.workload.episodes():
+            socket.send(pickle.dumps(episode, protocol=5))
+
+    def consume(self) -> Iterator[list[Episode]]:
+        import zmq
+
+        socket = zmq.Context().socket(zmq.PULL)
+        socket.rcvhwm = self.workload.depth // 2
+        socket.bind(self.address)
+        while True:
+            yield [pickle.loads(socket.recv())]
+
+
 class TorchQueue(ProcessQueue):
     """Tensors, which importing torch.multiprocessing makes a queue move into shared memory."""
 

@@ -75,6 +75,8 @@ PEERS = {
     "pub/sub": Peer(peers.PubSub),
     "Redis list": Peer(peers.RedisList),
     "mp.Queue": Peer(peers.ProcessQueue),
+    "ZeroMQ": Peer(peers.ZeroMQ, Environment("fifos", ["zmq"])),
+    "faster-fifo": Peer(peers.FasterFifo, Environment("fifos", ["faster_fifo"])),
     "torch.mp.Queue": Peer(peers.TorchQueue, Environment(None, ["torch"])),
     "Ray": Peer(ray_peers.RayQueue, _RAY),
     "Ray pipelined": Peer(ray_peers.RayPipelined, _RAY),

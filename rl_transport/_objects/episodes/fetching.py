@@ -5,7 +5,8 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain, repeat
+from typing import Any, NamedTuple, cast
 
 from rl_transport._base.errors import (
     CodecError,
@@ -59,8 +60,8 @@ class _Found(NamedTuple):
 
     round: bytes
     numbers: list[int]
-    records: list[bytes | None] | None
-    """None if they have yet to be read."""
+    picks: list[list[Any]] | None
+    """Those of each agent, or None if they have yet to be read."""
     beyond_cap: list[int]
 
 
@@ -158,10 +159,10 @@ class Fetching:
             if reply.status == b"ok":
                 break
             start, progress = start + page_size, reply.progress
-        round_, records, cut = reply.round, reply.records, reply.cut
+        round_, picks, cut = reply.round, reply.picks, reply.cut
         if start and cut is None and len(found) < len(order.numbers):
             self.give_up(sorted(set(order.numbers[:start]).difference(found)))
-        return _Found(round_, found, records, [] if cut is None else order.numbers[cut:])
+        return _Found(round_, found, picks, [] if cut is None else order.numbers[cut:])
 
     def fetch(self, order: Order, how: Reading) -> Batch:
         on_failure(self, functools.partial(self.give_up, order.numbers), self._client.upkeep)
@@ -244,31 +245,48 @@ class Fetching:
 
     def _read_batch(self, order: Order, found: _Found, how: Reading) -> Batch | None:
         """None if an episode went missing on the way, so that the fetch must ask again."""
-        numbers, width = found.numbers, len(self._agents or "1")
-        records = found.records or []
-        while unread := numbers[len(records) // width : len(records) // width + PAGE]:
-            named: dict[str, Any] = {"agents": self._agent_words, "round": found.round}
-            reply = self._client.call(scripts.RECORDS, list(map(padded, unread)), **named)
-            if reply.status == b"changed":
-                return None
-            records += reply.records
-        keys = numbers if width == 1 else [number for number in numbers for _ in range(width)]
-        parts = self._reader.load(keys, records, how)
-        items = [part for part in parts if isinstance(part, Item)]
-        if len(items) < len(parts):
-            self._reject(keys, records, parts)
+        numbers = found.numbers
+        if (picks := found.picks or self._read_picks(found)) is None:
             return None
+        by_agent: list[list[Item]] = []
+        faults: list[tuple[int, bytes | None, Any]] = []
+        for its_picks in picks:
+            keys, parts = self._reader.load_picks(its_picks, how)
+            if not {Item}.issuperset(map(type, parts)):
+                self._reader.check(keys, parts)
+                records = map(repeat, its_picks[::5], its_picks[2::5])
+                faults += zip(keys, chain.from_iterable(records), parts, strict=True)
+            elif keys != numbers:
+                parts = list(map(dict(zip(keys, parts, strict=True)).__getitem__, numbers))
+            by_agent.append(cast(list[Item], parts))
+        if faults:
+            self._reject(faults)
+            return None
+        items = by_agent[0]
         if self._agents is not None:
-            items = [self._joined(items[at : at + width]) for at in range(0, len(items), width)]
+            items = list(map(self._joined, zip(*by_agent, strict=True)))
         self.free(found.beyond_cap, found.round, "dropped_discarded")
         ack = functools.partial(self._acknowledge, numbers, found.round)
         if order.on_release is None:
             return Batch(items, ack, None, order.on_put_back)
         return GuardedBatch(items, ack, order.on_release, order.on_put_back, self._client.upkeep)
 
-    def _reject(self, keys: list[int], records: list[bytes | None], parts: list[Any]) -> None:
+    def _read_picks(self, found: _Found) -> list[list[Any]] | None:
+        picks: list[list[Any]] = [[] for _ in self._agents or "1"]
+        start = 0
+        while unread := found.numbers[start : start + PAGE]:
+            named: dict[str, Any] = {"agents": self._agent_words, "round": found.round}
+            reply = self._client.call(scripts.RECORDS, list(map(padded, unread)), **named)
+            if reply.status == b"changed":
+                return None
+            start += reply.covered
+            for so_far, more in zip(picks, reply.picks, strict=True):
+                so_far += more
+        return picks
+
+    def _reject(self, faults: list[tuple[int, bytes | None, Any]]) -> None:
         damaged = None
-        for number, record, fault in zip(keys, records, parts, strict=True):
+        for number, record, fault in faults:
             if reason := drop_reason(fault):
                 self._client.call(
                     scripts.REJECT, number=padded(number), record=record, outcome=reason
@@ -282,7 +300,7 @@ class Fetching:
         if damaged is not None:
             raise CodecError(damaged)
 
-    def _joined(self, parts: list[Item]) -> Item:
+    def _joined(self, parts: Sequence[Item]) -> Item:
         """One item from its agents' parts: steps summed, and the oldest version."""
         assert self._agents is not None
         item = parts[0]

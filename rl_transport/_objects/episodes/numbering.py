@@ -9,10 +9,12 @@ from rl_transport._base.text import log
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.replies import Stored
 from rl_transport._objects.episodes.scripts import padded
-from rl_transport._payload.entry import Entry
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.entry import Bundled, Entry
+from rl_transport._payload.record import Labels
+from rl_transport._payload.writer import ALONE, Destination, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import Signal, WaitingLock
+from rl_transport._values.codec import Frame
 
 
 @dataclass(slots=True, eq=False)
@@ -24,9 +26,21 @@ class EpisodeEntry(Entry):
     origin: bytes = b""
     """How it got its number: "c" for a claim or "n" by counting, and then under which numbering."""
 
+    claims: bool = False
+    """Whether the server is to hand the worker its next number too."""
+    claimed: Stored | None = None
+    """The reply, if it has."""
+
     def arguments(self) -> tuple[bytes, ...]:
-        number, steps = padded(self.number) if self.is_numbered else b"", self.labels.steps
-        return number, self.origin, b"-" if steps is None else b"%d" % steps
+        number, steps, stride = padded(self.number) if self.is_numbered else b"", b"-", b"0"
+        if self.items is not None:
+            stride = b"%d" % (self.items[1][3] - self.number)
+            each = [item[2].steps for item in self.items]
+            if each.count(None) < len(each):
+                steps = ",".join(map(str, each)).replace("None", "-").encode()
+        elif self.labels.steps is not None:
+            steps = b"%d" % self.labels.steps
+        return number, stride, self.origin, steps
 
 
 class Numbering:
@@ -42,6 +56,8 @@ class Numbering:
         """Whether the server must be asked before the next number is used."""
         self._turns = WaitingLock("storing an episode")
         self._next: int | None = None
+        self._bundled: list[Bundled] | None = None
+        """The items of the last bundle, which may have used up more numbers since."""
         self._numbering = self._origin = b""
         self._stride = 1
         self._last_doubtful = -1
@@ -71,17 +87,31 @@ class Numbering:
             self.is_outdated = True
             writer.write([entry])
 
-    def store_next_later(self, writer: Writer, entry: EpisodeEntry) -> None:
+    def store_next_later(self, writer: Writer, frame: Frame, labels: Labels) -> int:
+        """The next number by this worker's own count."""
+        renumbered = self._renumbered
+        may_join = not (self.is_outdated or self._has_finished)
+        if may_join and renumbered is not None and renumbered.rings == self._rings_seen:
+            number = writer.backlog.join(frame, labels, None, self._origin)
+            if number is not None:
+                return number
         with self._turns.take():
-            entry.number = number = self._next_number(writer)
-            entry.is_numbered, entry.origin = True, self._origin
+            writer.backlog.close_bundle()
+            if self._bundled and self._next is not None:
+                self._next = self._bundled[-1][3] + self._stride
+            self._bundled = None
+            number = self._next_number(writer)
+            entry = EpisodeEntry(frame, labels, True, self._origin)
+            entry.number = number
             self._next = None  # after an interrupt, only the server can say whether it was used
+            key = self._origin if number > self._last_doubtful else ALONE
             try:
-                writer.write_later(entry)
+                self._bundled = writer.write_later(entry, key, self._stride)
             except Timeout:
                 self._next = number
                 raise
             self._next = number + self._stride
+            return number
 
     def _next_number(self, writer: Writer) -> int:
         if self._renumbered is None:
@@ -117,8 +147,10 @@ class Numbering:
         """A store of nothing, whose reply has the next number."""
 
         def ask(seat: Seat) -> Stored:
-            named: dict[str, Any] = dict.fromkeys(("readers_version", "sent_along", "reclaimed"))
-            named.update(self.identity(seat), helps=self.helps, counts_itself=True)
+            named: dict[str, Any] = dict.fromkeys(
+                ("readers_version", "sent_along", "reclaimed", "is_first")
+            )
+            named.update(self.identity(seat), helps=self.helps, counts_itself=True, claims=False)
             return self._client.call_from(seat, scripts.STORE, **named)
 
         while (reply := self._client.with_seat(ask)).status == b"again":
@@ -130,14 +162,21 @@ class Numbering:
             **self.identity(seat),
             "helps": self.helps,
             "counts_itself": first.origin[:1] == b"n",
+            "claims": first.claims,
         }
 
-    def _note_reply(self, reply: Stored, taken: list[Entry]) -> None:
+    def _note_reply(self, reply: Stored, taken: list[EpisodeEntry]) -> None:
+        if reply.status == b"split":
+            return
         self._has_finished = reply.has_finished
         if reply.status != b"ok":
             self._client.check(reply, worker=self._worker)
         if taken:
-            taken[-1].number = last = int(reply.last)
+            last = int(reply.last)
+            if not taken[-1].is_numbered:
+                taken[-1].number = last
+            if reply.claimed is not None:
+                taken[0].claimed = reply
             # Others have stored, or the trainer has freed, numbers that this worker was to use.
             self.is_outdated |= (
                 reply.following != b"-" and int(reply.following) > last + self._stride

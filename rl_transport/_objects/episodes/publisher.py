@@ -1,11 +1,12 @@
 """The rollout process's end of episodes."""
 
 import functools
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rl_transport._base.arguments import flag, integer, version_label
+from rl_transport._base.arguments import flag, integer
 from rl_transport._base.environment import needed_number
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
@@ -16,7 +17,7 @@ from rl_transport._objects.episodes.replies import Claimed
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
-from rl_transport._payload.record import Labels
+from rl_transport._payload.record import Labels, labels_of
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.handle import Handle
@@ -24,6 +25,9 @@ from rl_transport._run.run import Run
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import rounds
 from rl_transport._server.names import checked_name, escape
+from rl_transport._values.codec import Frame
+
+_FRESH_SECONDS = 0.25
 
 
 @dataclass
@@ -32,8 +36,11 @@ class _Claim:
 
     origin: bytes
     attempt: int
+    made_at: float = 0.0
     playing: bool = True
     stored: bool = False
+    next: int | None = None
+    """The number that storing it has claimed, which saves `requests()` a round trip."""
 
 
 class RolloutPublisher(Handle):
@@ -92,32 +99,35 @@ class RolloutPublisher(Handle):
         raises `Finished` once the trainer has finished. With `confirm=False` it returns before
         the server has the episode; `flush` and `close` confirm it.
         """
-        entry = self._entry_for(episode, number, steps, version)
-        limit_time(timeout)
-        if number is None and confirm:
-            self._numbering.store_next(self._writer, entry)
-        elif number is None:
-            self._numbering.store_next_later(self._writer, entry)
-        elif confirm:
-            self._writer.write([entry])
-        else:
-            self._writer.write_later(entry)
+        labels, writer = self._plain_labels, self._writer
+        if steps is not None or version is not None:
+            labels = labels_of(self._worker, version, steps)
+        frame = writer.encode(episode)
+        if timeout is not None:
+            limit_time(timeout)
+        if number is None and not confirm:
+            return self._numbering.store_next_later(writer, frame, labels)
+        if number is None:
+            self._numbering.store_next(writer, entry := EpisodeEntry(frame, labels))
+            return entry.number
+        entry = self._entry_for(frame, labels, number)
+        if confirm:
+            writer.write([entry])
+        elif writer.backlog.join(frame, entry.labels, entry.number, entry.origin) is None:
+            entry.claims = False
+            writer.write_later(entry, entry.origin, None)
         return self._result_of_joined(entry)
 
-    def _entry_for(
-        self, episode: Any, number: int | None, steps: int | None, version: int | None
-    ) -> EpisodeEntry:
-        labels, origin = self._plain_labels, b""
-        if steps is not None or version is not None:
-            steps = None if steps is None else integer("steps", steps)
-            labels = Labels(self._worker, version_label(version), steps)
-        if number is not None:
+    def _entry_for(self, frame: Frame, labels: Labels, number: int) -> EpisodeEntry:
+        if not (type(number) is int and 0 <= number < 2**31):  # which is quicker to see
             number = integer("number", number)
-            self._numbering.is_outdated = True
-            if claim := self._claims.here.get(number):
-                origin, labels = claim.origin, labels._replace(attempt=claim.attempt)
-        entry = EpisodeEntry(self._writer.encode(episode), labels, number is not None, origin)
-        entry.number = number or 0
+        self._numbering.is_outdated, claims = True, self._claims.here
+        entry = EpisodeEntry(frame, labels, True)
+        entry.number = number
+        if claim := claims.get(number):
+            entry.origin, entry.claims = claim.origin, claim.playing and len(claims) == 1
+            if claim.attempt > 1:
+                entry.labels = labels._replace(attempt=claim.attempt)
         return entry
 
     def _entry_to_join(
@@ -129,11 +139,18 @@ class RolloutPublisher(Handle):
         version: int | None = None,
     ) -> Entry | None:
         """Stores without a number take turns, since each gets the next one."""
-        return None if number is None else self._entry_for(episode, number, steps, version)
+        if number is None:
+            return None
+        labels = labels_of(self._worker, version, steps)
+        return self._entry_for(self._writer.encode(episode), labels, number)
 
-    def _result_of_joined(self, entry: Entry) -> int:
+    def _result_of_joined(self, entry: EpisodeEntry) -> int:
         if claim := self._claims.here.get(entry.number):
             claim.stored = True
+            if (reply := entry.claimed) is not None and reply.claimed is not None:
+                claim.next = reply.claimed
+                following = _Claim(b"c" + reply.numbering, reply.attempt, time.monotonic())
+                self._claims.here[reply.claimed] = following
         return entry.number
 
     @operation
@@ -151,18 +168,32 @@ class RolloutPublisher(Handle):
         """
         self._numbering.helps = True
         limit_time(timeout)
-        while (number := self._claim()) is not None:
+        number = self._claim()
+        while number is not None:
             claim = self._claims.here[number]
             try:
                 yield number
             except BaseException:
                 if claim.stored:
                     self._claims.here.pop(number, None)
-                elif not self._client.is_inherited:
-                    self._client.upkeep.do_or_defer(functools.partial(self._give_back, number))
+                if not self._client.is_inherited and (not claim.stored or claim.next is not None):
+                    unplayed = number if claim.next is None else claim.next
+                    give_back = functools.partial(self._give_back, unplayed, claim.stored)
+                    self._client.upkeep.do_or_defer(give_back)
                 raise
             finally:
                 claim.playing = False
+                following = None if claim.next is None else self._claims.here.get(claim.next)
+                if following is not None:
+                    following.playing = False
+            limit_time(timeout)
+            # After a while the trainer may have finished, or be served better by another number.
+            if following is not None and time.monotonic() - following.made_at < _FRESH_SECONDS:
+                if number != claim.next:  # a stale episode's number is handed out again
+                    self._claims.here.pop(number, None)
+                following.playing, number = True, claim.next
+            else:
+                number = self._claim()
 
     @operation
     def wanted(self) -> list[int]:
@@ -190,7 +221,7 @@ class RolloutPublisher(Handle):
             ]
             self._writer.drain()  # or those that are still on their way would be given back
             busy = [number for number in list(self._claims.here) if number not in done]
-            ask = functools.partial(self._ask, done, busy, True)
+            ask = functools.partial(self._ask, done, busy, True, False)
             reply = self._client.with_seat(ask)
             for number in done:
                 self._claims.here.pop(number, None)
@@ -201,11 +232,13 @@ class RolloutPublisher(Handle):
                 return reply.number
         return None
 
-    def _ask(self, done: list[int], busy: list[int], takes: bool, seat: Seat) -> Claimed:
+    def _ask(
+        self, done: list[int], busy: list[int], takes: bool, is_unseen: bool, seat: Seat
+    ) -> Claimed:
         def undo(reply: Claimed | None) -> None:
             if reply and reply.status == b"number":
                 self._claims.here.pop(reply.number, None)
-                self._give_back(reply.number)
+                self._give_back(reply.number, True)
 
         return self._client.call_from(
             seat,
@@ -214,13 +247,15 @@ class RolloutPublisher(Handle):
             undo=undo if takes else None,
             done=len(done),
             takes=takes,
+            is_unseen=is_unseen,
             **self._numbering.identity(seat),
         )
 
     @operation
-    def _give_back(self, number: int) -> None:
+    def _give_back(self, number: int, is_unseen: bool) -> None:
+        """A number that the caller has never seen is not to blame if the worker then fails."""
         with self._client.briefly():
-            self._client.with_seat(functools.partial(self._ask, [number], [], False))
+            self._client.with_seat(functools.partial(self._ask, [number], [], False, is_unseen))
 
     def _describe_idle(self, elapsed: str) -> str:
         run = shown(self._client.membership.name)

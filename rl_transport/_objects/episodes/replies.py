@@ -7,13 +7,17 @@ from rl_transport._run.replies import Page, Written
 from rl_transport._server.replies import Reply
 
 
-class Stored(Written, any="taken last following numbering stale has_finished last_doubtful"):
+class Stored(
+    Written, any="taken last following numbering stale has_finished last_doubtful claimed attempt"
+):
     last: bytes
     following: bytes
     numbering: bytes
     stale: int
     has_finished: bool
     last_doubtful: int
+    claimed: int | None
+    attempt: int
 
 
 class Claimed(Reply, number="number attempt numbering"):
@@ -42,10 +46,11 @@ class Outcome(
     agents: list[bytes]
 
 
-class Fetched(Outcome, ok="round positions records cut", more="round positions progress"):
+class Fetched(Outcome, ok="round positions picks cut", more="round positions progress"):
     round: bytes
     positions: list[int] | None
-    records: list[bytes | None] | None
+    picks: list[list[Any]] | None
+    """Those of each agent."""
     cut: int | None
     progress: bytes
 
@@ -57,8 +62,9 @@ class Decision(Outcome, ok="round listed"):
     listed: bytes
 
 
-class Records(Reply, ok="records"):
-    records: list[bytes | None]
+class Records(Reply, ok="covered picks"):
+    covered: int
+    picks: list[list[Any]]
 
 
 class Missing(Reply, ok="missing partial"):

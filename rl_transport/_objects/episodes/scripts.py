@@ -1,6 +1,7 @@
 """The scripts and stored settings of episodes."""
 
 import functools
+from collections.abc import Callable
 
 from rl_transport._base.arguments import byte_size, integer
 from rl_transport._base.errors import ConfigMismatch, Finished, Gone, WorkerFailed
@@ -51,8 +52,12 @@ PUBLISHER = ObjectType(
 )
 FETCHER = ObjectType(_kind, _SETTINGS, "TrainerFetcher", "episodes", refusals=_READ_REFUSALS)
 
-STORE = _kind.write("store", "worker agent #opened #helps #counts_itself").replying(replies.Stored)
-CLAIM = _kind.once("claim", "worker agent #opened #done #takes").replying(replies.Claimed)
+STORE = _kind.write("store", "worker agent #opened #helps #counts_itself #claims").replying(
+    replies.Stored
+)
+CLAIM = _kind.once("claim", "worker agent #opened #done #takes #is_unseen").replying(
+    replies.Claimed
+)
 WANTED = _kind.repeatable("wanted", "worker agent").replying(replies.Wanted)
 FETCH = _kind.repeatable(
     "fetch", "#size #at_least #max_steps agents round #opened #grace #looks progress #is_last"
@@ -68,6 +73,6 @@ UNFREED = _kind.repeatable("unfreed", "#start #size").replying(replies.Unfreed)
 STORED = _kind.repeatable("stored", "cursor").replying(replies.StoredNumbers)
 AGREE = shared.agree(_kind)
 
+_kind.add_common_case(STORE)
 
-def padded(number: int) -> bytes:
-    return b"%015d" % number
+padded: Callable[[int], bytes] = b"%015d".__mod__

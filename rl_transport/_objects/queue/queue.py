@@ -31,12 +31,13 @@ from rl_transport._objects.queue.writing import (
     Producer,
     QueueEntry,
     entry_of,
-    labels_of,
     queue_destination,
+    version_of,
 )
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, reading
+from rl_transport._payload.record import NO_LABELS, labels_of
 from rl_transport._payload.writer import Writer
 from rl_transport._run.block import Block
 from rl_transport._run.client import ObjectClient
@@ -122,8 +123,10 @@ class Queue(LeasingHandle):
         With `confirm=False` it returns 0 before the server has the item; `flush` and `close`
         confirm it. An error then lists the unconfirmed ones, counted from the handle's first.
         """
-        limit_time(timeout)
-        return self._producer.put(labels_of(worker, version), b"", value, confirm)
+        labels = NO_LABELS if worker is None and version is None else labels_of(worker, version)
+        if timeout is not None:
+            limit_time(timeout)
+        return self._producer.put(labels, b"", value, confirm)
 
     def _entry_to_join(
         self, value: Any, *, version: int | None = None, worker: int | None = None
@@ -149,7 +152,7 @@ class Queue(LeasingHandle):
             for position, value in enumerate(several("values", values))
         ]
         limit_time(timeout)
-        return self._producer.put_now(entries)
+        return self._producer.put_now(self._writer.bundled(entries, version_of))
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
@@ -243,13 +246,12 @@ class Queue(LeasingHandle):
         name, limit = _group_word(group), integer("limit", limit, 1)
         limit_time(timeout)
         how = reading(copy, device)
-        keys: list[int] = []
-        records: list[bytes | None] = []
+        picks: list[Any] = []
         after = b"0"
-        while after and (most := limit - len(keys)):
+        while after and (most := limit - sum(picks[2::5])):
             page = self._client.call(scripts.LIST_LETTERS, group=name, after=after, most=most)
-            after, keys, records = page.after, [*keys, *map(int, page.ids)], records + page.records
-        found = self._reader.try_to_load(keys, records, how)
+            after, picks = page.after, picks + page.picks
+        keys, found = self._reader.load_picks(picks, how)
         return [
             item if isinstance(item, Item) else Item(item, key)
             for key, item in zip(keys, found, strict=True)

@@ -42,13 +42,13 @@ class QueueSource:
     ) -> tuple[list[Item], Rejects]:
         keys: list[int] = []
         found: list[Item | TransportError] = []
-        for ids, attempts, records in pages:
-            page = list(map(int, ids.split()))
-            loaded = self._reader.try_to_load(page, records, order.how)
+        for picks, attempts in pages:
+            page, loaded = self._reader.load_picks(picks, order.how)
             for item, attempt in zip(loaded, attempts.split(), strict=False):
                 if isinstance(item, Item):
                     item.attempt = int(attempt)
-            keys, found = keys + page, found + loaded
+            keys += page
+            found += loaded
         items = [item for item in found if type(item) is Item]
         self._has_decoded = self._has_decoded or bool(items)
         if len(items) == len(found):
@@ -65,11 +65,11 @@ class QueueSource:
 
     def _can_decode_others(self, key: int, order: Order[GetOptions]) -> bool:
         """If it cannot, this reader is at fault, and must not make dead letters of every item."""
-        following = self._client.call(scripts.FOLLOWING, id=key, most=_LOOK_AHEAD).records
-        for record in following:
-            if isinstance(self._reader.try_to_load([None], [record], order.how)[0], Item):
+        picks = self._client.call(scripts.FOLLOWING, id=key, most=_LOOK_AHEAD).picks
+        for at in range(0, len(picks), 5):
+            if Item in map(type, self._reader.load_picks(picks[at : at + 5], order.how)[1]):
                 return True
-        return self._has_decoded and len(following) < _LOOK_AHEAD
+        return self._has_decoded and sum(picks[2::5]) < _LOOK_AHEAD
 
     def _fate_of(self, key: int, fault: TransportError) -> str:
         is_letter = isinstance(fault, CodecError)

@@ -1,5 +1,7 @@
 """What the scripts of queues answer. Each script says what its fields mean."""
 
+from typing import Any
+
 from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
@@ -12,18 +14,17 @@ class Reserved(Reply, any="version"):
     version: int
 
 
-class Letters(Reply, ok="after ids records"):
+class Letters(Reply, ok="after picks"):
     after: bytes
-    ids: list[bytes]
-    records: list[bytes | None]
+    picks: list[Any]
 
 
 class Moved(Reply, ok="moved"):
     moved: int
 
 
-class Following(Reply, ok="records"):
-    records: list[bytes | None]
+class Following(Reply, ok="picks"):
+    picks: list[Any]
 
 
 class Drops(Reply, ok="drops"):

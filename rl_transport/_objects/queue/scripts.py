@@ -49,3 +49,5 @@ MOVE_LETTERS = _kind.job("move_letters", "group action #all").replying(replies.M
 FOLLOWING = _kind.repeatable("following", "id #most").replying(replies.Following)
 DROPS = _kind.repeatable("drops").replying(replies.Drops)
 LEASES = shared.LeaseScripts(_kind)
+for _script in PUT, LEASES.take, LEASES.end_lease:
+    _kind.add_common_case(_script)

@@ -16,8 +16,8 @@ from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.replies import Put, Reserved
 from rl_transport._objects.queue.slots import Slot
 from rl_transport._payload.entry import Entry
-from rl_transport._payload.record import NO_LABELS, Labels
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.record import Labels
+from rl_transport._payload.writer import ALONE, Destination, Writer
 from rl_transport._run.block import CUT_SHORT, Block
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.membership import ending, limit_closing
@@ -43,12 +43,6 @@ def _start_counting(client: ObjectClient) -> _Counts:
     return _Counts()
 
 
-def labels_of(worker: int | None, version: int | None) -> Labels:
-    if worker is None and version is None:
-        return NO_LABELS
-    return Labels(version_label(worker, "worker"), version_label(version))
-
-
 @dataclass(slots=True, eq=False)
 class QueueEntry(Entry):
     """An item on its way into a queue."""
@@ -66,6 +60,15 @@ def entry_of(frame: Frame, labels: Labels, position: int) -> QueueEntry:
     entry = QueueEntry(frame, labels)
     entry.number = position
     return entry
+
+
+def version_of(entry: Entry) -> int | None:
+    """The items of a bundle have one version, since pacing goes by that."""
+    return entry.labels.version
+
+
+def _pushed_out(entry: QueueEntry) -> int:
+    return sum(map(_pushed_out, entry.pieces)) if entry.pieces else entry.pushed_out
 
 
 def _note_pushed_out(reply: Put, taken: list[QueueEntry]) -> None:
@@ -90,11 +93,15 @@ class Producer:
         self._counts = PerProcess(functools.partial(_start_counting, client))
 
     def put(self, labels: Labels, reservation: bytes, value: Any, confirm: bool) -> int:
-        entry = self.entry_for(labels, reservation, value)
+        writer = self._writer
+        frame = writer.encode(value)
         if confirm:
-            return self.put_now([entry])
-        entry.number = next(self._counts.here.serials)
-        self._writer.write_later(entry)
+            return self.put_now([QueueEntry(frame, labels, reservation)])
+        number, key = next(self._counts.here.serials), ALONE if reservation else labels[1]
+        if writer.backlog.join(frame, labels, number, key) is None:
+            entry = QueueEntry(frame, labels, reservation)
+            entry.number = number
+            writer.write_later(entry, key)
         return 0
 
     def entry_for(self, labels: Labels, reservation: bytes, value: Any) -> QueueEntry:
@@ -102,7 +109,7 @@ class Producer:
 
     def put_now(self, entries: list[QueueEntry]) -> int:
         self._writer.write(entries, lists_unconfirmed=True)
-        return sum([entry.pushed_out for entry in entries])
+        return sum(map(_pushed_out, entries))
 
     def reserve(self, version: int | Callable[[], int | None] | None) -> Slot:
         self._client.as_writer()

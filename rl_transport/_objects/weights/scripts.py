@@ -20,6 +20,7 @@ POSTS = KIND.repeatable("posts", "ticket #stage #first").replying(replies.Listed
 RULE = KIND.repeatable("rule", "ticket verdict outcome")
 
 PIN = KIND.repeatable("pin", "read #after #min_version label #trains").replying(replies.Pinned)
+KIND.add_common_case(PIN)
 LOADED = KIND.repeatable("loaded", "serial #readers #opened").replying(replies.Loaded)
 CHAIN = KIND.repeatable("chain", "upload shortcut #most").replying(replies.Chain)
 UNPIN = KIND.repeatable("unpin", "read has ordinal on_host")

@@ -112,7 +112,7 @@ class WeightsStatus(ObjectStatus, kind="weights"):
         """From the manifest, which is never left in a slot. None for a version of one record."""
         data: Any = unpack_record(record)[-1]
         if isinstance(data, Location):
-            (data,) = chunks.read(member, [data]) if data.carrier == "redis" else (None,)
+            (data,) = chunks.read(member, [(data, None)]) if data.carrier == "redis" else (None,)
         if data is None or not zstd.is_compressed(data):
             return None
         manifest = m.manifest_from(m.unpack(data))

@@ -7,6 +7,6 @@ local _, id = Ledger.parse_location(args.old)
 call('SREM', PREFIX .. 'member:' .. ME .. ':moves', args.old .. ' ' .. SCOPE)
 wake('data')
 if call('HGET', Ledger.LEDGER, id) ~= args.old then return {'unwanted'} end
-if args.new == '' then call('HSET', Ledger.LEDGER, id, 'lost') else Ledger.occupy({args.new}) end
-Ledger.vacate({args.old})
+if args.new == '' then call('HSET', Ledger.LEDGER, id, 'lost') else Ledger.occupy(args.new) end
+Ledger.vacate(args.old)
 return {'moved'}

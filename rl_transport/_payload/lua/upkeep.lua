@@ -10,7 +10,7 @@ local Presence = require('run.presence')
 in_pieces('SREM', Ledger.GARBAGE, rest())
 local later = call('EXISTS', Ledger.TO_FREE) == 0 and call('LPOP', Ledger.TO_FREE_LATER)
 if later then call('RENAME', later, Ledger.TO_FREE) end
-Ledger.forget_payloads(call('SPOP', Ledger.TO_FREE, 500))
+for _, id in ipairs(call('SPOP', Ledger.TO_FREE, 500)) do Ledger.forget_payload(id) end
 if args.swept then call('HSET', RUN, 'swept', int(args.swept), 'sweeper', '') end
 
 local sweep = 0

@@ -1,9 +1,9 @@
 -- The first step of deleting a run: nobody can write to it afterwards. Each call fences one page of the members.
 
-local Entry = require('run.entry')
+local Gate = require('run.gate')
 local Presence = require('run.presence')
 
-Entry.allow_over_maxmemory()
+Gate.allow_over_maxmemory()
 local members = call('ZPOPMIN', Presence.ALIVE, PAGE)
 for i = 1, #members, 2 do
   call('UNLINK', PREFIX .. 'member:' .. members[i] .. ':seats', PREFIX .. 'member:' .. members[i] .. ':lanes')

@@ -2,7 +2,7 @@
 -- lost calls of the member that this one `replaces`. "lost" means that the run which the caller knew is gone.
 -- `token` names the launch that has started the caller. One that `trains` in it is "superseded" by a later launch.
 
-local Entry = require('run.entry')
+local Gate = require('run.gate')
 local Launches = require('run.launches')
 local Members = require('run.members')
 local Presence = require('run.presence')
@@ -13,7 +13,7 @@ if stored[1] and stored[2] ~= args.format then return {'format', stored[2]} end
 local launch, epoch, began = Launches.latest, string.match(args.token, '^(.*):(%d+)$')
 began = epoch == stored[1] and tonumber(began)
 if args.trains == 1 and began and began < tonumber(launch.began or 0) then return {'superseded'} end
-Entry.allow_over_maxmemory()
+Gate.allow_over_maxmemory()
 if not stored[1] then
   call('HSET', RUN, 'epoch', args.new_epoch, 'format', args.format, 'clock', 0, 'clock_at', int(now()))
 end

@@ -3,6 +3,7 @@
 -- handle has taken that place since. `last_seat` is the highest serial of the seats that the member has been given.
 
 local Entry = require('run.entry')
+local Gate = require('run.gate')
 local Hooks = require('kind.hooks')
 local Jobs = require('run.jobs')
 local Presence = require('run.presence')
@@ -12,7 +13,7 @@ local Settings = require('run.settings')
 
 if not Presence.is_alive(MEMBER) then return {'fenced'} end
 if Entry.is_after_last_seat(args.last_seat) then return {'unopened'} end
-Entry.allow_over_maxmemory()
+Gate.allow_over_maxmemory()
 local key = PREFIX .. 'seat:' .. ME
 if call('EXISTS', key) == 0 then
   if call('EXISTS', Jobs.JOBS) == 1 then return {'behind', SCOPE} end

@@ -19,24 +19,6 @@ local function spend(items) work_left = work_left - items end
 -- Modules put here what they have to save when the script ends. See lib/entry.lua.
 local at_end = {}
 
--- A table that is filled when it is first used. Redis runs all of a script's text at every call, so
--- a module costs next to nothing this way unless the call needs it.
-local fillers, LAZY = {}, {}
-function LAZY.__index(self, key)
-  setmetatable(self, nil)
-  fillers[self](self)
-  return self[key]
-end
-function LAZY.__newindex(self, key, value)
-  LAZY.__index(self, key)
-  self[key] = value
-end
-local function lazy(fill)
-  local self = setmetatable({}, LAZY)
-  fillers[self] = fill
-  return self
-end
-
 -- tostring keeps only 14 digits.
 local function int(number) return string.format('%d', number) end
 
@@ -46,13 +28,17 @@ local function pad(number) return string.format('%015d', number) end
 -- The id of a seat, a payload or a file starts with that of the member that made it.
 local function member_of(id) return string.sub(id, 1, 20) end
 
+local function server_time()
+  local time = call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
 -- The server's clock can be set back, and a failover can move to a server whose clock is behind. Events are ordered by
 -- their times, so the run adds a `skew` that keeps its time ahead of the `latest` that `note_time` has stored.
 local microseconds, skew
 local function now()
   if not microseconds then
-    local time, stored = call('TIME'), call('HMGET', RUN, 'skew', 'latest')
-    time = time[1] * 1000000 + time[2]
+    local time, stored = server_time(), call('HMGET', RUN, 'skew', 'latest')
     microseconds = math.max(time + (stored[1] or 0), (stored[2] or 0) + 1)
     skew = microseconds - time
   end
@@ -101,20 +87,6 @@ local function rest(most)
   return list
 end
 
--- The object's state, counters and settings are each read at most once. Changes to the first two
--- are collected, and written when the script ends.
-local state, changed_state = lazy(function(self) hash(OBJECT .. 'state', self) end), {}
-local function recall(field) return tonumber(state[field] or 0) end
-local function remember(field, value)
-  if type(value) == 'number' then value = int(value) end
-  if value ~= state[field] then state[field], changed_state[field] = value, true end
-end
-
-local counters, counts = lazy(function(self) hash(OBJECT .. 'stats', self) end), {}
-local function count(name, amount) counts[name] = (counts[name] or 0) + amount end
-local function counter(name) return (counters[name] or 0) + (counts[name] or 0) end
-
--- Each setting is stored as JSON. `limit` reads a number, or nil for null, and `choice` a word.
-local settings_json = lazy(function(self) hash(OBJECT .. 'settings', self) end)
-local function limit(name) return tonumber(settings_json[name] or '') end
-local function choice(name) return string.sub(settings_json[name], 2, -2) end
+-- One hash has the object's state, its counters as "#name", and a copy of its settings as "=name". whole.lua and
+-- common.lua each have it as `state`, with `remember`, `count` and `counter`.
+local STATE = OBJECT .. 'state'

@@ -11,6 +11,7 @@ from rl_transport._objects.queue import writing as queues
 from rl_transport._objects.replay import ReplayBuffer
 from rl_transport._objects.replay import buffer as buffers
 from rl_transport._payload.entry import Entry
+from rl_transport._payload.record import labels_of
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle, client_of
@@ -90,15 +91,17 @@ class FrameWriter(Handle):
     @operation
     def write(self, items: list[Loadable], timeout: float | None) -> None:
         entries = [self._entry(item, position) for position, item in enumerate(items)]
+        if self._is_queue:
+            entries = self._writer.bundled(entries, queues.version_of)
         try:
             limit_time(timeout)
             self._writer.write(entries)
         finally:
-            self.confirmed += sum(entry.confirmed for entry in entries)
+            self.confirmed += len(items) - sum(1 for each in entries for _ in each.unconfirmed())
 
     def _entry(self, item: Loadable, position: int) -> Entry:
         version = item.labels.get("version")
         if self._is_queue:
-            labels = queues.labels_of(item.labels.get("worker"), version)
+            labels = labels_of(item.labels.get("worker"), version)
             return queues.entry_of(item.frame, labels, position)
         return buffers.entry_of(item.frame, item.labels.get("priority"), version, position)

@@ -7,7 +7,13 @@ from rl_transport._base.errors import Gone
 from rl_transport._base.text import shown
 from rl_transport._payload import chunks, shm
 from rl_transport._payload.cuda.control import SLOT_HEAD, SLOT_OVERHEAD
-from rl_transport._payload.record import Location, parse_location, unpack_record
+from rl_transport._payload.record import (
+    BUNDLE_START,
+    Location,
+    parse_location,
+    unpack_bundle,
+    unpack_record,
+)
 from rl_transport._run.object_status import status_type
 from rl_transport._run.scripts import KINDS, Scripts
 from rl_transport._server import names
@@ -24,7 +30,7 @@ class _Where(Reply, ok="location"):
 
 
 class _Peeked(Reply, ok="key parts"):
-    """From any kind's peek.lua. Each part is a name, a record and, in a bundle, a length."""
+    """From any kind's peek.lua. A part is a name, a record, a position in that, and a length."""
 
     key: int
     parts: list[Any]
@@ -64,18 +70,27 @@ def _kind_of(client: ObserverClient, name: str, kind: str | None) -> str:
 
 
 def _part(
-    client: ObserverClient, kind: str, name: bytes, record: bytes, length: bytes | None = None
+    client: ObserverClient,
+    kind: str,
+    name: bytes,
+    record: bytes,
+    position: int = 0,
+    length: bytes | None = None,
 ) -> dict[str, Any]:
     if preview := status_type(kind).preview(client, record):
         facts = {"via": preview.via, "bytes": preview.size, "structure": describe(preview.value)}
         return {**_UNLABELLED, **facts}
-    worker, version, steps, _, place = unpack_record(record)
+    span = slice(None)
+    if record[:1] == BUNDLE_START:
+        ((worker, version, steps, _),), (span,), place = unpack_bundle(record, position, 1)
+    else:
+        worker, version, steps, _, place = unpack_record(record)
     header: bytes | None
     if isinstance(place, bytes):
-        via, size, header = "inline", len(place), header_of(place)
+        via, size, header = "inline", len(place[span]), header_of(place[span])
     else:
-        place, header = _follow(client, place)
-        via, size = place.carrier, place.size
+        place, header = _follow(client, place, span)
+        via, size = place.carrier, len(range(place.size)[span])
     found = None if header is None else structure(header)
     if length is not None and found and found.get("shape"):
         size = size * int(length) // max(1, found["shape"][0])
@@ -91,9 +106,9 @@ def _part(
     }
 
 
-def _follow(client: ObserverClient, place: Location) -> tuple[Location, bytes | None]:
+def _follow(client: ObserverClient, place: Location, span: slice) -> tuple[Location, bytes | None]:
     """Where a payload is by now, and its header. That is None if it is out of reach from here."""
-    while (header := _header_at(client, place)) is None:
+    while (header := _header_at(client, place, span)) is None:
         present = client.call(_WHERE, id=place.id).location
         if present is None:
             raise Gone("the item was freed while it was being read")
@@ -103,15 +118,15 @@ def _follow(client: ObserverClient, place: Location) -> tuple[Location, bytes | 
     return place, header
 
 
-def _header_at(client: ObserverClient, place: Location) -> bytes | None:
+def _header_at(client: ObserverClient, place: Location, span: slice) -> bytes | None:
     if place.carrier == "redis":
-        (data,) = chunks.read(client, [place])
-        return None if data is None else header_of(data)
+        (data,) = chunks.read(client, [(place, None)])
+        return None if data is None else header_of(data[span])
     # A GPU payload keeps its header in shared memory too, so the GPU is left alone.
     start, extra = (SLOT_HEAD.size, SLOT_OVERHEAD) if place.carrier == "cuda" else (0, 0)
     segment = shm.Mappings(client).segment(place.file)
     identity = place.slot, place.stamp, place.size
     if segment is None or not segment.holds(*identity) or place.size + extra > segment.slot_size:
         return None
-    header = header_of(segment.data(place.slot, place.size + extra)[start:])
+    header = header_of(segment.data(place.slot, place.size + extra)[start:][span])
     return header if segment.holds(*identity) else None

@@ -43,9 +43,9 @@ def allocate(size: int) -> NDArray[np.uint8]:
     return lent
 
 
-def copy_of(source: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def copy_of(source: NDArray[np.uint8] | memoryview) -> NDArray[np.uint8]:
     if len(source) < SMALLEST_POOLED:
-        return source.copy()
+        return np.array(source)
     target = allocate(len(source))
     target[:] = source
     return target

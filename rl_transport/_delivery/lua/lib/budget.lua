@@ -4,6 +4,7 @@
 --   stored()   how many items are charged for bookkeeping
 --   room()     how many more items its limits allow
 
+local Bundles = require('payload.bundles')
 local Items = require('kind.items')
 local M = ...
 
@@ -22,6 +23,27 @@ function M.room()
   local stored = Items.stored()
   local bytes = (limit('max_bytes') or math.huge) - counter('bytes') - BOOKKEEPING * math.max(0, stored - LET_OFF)
   return Items.room(), bytes, stored
+end
+
+-- What so many `more` items take from max_bytes beside their own bytes, after those that are `stored`.
+function M.bookkeeping(stored, more)
+  return BOOKKEEPING * (math.max(0, stored + more - LET_OFF) - math.max(0, stored - LET_OFF))
+end
+
+-- Whether items fit, as they would one after the other. The last one's bookkeeping may go past the limit.
+function M.has_room(items, size)
+  local free_items, free_bytes, stored = M.room()
+  return items <= free_items and size + M.bookkeeping(stored, items - 1) <= free_bytes
+end
+
+-- How many of the first items of a bundle fit.
+function M.fitting(sizes)
+  local low, high = 0, Bundles.measure(sizes)
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if M.has_room(middle, Bundles.bytes_of(sizes, 0, middle)) then low = middle else high = middle - 1 end
+  end
+  return low
 end
 
 -- `state.is_full` says that the latest write did not fit, and that nothing has been freed since. A
@@ -50,7 +72,8 @@ end
 -- Wakes as many blocked writers as there is room for.
 function M.make_room()
   M.note_not_full()
-  local blocked = state.has_blocked and call('ZRANGE', M.BLOCKED, 0, 999, 'WITHSCORES') or {}
+  if not state.has_blocked then return end
+  local blocked = call('ZRANGE', M.BLOCKED, 0, 999, 'WITHSCORES')
   if #blocked == 0 then return remember('has_blocked', nil) end
   local items, bytes, stored = M.room()
   for i = 1, #blocked, 2 do

@@ -13,7 +13,8 @@ local Waiters = require('delivery.waiters')
 local Writers = require('delivery.writers')
 local M = ...
 
--- page -> "group team holders ids". It ends when each of its holders has acknowledged it.
+-- page -> "group team holders ids". It ends when each of its holders has acknowledged it. Consecutive ids may be given
+-- as a range, which is "first-last" there, and a table with `first` and `last` here.
 M.LEASES = OBJECT .. 'leases'
 function M.holds(holder) return OBJECT .. 'holds:' .. holder end
 function M.later_pages(number) return OBJECT .. 'pages:' .. number end -- their indices
@@ -22,7 +23,7 @@ function M.uncommitted(team) return OBJECT .. 'uncommitted:' .. team end
 -- Where leases can time out: page -> when it was handed out.
 local function times(group) return OBJECT .. 'leased_at:' .. group end
 
-at_end.wake_ups = Waiters.wake_waiters
+M.NO_TEAM = ':'
 
 -- A named team's leases are not counted for the group, since they outlive their reader and nobody should wait for them.
 function M.count_leased(group, team, amount)
@@ -32,46 +33,71 @@ function M.count_leased(group, team, amount)
   if Ending.is_finished() and recall('leased ' .. group) == 0 then wake('data') end
 end
 
+function M.size_of(ids) return ids.last and ids.last - ids.first + 1 or #ids end
+
 function M.save_page(name, group, team, holders, ids)
-  call('HSET', M.LEASES, name,
-    group .. ' ' .. team .. ' ' .. table.concat(holders, ',') .. ' ' .. table.concat(ids, ' '))
+  local listed = ids.last and string.format('%d-%d', ids.first, ids.last) or table.concat(ids, ' ')
+  call('HSET', M.LEASES, name, group .. ' ' .. team .. ' ' .. table.concat(holders, ',') .. ' ' .. listed)
+end
+
+-- Without a `name`, the page begins a lease. Returns the name.
+function M.add_page(name, group, team, holders, ids)
+  if not name then
+    remember('lease', recall('lease') + 1)
+    name = state.lease
+  end
+  M.save_page(name, group, team, holders, ids)
+  for i = 1, #holders do call('SADD', M.holds(holders[i]), name) end
+  M.count_leased(group, team, M.size_of(ids))
+  return name
 end
 
 -- Adds a page to a lease or, without `number`, begins one. Returns the lease's number.
 function M.grant(group, team, holders, ids, number)
-  local name
-  if number then
-    local index = int(call('ZCARD', M.later_pages(number)) + 1)
+  local index, team_name = number and int(call('ZCARD', M.later_pages(number)) + 1), team and team.name or M.NO_TEAM
+  if index then
     call('ZADD', M.later_pages(number), index, index)
-    name = number .. '.' .. index
-  else
-    remember('lease', recall('lease') + 1)
-    number, name = state.lease, state.lease
+    remember('has_long_leases', 1) -- spares other objects a command
   end
-  local team_name = team and team.name or ':'
-  M.save_page(name, group, team_name, holders, ids)
-  for _, holder in ipairs(holders) do call('SADD', M.holds(holder), name) end
+  local name = M.add_page(index and number .. '.' .. index, group, team_name, holders, ids)
+  Waiters.note_change()
   if Items.lease_timeout then call('ZADD', times(group), int(now()), name) end
-  M.count_leased(group, team_name, #ids)
   if Teams.is_named(team_name) then
     local scored = {}
     for i, id in ipairs(ids) do scored[2 * i - 1], scored[2 * i] = team.step, id end
     in_pieces('ZADD', M.uncommitted(team_name), scored)
     call('SADD', OBJECT .. 'named_teams', team_name)
   end
-  return number
+  return number or name
 end
 
-local function parse_page(name, text)
+-- Without `ids` yet, if it has a `range`.
+local function parse_briefly(name, text)
   local group, team, holders, ids = string.match(text or '', '^(%S+) (%S+) (%S+) (.*)$')
-  return group and {name = name, group = group, team = team, holders = split(holders), ids = split(ids)}
+  if not group then return end
+  local page = {name = name, group = group, team = team, holders = split(holders)}
+  local first, last = string.match(ids, '^(%d+)%-(%d+)$')
+  if first then page.range = {first = tonumber(first), last = tonumber(last)} else page.ids = split(ids) end
+  return page
 end
+
+local function with_ids(page)
+  if page and not page.ids then
+    page.ids = {}
+    for id = page.range.first, page.range.last do page.ids[#page.ids + 1] = int(id) end
+  end
+  return page
+end
+
+local function parse_page(name, text) return with_ids(parse_briefly(name, text)) end
 
 function M.number_of(page_name) return string.match(page_name, '^%d+') end
-function M.page_of(name) return parse_page(name, call('HGET', M.LEASES, name)) end
+function M.brief_page_of(name) return parse_briefly(name, call('HGET', M.LEASES, name)) end
+function M.page_of(name) return with_ids(M.brief_page_of(name)) end
 
 function M.page_names(number)
   local names = {number}
+  if not state.has_long_leases then return names end
   for i, index in ipairs(call('ZRANGE', M.later_pages(number), 0, -1)) do names[i + 1] = number .. '.' .. index end
   return names
 end
@@ -145,7 +171,7 @@ function M.delete_page(page)
   if number then call('ZREM', M.later_pages(number), index) end
   for _, holder in ipairs(page.holders) do call('SREM', M.holds(holder), page.name) end
   if Items.lease_timeout then call('ZREM', times(page.group), page.name) end
-  M.count_leased(page.group, page.team, -#page.ids)
+  M.count_leased(page.group, page.team, -M.size_of(page.range or page.ids))
 end
 
 -- Deletes a page. Returns those of its items that have not been freed, committed or dropped while it was leased.
@@ -172,7 +198,14 @@ function M.give_back(page, failed)
 end
 
 local function acknowledge(page, holder)
+  if page.range and Items.is_done_with(page.group, page.range) then
+    Items.consume(page.range)
+    Waiters.note_change()
+    spend(1 + M.size_of(page.range) / 4)
+    return M.delete_page(page)
+  end
   local others = {}
+  with_ids(page)
   for _, each in ipairs(page.holders) do
     if each ~= holder then others[#others + 1] = each end
   end
@@ -191,13 +224,13 @@ end
 -- Ends `job.pages`, one at a time, as `job.action` says. end_lease.lua lists the actions.
 function M.end_pages_step(job)
   job.ended = (job.ended or 0) + 1
-  local page = job.pages[job.ended] and M.page_of(job.pages[job.ended])
+  local page = job.pages[job.ended] and M.brief_page_of(job.pages[job.ended])
   if page and job.action == 'ack' then
     acknowledge(page, job.holder)
   elseif page then
     -- A named reader is to resume exactly, so being cut short costs its items nothing, as with its death.
     local is_cut_short = job.action == 'abandon' and not Teams.is_named(page.team)
-    M.give_back(page, is_cut_short and 'cut_short' or job.action == 'release')
+    M.give_back(with_ids(page), is_cut_short and 'cut_short' or job.action == 'release')
   end
   return job.ended >= #job.pages
 end
@@ -323,6 +356,7 @@ end
 -- The part of clearing that all objects with leases share. The caller deletes the object's own keys.
 function M.clear_all()
   M.forget_leases()
+  Waiters.note_change()
   count('dropped_discarded', counter('items'))
   for _, name in ipairs({'items', 'bytes', 'kept_bytes', 'dead_letter_bytes'}) do count(name, -counter(name)) end
   call('UNLINK', Marks.MARKS, Marks.RETAINED)

@@ -11,6 +11,8 @@
 --   close(group, ids, leased)     the group will not be given these again
 --   reject(group, id, outcome)    an item cannot be read; returns false if it must stay as it is
 -- It may also provide:
+--   is_done_with(group, range)    whether acknowledging a range of items only frees them; needed if it leases ranges
+--   consume(range)                frees such a range
 --   finishing(page, ids)          those of the acknowledged items that the group is really done with
 --   suppliers(group)              the `supplies` function for Writers.failures_since
 --   stranded_by(group, opened)    the note of a failure after which some items can never reach the group, or nil
@@ -31,8 +33,6 @@ M.MARKS = OBJECT .. 'marks'
 -- Items that every group has marked, and that stay stored only for a KEPT or DEAD mark.
 M.RETAINED = OBJECT .. 'resting' -- the stored format fixes this name
 M.KEPT, M.DEAD = 'kept', 'dropped_dead_lettered'
-
-at_end.wake_ups = Waiters.wake_waiters -- freeing items makes room
 
 function M.spend_on(items) spend(items * PAGE / Items.page()) end
 
@@ -80,6 +80,7 @@ end
 -- Sets a group's mark on stored items or, without `outcome`, removes it. Each item then moves to the counter that its
 -- marks call for, and is freed if all groups are done with it. Without `group`, no mark changes but that still happens.
 function M.mark(group, ids, outcome)
+  Waiters.note_change()
   if outcome and outcome ~= M.KEPT and outcome ~= M.DEAD and #Items.groups() == 1
     and call('EXISTS', M.MARKS) == 0 then
     count('items', -#ids)
@@ -113,6 +114,7 @@ end
 
 -- Frees stored items whatever their marks.
 function M.discard(ids, outcome)
+  Waiters.note_change()
   for i, text in ipairs(in_pieces('HMGET', M.MARKS, ids)) do
     local class = string.match(text or 'items', '^%S+')
     tally(ids[i], class, -1, true)

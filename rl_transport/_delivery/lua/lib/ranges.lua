@@ -17,12 +17,29 @@ function M.freed_until(number)
 end
 
 function M.mark_freed(first, last)
-  while true do
-    local range = call('ZRANGEBYSCORE', M.FREED, int(first - 1), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not range[1] or tonumber(range[1]) > last + 1 then break end
-    call('ZREM', M.FREED, range[1])
-    first, last = math.min(first, tonumber(range[1])), math.max(last, tonumber(range[2]))
-  end
+  local after, joined = int(first - 1), {}
+  repeat -- a new range usually touches at most two others
+    local ranges, is_beyond = call('ZRANGEBYSCORE', M.FREED, after, '+inf', 'WITHSCORES', 'LIMIT', 0, 3), false
+    for i = 1, #ranges, 2 do
+      is_beyond = tonumber(ranges[i]) > last + 1
+      if is_beyond then break end
+      joined[#joined + 1], after = ranges[i], '(' .. ranges[i + 1]
+      first, last = math.min(first, tonumber(ranges[i])), math.max(last, tonumber(ranges[i + 1]))
+    end
+  until is_beyond or #ranges < 6
+  if joined[1] == pad(first) then table.remove(joined, 1) end
+  in_pieces('ZREM', M.FREED, joined)
   call('ZADD', M.FREED, int(last), pad(first))
   M.looked_from = math.huge
+end
+
+-- The numbers are ascending and distinct.
+function M.mark_all_freed(numbers)
+  local first = 1
+  while first <= #numbers do
+    local last = numbers[#numbers] - numbers[first] == #numbers - first and #numbers or first
+    while numbers[last + 1] and numbers[last + 1] - numbers[last] == 1 do last = last + 1 end
+    M.mark_freed(tonumber(numbers[first]), tonumber(numbers[last]))
+    first = last + 1
+  end
 end

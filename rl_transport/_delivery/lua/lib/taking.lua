@@ -2,8 +2,9 @@
 -- `ranks`, and `options`, which are for the object itself. The object's module `choose` provides:
 --   admit(job)            begins a take, or returns the status that refuses it
 --   prepare(job)          does one page of dropping stale items and the like; returns whether it is done
+--   has_plenty(job)       whether the take gets the same even if no more items can come
 --   plan(job)             how many units the take gets; or nil, and maybe a status
---   pick(job)             takes out the next page: each rank's ids, and how many units
+--   pick(job)             takes out the next page: each rank's ids, or a range for a lone reader, and how many units
 --   notes(job)            nil, or a word for each rank and, under `common`, one that all ranks are told
 --   deliver(group, ids)   what a reader needs of items, as a list
 
@@ -27,8 +28,8 @@ local NO_LEASE = '-'
 --   leases   each rank's lease, or NO_LEASE
 --   notes    the result of Choose.notes, if there is one
 local function write_decision(decision)
+  if type(decision) == 'string' then return decision end
   local text, notes = 'ok ' .. decision.widest .. ' ' .. table.concat(decision.leases, ' '), decision.notes
-  if not notes then return text end
   return text .. ' ' .. (notes.common and notes.common .. ' ' or '') .. table.concat(notes, ' ')
 end
 
@@ -59,7 +60,7 @@ local function without_items(job)
     if job.complete and Items.note_end then Items.note_end(group) end
     return (job.complete and 'finished ' or 'workers_failed ') .. Items.ready(group)
   end
-  if job.least == 0 then return write_decision({widest = 0, leases = no_leases(job.ranks)}) end
+  if job.least == 0 then return {status = 'ok', widest = 0, leases = no_leases(job.ranks), notes = {}} end
   local need, ready = job.needs or job.least * job.ranks, Items.ready(group)
   if not job.closing and ready < need
     and (need > Items.most_ready() or (state.is_full and ready == counter('items'))) then return 'full' end
@@ -84,6 +85,8 @@ local function holders_of(job, rank)
   return holders
 end
 
+local granted -- the ids of the page that this script has leased last, as `number` and `ids`
+
 -- Leases one more page. Returns the decision once all are leased.
 local function lease_out(job)
   if job.dealt < job.units then
@@ -92,8 +95,9 @@ local function lease_out(job)
       local number = job.leases[rank] ~= NO_LEASE and job.leases[rank] or nil
       if shares and shares[rank] then
         job.leases[rank] = Leases.grant(job.group, job.team, holders_of(job, rank), shares[rank], number)
-        job.sizes[rank] = job.sizes[rank] + #shares[rank]
-        Marks.spend_on(#shares[rank] + job.copies)
+        granted = {number = job.leases[rank], ids = shares[rank]}
+        job.sizes[rank] = job.sizes[rank] + Leases.size_of(shares[rank])
+        Marks.spend_on(Leases.size_of(shares[rank]) + job.copies)
       elseif not shares and number then
         Jobs.start_job('end_pages', Leases.end_pages_step, {pages = Leases.page_names(number), action = 'undo'})
       end
@@ -104,17 +108,17 @@ local function lease_out(job)
   if job.dealt < job.units then return end
   local widest = 0
   for _, size in ipairs(job.sizes) do widest = math.max(widest, size) end
-  return write_decision({widest = widest, leases = job.leases, notes = Choose.notes(job) or {}})
+  return {status = 'ok', widest = widest, leases = job.leases, notes = Choose.notes(job) or {}}
 end
 
 -- The caller's own part of a team's decision.
-function M.reply_to_take(job, text)
-  local decision = parse_decision(text, job.ranks)
+function M.reply_to_take(job, decision)
+  if type(decision) == 'string' then decision = parse_decision(decision, job.ranks) end
   if decision.status ~= 'ok' then return {decision.status, decision.detail or 0, 0, 0, 0, 0} end
   local rank = job.team and math.floor(job.team.place / job.copies) + 1 or 1
   local is_borrowed = decision.leases[rank] == NO_LEASE
   local number = decision.leases[is_borrowed and 1 or rank]
-  local last_page = call('ZRANGE', Leases.later_pages(number), -1, -1)[1] or 0
+  local last_page = state.has_long_leases and call('ZRANGE', Leases.later_pages(number), -1, -1)[1] or 0
   if job.team and not is_borrowed then Leases.restart_clock(job.group, number) end
   return {'ok', number, is_borrowed and 1 or 0, decision.widest, Items.ready(job.group),
     decision.notes.common or '-', decision.notes[rank] or '-', last_page + 1}
@@ -131,7 +135,10 @@ function M.take_step(job)
   if not job.units then
     if not Choose.prepare(job) then return end
     job.complete = Ending.is_finished() and not Items.coming(job.group) or false
-    job.closing = job.complete or failures_for(job.group, tonumber(job.opened)) ~= nil
+    job.closing = job.complete
+    if not job.complete and not Choose.has_plenty(job) then
+      job.closing = failures_for(job.group, tonumber(job.opened)) ~= nil
+    end
     job.units, decision = Choose.plan(job)
     job.dealt, job.leases, job.sizes = 0, {}, {}
     for rank = 1, job.units and job.ranks or 0 do job.leases[rank], job.sizes[rank] = NO_LEASE, 0 end
@@ -139,13 +146,18 @@ function M.take_step(job)
   end
   decision = decision or lease_out(job)
   if not decision then return end
-  if job.team and decision ~= 'waiting' and decision ~= 'again' then Teams.decide(job.team, decision) end
+  if job.team and decision ~= 'waiting' and decision ~= 'again' then
+    Teams.decide(job.team, write_decision(decision))
+  end
   return M.reply_to_take(job, decision)
 end
 
 -- The `details` of take.lua's reply. A lease of several pages has none, and is read through deliver.lua instead.
 function M.take_details(words)
   local status, number, pages = string.match(words, '^(%S+) (%S+) .* (%d+)$')
+  if status == 'ok' and pages == '1' and granted and granted.number == number then
+    return Choose.deliver(args.group, granted.ids)
+  end
   if status == 'workers_failed' then return failures_for(args.group, 0) or Writers.latest_failures(0) end
   local page = status == 'ok' and pages == '1' and Leases.page_of(number)
   return page and Choose.deliver(page.group, page.ids) or {}

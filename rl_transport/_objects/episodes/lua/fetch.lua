@@ -3,7 +3,7 @@
 -- the others are only requested. With `max_steps`, the first numbers that reach the cap are enough.
 --
 -- A long fetch comes as several pages. Each but the last is answered with "more", and the next one
--- gets its `progress`. Records come only with a fetch of one page, and not if the caller only `looks`.
+-- gets its `progress`. Picks come only with a fetch of one page, and not if the caller only `looks`.
 -- In the reply, `positions` are those of this page's numbers that were found, and `cut` is how many
 -- numbers lie within the cap. Each is left out if the answer is "all".
 
@@ -27,10 +27,12 @@ local so_far = args.progress ~= '' and cjson.decode(args.progress)
 local numbers, ahead = rest(args.size), {}
 for i = REST + args.size, #ARGV do ahead[#ahead + 1] = ARGV[i] end
 local listed = in_pieces('HMGET', Parts.INDEX, numbers)
-local parts, positions, missing, steps = {}, {}, {}, tonumber(so_far.steps)
+local found, sets, positions, missing, steps = {}, {}, {}, {}, tonumber(so_far.steps)
+local before, set
 
-for i, number in ipairs(numbers) do
-  local set, position = listed[i] and Parts.whole(Parts.parts_of(listed[i])), so_far.seen + i
+for i = 1, #numbers do
+  local number, position = numbers[i], so_far.seen + i
+  if listed[i] ~= before then before, set = listed[i], listed[i] and Parts.whole(Parts.parts_of(listed[i])) end
   local is_in_prefix = args.max_steps and so_far.missing + #missing == 0
   if so_far.freed then -- an earlier fetch with the same cap must have discarded all the tail
     if not Ranges.freed_until(tonumber(number)) then return {'gone', so_far.freed} end
@@ -40,16 +42,18 @@ for i, number in ipairs(numbers) do
   elseif not set then
     missing[#missing + 1] = number
   else
-    for _, part in ipairs(is_in_prefix and set or Parts.NONE) do
-      if part.steps == '-' then return {'no_steps', number} end
-      steps = steps + tonumber(part.steps)
+    if is_in_prefix then
+      for _, part in ipairs(set) do
+        if not Parts.steps_of(number, part) then return {'no_steps', number} end
+        steps = steps + Parts.steps_of(number, part)
+      end
+      if steps > args.max_steps and position > 1 then
+        so_far.cut, args.is_last = position - 1, 1
+        break
+      end
     end
-    if is_in_prefix and steps > args.max_steps and position > 1 then
-      so_far.cut, args.is_last = position - 1, 1
-      break
-    end
-    for j = 1, #set do parts[#parts + 1] = set[j] end
-    positions[#positions + 1] = i - 1
+    local at = #found + 1
+    found[at], sets[at], positions[at] = number, set, i - 1
     if is_in_prefix and steps >= args.max_steps then so_far.cut, args.is_last = position, 1 break end
   end
 end
@@ -79,8 +83,9 @@ end
 
 if lacking <= 0 and args.is_last == 1 then
   await(true)
-  local has_records = args.looks == 0 and args.progress == '' and #parts <= Payloads.records_in_a_page()
-  return {'ok', Current.round, positions, has_records and Parts.records_of(parts), so_far.cut or false}
+  local has_picks = args.looks == 0 and args.progress == ''
+    and #found * #Current.needed <= Payloads.records_in_a_page()
+  return {'ok', Current.round, positions, has_picks and Parts.picks_by_agent(found, sets), so_far.cut or false}
 end
 if args.is_last == 1 and Ending.is_finished(args.opened) then return {'finished'} end
 
@@ -106,8 +111,10 @@ if args.is_last == 0 then
   return {'more', Current.round, positions, cjson.encode(so_far)}
 end
 
-if Workers.vacate_lost_workers() then wake('data') end
-if Launches.latest.losses and Launches.has_lost_a_role() and not has_helper() then return {'workers_failed'} end
+if Launches.latest.losses then
+  if Workers.vacate_lost_workers() then wake('data') end
+  if Launches.has_lost_a_role() and not has_helper() then return {'workers_failed'} end
+end
 if so_far.missing - so_far.never_coming < lacking then
   local failed_twice = so_far.failed_twice
   if failed_twice then -- reported once; the next fetch tries it afresh

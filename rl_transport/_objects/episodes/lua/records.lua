@@ -1,5 +1,5 @@
--- Reads the records of the first page of the numbers in rest(). "changed" means that one of them is no longer stored,
--- or that there has been a restart. Reads only.
+-- Reads the first page of the numbers in rest(), which has `covered` of them. "changed" means that one is no longer
+-- stored, or that there has been a restart. Reads only.
 
 local Current = require('episodes.current')
 local Parts = require('episodes.parts')
@@ -7,10 +7,9 @@ local Payloads = require('payload.payloads')
 
 if args.round ~= Current.round then return {'changed'} end
 if args.agents ~= '' then Current.needed = split(args.agents) end
-local parts, most = {}, math.ceil(Payloads.records_in_a_page() / #Current.needed)
-for _, listed in ipairs(call('HMGET', Parts.INDEX, unpack(rest(math.min(most, #ARGV - REST + 1))))) do
-  local set = Parts.whole(Parts.parts_of(listed))
-  if not set then return {'changed'} end
-  for _, part in ipairs(set) do parts[#parts + 1] = part end
+local numbers, sets = rest(math.min(math.ceil(Payloads.records_in_a_page() / #Current.needed), #ARGV - REST + 1)), {}
+for i, listed in ipairs(call('HMGET', Parts.INDEX, unpack(numbers))) do
+  sets[i] = Parts.whole(Parts.parts_of(listed))
+  if not sets[i] then return {'changed'} end
 end
-return {'ok', Parts.records_of(parts)}
+return {'ok', #numbers, Parts.picks_by_agent(numbers, sets)}

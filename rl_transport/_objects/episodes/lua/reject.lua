@@ -6,9 +6,9 @@ local Demand = require('episodes.demand')
 local Parts = require('episodes.parts')
 
 local set = Parts.whole(Parts.stored_parts(args.number)) or {}
-for i, stored in ipairs(Parts.records_of(set)) do
-  if (stored or '') == args.record then
-    Parts.remove_parts(args.number, set[i].worker, true, args.outcome)
+for _, part in ipairs(set) do
+  if (Parts.picks_of({args.number}, {part})[1] or '') == args.record then
+    Parts.remove_parts(args.number, part.worker, true, args.outcome)
     for _, each in ipairs(set) do -- a worker that numbers its own episodes comes back to this one
       local field = each.worker .. ' ' .. each.agent
       if tonumber(call('HGET', Parts.CURSORS, field) or 0) > tonumber(args.number) then

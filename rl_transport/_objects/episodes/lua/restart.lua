@@ -1,7 +1,6 @@
 -- Drops every episode, request, claim and finish, and starts a new round. The numbers below `at` count as freed.
 
 local Budget = require('delivery.budget')
-local Bundles = require('payload.bundles')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
@@ -15,7 +14,7 @@ count('dropped_discarded', counter('items'))
 count('items', -counter('items'))
 count('bytes', -counter('bytes'))
 Ledger.free_all()
-call('UNLINK', Parts.INDEX, Bundles.BUNDLES, Ranges.FREED, Parts.CURSORS, Parts.NAMED, Demand.WANTED,
+call('UNLINK', Parts.INDEX, Parts.BUNDLES, Ranges.FREED, Parts.CURSORS, Parts.NAMED, Demand.WANTED,
   Demand.AWAITED, Demand.FAILURES, Budget.BLOCKED, Workers.AGENTS)
 if args.at > 0 then Ranges.mark_freed(0, args.at - 1) end
 Ending.reopen()

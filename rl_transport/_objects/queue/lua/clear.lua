@@ -1,6 +1,5 @@
 -- Drops every item, lease, reservation and dead letter, and a finish. Groups stay, and ids go on.
 
-local Bundles = require('payload.bundles')
 local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
 local Items = require('queue.items')
@@ -10,7 +9,7 @@ local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 
 Leases.clear_all()
-call('UNLINK', Stream.STREAM, Bundles.BUNDLES, Stream.FACTS, Stream.DUE, Pacing.RESERVED, DeadLetters.DEAD_LETTERS)
+call('UNLINK', Stream.STREAM, Stream.MASKS, Stream.DUE, Pacing.RESERVED, DeadLetters.DEAD_LETTERS)
 for _, field in ipairs({'version', 'newest', 'used', 'gone_back_to'}) do remember(field, nil) end
 for _, group in ipairs(Items.groups()) do
   call('UNLINK', Groups.waiting_set(group), Groups.attempts_hash(group))

@@ -12,4 +12,4 @@ for i = 1, #letters, 2 do
   local id, its_group = DeadLetters.parse_letter(letters[i])
   if its_group == args.group and #ids < args.most then ids[#ids + 1] = id end
 end
-return {'ok', letters[#letters] or false, ids, Stream.records_of(ids)}
+return {'ok', letters[#letters] or false, Stream.picks_of(ids)}

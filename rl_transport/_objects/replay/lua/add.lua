@@ -9,6 +9,7 @@ local Items = require('replay.items')
 local Jobs = require('run.jobs')
 local Limiter = require('delivery.limiter')
 local Payloads = require('payload.payloads')
+local Settings = require('run.settings')
 local Writers = require('delivery.writers')
 
 if Ending.is_finished() then return {'finished', 0} end
@@ -61,6 +62,6 @@ if state.wanted then
   end
 end
 -- The user has given max_items and left max_bytes alone, and may not expect that to evict first.
-local is_surprise = bytes < 0 and items >= 0 and settings_json['named:max_items'] and limit('max_items')
-  and not settings_json['named:max_bytes']
+local is_surprise = bytes < 0 and items >= 0 and limit('max_items') and Settings.is_named('max_items')
+  and not Settings.is_named('max_bytes')
 return {status, taken, result, is_surprise and 1 or 0}

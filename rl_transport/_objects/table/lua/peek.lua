@@ -16,6 +16,6 @@ for _, owner in ipairs({Rows.group_of(id), id}) do
 end
 for column, cell in pairs(cells) do
   local length_in_bundle = cell[Rows.START] ~= '-' and cell[Rows.LENGTH]
-  parts[#parts + 1] = {column, call('HGET', Rows.RECORDS, cell[Rows.SOURCE]), length_in_bundle}
+  parts[#parts + 1] = {column, call('HGET', Rows.RECORDS, cell[Rows.SOURCE]), 0, length_in_bundle}
 end
 return {'ok', id, parts}

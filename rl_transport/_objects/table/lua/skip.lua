@@ -2,12 +2,12 @@
 
 local ByNumber = require('table.by_number')
 local Jobs = require('run.jobs')
+local Settings = require('run.settings')
 
 if state.numbering == 'allocated' then return {'mixed'} end
-if limit('group_size') ~= args.group_size and (settings_json['named:group_size'] or counter('produced') > 0) then
+if limit('group_size') ~= args.group_size and (Settings.is_named('group_size') or counter('produced') > 0) then
   return {'other_size', limit('group_size')}
 end
-call('HSET', OBJECT .. 'settings', 'group_size', int(args.group_size), 'named:group_size', 1)
-settings_json.group_size = int(args.group_size)
+Settings.store('group_size', int(args.group_size))
 remember('numbering', 'indexed')
 return Jobs.reply_with_job('skip', ByNumber.skip_step, {})

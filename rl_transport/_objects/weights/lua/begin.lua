@@ -10,5 +10,5 @@ for _, draft in ipairs(call('SMEMBERS', Uploads.drafts_of(ME))) do
 end
 call('SADD', Uploads.drafts_of(ME), args.draft)
 call('HSETNX', Uploads.OPEN, args.draft, 0)
-return {'ok', settings_json.delta == 'true' and 1 or 0, counter('dropped_lost') + counter('dropped_corrupt'),
+return {'ok', setting('delta') == 'true' and 1 or 0, counter('dropped_lost') + counter('dropped_corrupt'),
   Versions.newest() or 0, Versions.some_retained()}

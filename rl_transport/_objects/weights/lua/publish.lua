@@ -12,7 +12,7 @@ local Versions = require('weights.versions')
 local size, location, record, label, whole_size, listed, ticket, host = unpack(rest(8))
 local fault = Payloads.staging_fault()
 if fault then return {fault, 0} end
-if not listed and tonumber(size) > 65536 and settings_json.delta == 'true' then return {'delta', 0} end
+if not listed and tonumber(size) > 65536 and setting('delta') == 'true' then return {'delta', 0} end
 if listed and ticket ~= '' and not Ranks.is_leading(ticket) then return {'over', 0} end
 local drafts, cost = {}, tonumber(size)
 for draft, uploads in string.gmatch(listed or '', '(%S+) (%d+)') do

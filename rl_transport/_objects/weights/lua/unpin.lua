@@ -15,5 +15,5 @@ if args.has ~= '' then
 end
 if args.on_host ~= '' then call('HSET', Versions.ON_HOSTS, Presence.host_of(ME), args.on_host) end
 -- The newest version never waits to be freed, and nearly every read is of that.
-if unpinned and unpinned ~= call('HGET', OBJECT .. 'state', 'serial') then Versions.prune() end
+if unpinned and unpinned ~= state.serial then Versions.prune() end
 return {'ok'}

@@ -1,29 +1,28 @@
--- Several small records in one stream entry, since an entry costs Redis more than their bytes do.
--- Such a bundle is deleted with the last of its records.
+-- A bundle is what a writer has sent as one: one record, and at most one payload, for one or more items.
+--
+-- Its `sizes` are one word. For a single item that is its bytes. For several it has the running totals of their bytes,
+-- with WIDTH digits each, so that the bytes of any stretch are found without parsing them all. Positions count from 0.
 
 local M = ...
 
-M.BUNDLES = OBJECT .. 'bundles' -- entry id -> how many of its records are still stored
-local MOST_RECORDS, MOST_BYTES = 32, 16384
+local WIDTH = 7 -- also in entry.py
 
--- Whether a bundle of so many records and bytes can take one more.
-function M.has_room_for(record, records, bytes) return records < MOST_RECORDS and bytes + #record <= MOST_BYTES end
-
--- `fields` has 'r' and then the record, for each record.
-function M.append(stream, entry, fields)
-  call('XADD', stream, entry, unpack(fields))
-  if #fields > 2 then call('HSET', M.BUNDLES, entry, #fields / 2) end
+-- How many items it has, and their bytes.
+function M.measure(sizes)
+  if #sizes < 2 * WIDTH then return 1, tonumber(sizes) end
+  return #sizes / WIDTH, tonumber(string.sub(sizes, -WIDTH))
 end
 
--- `released` says for each entry id how many of its records have been freed.
-function M.release_records(stream, released)
-  local entries, kept, emptied = {}, {}, {}
-  for entry in pairs(released) do entries[#entries + 1] = entry end
-  for i, stored in ipairs(in_pieces('HMGET', M.BUNDLES, entries)) do
-    local left = (stored or 1) - released[entries[i]]
-    if left > 0 then kept[#kept + 1], kept[#kept + 2] = entries[i], left else emptied[#emptied + 1] = entries[i] end
-  end
-  in_pieces('HSET', M.BUNDLES, kept)
-  in_pieces('HDEL', M.BUNDLES, emptied)
-  in_pieces('XDEL', stream, emptied)
+function M.bytes_of(sizes, position, items)
+  if #sizes < 2 * WIDTH then return tonumber(sizes) end
+  local start, ending = position * WIDTH, (position + items) * WIDTH
+  local before = start > 0 and string.sub(sizes, start - WIDTH + 1, start) or 0
+  return string.sub(sizes, ending - WIDTH + 1, ending) - before
+end
+
+-- A reader is given its items as picks, one after the other in a flat list. A pick has a bundle's `record`, or false if
+-- that is missing, and says that `items` from `position` on have the keys `key`, `key + stride` and so on.
+function M.add_pick(picks, record, position, items, key, stride)
+  local at = #picks
+  picks[at + 1], picks[at + 2], picks[at + 3], picks[at + 4], picks[at + 5] = record, position, items, key, stride
 end

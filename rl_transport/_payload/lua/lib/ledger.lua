@@ -1,7 +1,6 @@
 -- The ledger of payloads that lie outside their records: payload id -> present location.
 -- A location is carrier:id:size:writer:area:slot. An inline frame has '-' as its location and its id.
 
-local Payloads = require('payload.payloads')
 local Presence = require('run.presence')
 local M = ...
 
@@ -10,48 +9,39 @@ M.AREAS = PREFIX .. 'areas' -- file name -> how many payloads it holds
 M.GARBAGE = PREFIX .. 'garbage' -- locations whose chunks a client must delete
 M.TO_FREE = PREFIX .. 'doomed' -- ids that wait to be freed; the stored format fixes this name
 M.TO_FREE_LATER = PREFIX .. 'doomed_later' -- keys of further such sets
-local CHUNK_BYTES = 1048448
 
 function M.parse_location(location)
   return string.match(location, '^(%a+):([^:]+):(%d+):(%x+):(%d+):')
 end
 
--- Enters locations in the ledger. Returns their ids.
-function M.occupy(locations)
-  local ids, entries, files = {}, {}, {}
-  for i, location in ipairs(locations) do
-    local carrier, id, _, writer, area = M.parse_location(location)
-    ids[i], entries[2 * i - 1], entries[2 * i] = id, id, location
-    if carrier ~= 'redis' then add_to(files, writer .. '-' .. area, id) end
-  end
-  in_pieces('HSET', M.LEDGER, entries)
-  for file, held in pairs(files) do call('HINCRBY', M.AREAS, file, #held) end
-  return ids
+-- Enters a location in the ledger. Returns its carrier and its id.
+function M.occupy(location)
+  local carrier, id, _, writer, area = M.parse_location(location)
+  call('HSET', M.LEDGER, id, location)
+  if carrier ~= 'redis' then call('HINCRBY', M.AREAS, writer .. '-' .. area, '1') end
+  return carrier, id
 end
 
-function M.vacate(locations)
-  local files, chunks, garbage = {}, {}, {}
-  for _, location in ipairs(locations) do
-    local carrier, id, size, writer, area = M.parse_location(location or '')
-    local chunk_count = carrier == 'redis' and math.ceil(tonumber(size) / CHUNK_BYTES)
+local chunks_left = 2 * PAGE
+
+function M.vacate(location)
+  local carrier, id, size, writer, area = M.parse_location(location or '')
+  if carrier == 'redis' then
+    local chunks = math.ceil(size / 1048448) -- as in chunks.py
     -- In a cluster, chunks lie on other shards, where only the caller can delete them.
-    if chunk_count and (ARGV[4] == '1' or #chunks + chunk_count > 2 * PAGE) then
-      garbage[#garbage + 1] = location
-    elseif chunk_count then
-      local stem = 'rlt:' .. string.sub(PREFIX, 6, -3) .. ':chunk:' .. location .. ':'
-      for i = 0, chunk_count - 1 do chunks[#chunks + 1] = stem .. int(i) end
-    elseif carrier then
-      add_to(files, writer .. '-' .. area, id)
+    if ARGV[4] == '1' or chunks > chunks_left then
+      at_end.has_chunks_to_delete = true
+      return call('SADD', M.GARBAGE, location)
     end
-  end
-  in_pieces('UNLINK', KEYS[2], chunks)
-  in_pieces('SADD', M.GARBAGE, garbage)
-  at_end.has_chunks_to_delete = at_end.has_chunks_to_delete or #garbage > 0
-  for file, ids in pairs(files) do
-    local emptied = call('HINCRBY', M.AREAS, file, -#ids) <= 0
+    local stem = 'rlt:' .. string.sub(PREFIX, 6, -3) .. ':chunk:' .. location .. ':'
+    for i = 0, chunks - 1 do call('UNLINK', stem .. i) end
+    chunks_left = chunks_left - chunks
+  elseif carrier then
+    local file = writer .. '-' .. area
+    local emptied = call('HINCRBY', M.AREAS, file, '-1') <= 0
     if emptied then call('HDEL', M.AREAS, file) end
-    if Presence.is_alive(member_of(file)) then
-      in_pieces('RPUSH', PREFIX .. 'member:' .. member_of(file) .. ':freed', ids)
+    if Presence.is_alive(writer) then
+      call('RPUSH', PREFIX .. 'member:' .. writer .. ':freed', id)
     elseif emptied then
       call('HINCRBY', RUN, 'news', 1)
       at_end.has_files_to_delete = true
@@ -59,14 +49,13 @@ function M.vacate(locations)
   end
 end
 
-function M.forget_payloads(ids)
-  M.vacate(in_pieces('HMGET', M.LEDGER, ids))
-  in_pieces('HDEL', M.LEDGER, ids)
+function M.forget_payload(id)
+  M.vacate(call('HGET', M.LEDGER, id))
+  call('HDEL', M.LEDGER, id)
 end
 
 -- Frees all the object's payloads; the caller does the work afterwards, a page at a time.
 function M.free_all()
-  Payloads.update_ledger()
   if call('EXISTS', OBJECT .. 'payloads') == 0 then return end
   local key = M.TO_FREE .. ':' .. int(call('HINCRBY', RUN, 'doomed', 1))
   call('RENAME', OBJECT .. 'payloads', key)

@@ -1,57 +1,41 @@
 -- The entry points, which decide whether a script may run, and the saving that follows every script.
 
+local Gate = require('run.gate')
 local Presence = require('run.presence')
 local M = ...
 
--- Over maxmemory, Redis refuses a script only if its first write could grow memory.
-function M.allow_over_maxmemory() call('DEL', KEYS[2]) end
-
--- Whether the object has jobs, or seats that have ended or fallen silent, to deal with first.
-function M.is_behind() return call('EXISTS', OBJECT .. 'left', OBJECT .. 'silences', OBJECT .. 'jobs') > 0 end
-
--- Newer servers count Lua's garbage towards maxmemory, and are slow to collect a large reply's.
--- What survives a collection is noted, or a server with many scripts would collect at every call.
 function M.collect_garbage()
-  local beyond = collectgarbage and collectgarbage('count') - 16384 or 0
-  if beyond > 0 and beyond > tonumber(call('HGET', RUN, 'lua_kilobytes') or 0) then
-    collectgarbage()
-    if call('EXISTS', RUN) == 1 then call('HSET', RUN, 'lua_kilobytes', int(collectgarbage('count'))) end
-  end
+  if not Gate.has_much_garbage() then return end
+  collectgarbage()
+  if call('EXISTS', RUN) == 1 then call('HSET', RUN, 'lua_kilobytes', int(collectgarbage('count'))) end
 end
 
 -- Writes what modules have collected. Each of these steps may leave more for the later ones.
 local function save()
   if at_end.object then at_end.object() end
   if at_end.wake_ups then at_end.wake_ups() end
-  if at_end.ledger then at_end.ledger() end
-  local stored, deleted, totals = {}, {}, {}
+  local stored, deleted = {}, {}
+  for name, amount in pairs(counts) do
+    if amount ~= 0 then
+      local field = '#' .. name
+      state[field], changed_state[field] = int((state[field] or 0) + amount), true
+    end
+    counts[name] = nil
+  end
   for field in pairs(changed_state) do
     local value = state[field]
     if value then stored[#stored + 1], stored[#stored + 2] = field, value else deleted[#deleted + 1] = field end
     changed_state[field] = nil
   end
-  for name, amount in pairs(counts) do
-    if amount ~= 0 then
-      counters[name] = int(counter(name))
-      totals[#totals + 1], totals[#totals + 2] = name, counters[name]
-    end
-    counts[name] = nil
-  end
-  in_pieces('HSET', OBJECT .. 'state', stored)
-  in_pieces('HDEL', OBJECT .. 'state', deleted)
-  in_pieces('HSET', OBJECT .. 'stats', totals)
+  in_pieces('HSET', STATE, stored)
+  in_pieces('HDEL', STATE, deleted)
 end
 
--- Saves, and ends the reply with what the caller is to do next. member.py has the same numbers.
+-- Saves, and ends the reply with what the caller is to do next.
 function M.conclude(reply)
-  local waited = ARGV[5] -- the time for which the caller has waited since its last call
-  if waited ~= '' and ME ~= MEMBER and call('EXISTS', RUN) == 1 then
-    local name, amount = string.match(waited, '^(%S+) (%d+)$')
-    count(name, tonumber(amount))
-  end
+  if ARGV[5] ~= '' and ME ~= MEMBER and call('EXISTS', RUN) == 1 then Gate.count_wait() end
   save()
-  reply[#reply + 1] = (at_end.has_chunks_to_delete and 1 or 0) + (at_end.has_files_to_delete and 2 or 0)
-    + (at_end.has_jobs and reply[1] ~= 'more' and 4 or 0)
+  reply[#reply + 1] = Gate.requests() + (at_end.has_jobs and reply[1] ~= 'more' and 4 or 0)
   return reply
 end
 
@@ -67,54 +51,50 @@ function M.is_after_last_seat(serial)
   return tonumber(serial) > tonumber(call('HGET', PREFIX .. 'member:' .. MEMBER, 'last_seat') or 0)
 end
 
+-- The reply to a call that is not run, and that must leave no trace.
+local function refuse(...)
+  ARGV[5] = ''
+  return {...}
+end
+
 -- Nothing is done for a member that has ended, or for a seat that it no longer holds, or before the
 -- object has caught up. "unseated" comes with the time at which the object was made, by which the
 -- caller can tell whether its own has been deleted.
 local function refusal()
-  if ME == MEMBER then return not Presence.is_alive(ME) and {'fenced', 0} end
-  if call('SISMEMBER', PREFIX .. 'member:' .. MEMBER .. ':seats', ME) == 1 then
-    return M.is_behind() and {'behind', SCOPE, 0}
-  end
-  if not Presence.is_alive(MEMBER) then return {'fenced', 0} end
-  if M.is_after_last_seat(string.match(ME, '%d+$')) then return {'unopened', 0} end
-  if call('EXISTS', OBJECT .. 'jobs') == 1 then return {'behind', SCOPE, 0} end -- it may be being deleted
-  return {'unseated', call('HGET', OBJECT .. 'settings', ':born') or '', 0}
+  if ME ~= MEMBER and Gate.is_seated() then return Gate.is_behind() and refuse('behind', SCOPE) end
+  if not Presence.is_alive(MEMBER) then return refuse('fenced') end
+  if ME == MEMBER then return end
+  if M.is_after_last_seat(string.match(ME, '%d+$')) then return refuse('unopened') end
+  if call('EXISTS', OBJECT .. 'jobs') == 1 then return refuse('behind', SCOPE) end -- it may be being deleted
+  return refuse('unseated', call('HGET', OBJECT .. 'settings', ':born') or '')
 end
 
 -- Entry point for a script that is safe to repeat by its nature.
 function M.guarded(main)
   local refused = refusal()
   if refused then return refused end
-  M.allow_over_maxmemory()
+  Gate.allow_over_maxmemory()
   M.collect_garbage()
-  return M.conclude(main())
+  return main()
 end
 
--- Entry point for a script that must not run twice. The caller sends it through one of its lanes. A
--- lane has one call in flight, and keeps that call's reply, a list of words, to answer a repeat.
--- `details` adds what is too large to keep, and is worked out again for a repeat. The reply
--- "pending" means that a job is still working the real one out.
+-- Entry point for a script that must not run twice. `details` adds what is too large to keep for a repeat, and is
+-- worked out again for one. The reply "pending" means that a job is still working the real one out.
 function M.once(main, grows, details)
-  local lanes = PREFIX .. 'member:' .. MEMBER .. ':lanes'
-  local lane, serial, confirmed = string.match(ARGV[3], '^(%d+) (%d+) (%d+) ')
-  local last_call, calls = unpack(call('HMGET', lanes, lane, 'calls'))
-  local last, words = string.match(last_call or '0 ', '^(%d+) (.*)$')
-  if tonumber(last) > tonumber(serial) then return {'superseded', 0} end
-  if last ~= serial then
-    if not calls then return {'forgotten', 0} end
-    local refused = refusal()
-    if refused then return refused end
-    if tonumber(calls) < tonumber(confirmed) then return {'rolled_back', 0} end
-    if not grows then M.allow_over_maxmemory() end
-    call('HINCRBY', lanes, 'calls', 1) -- as the first write, this is refused over maxmemory
+  local lane, serial, is_not_new, words = Gate.look_at_lane()
+  if is_not_new == 'repeat' then
+    if details and call('EXISTS', OBJECT .. 'jobs') == 1 then return refuse('pending', SCOPE) end
+    Gate.allow_over_maxmemory()
+    ARGV[5] = '' -- the first call has counted the time waited
+  else
+    local refused = (not is_not_new or is_not_new == 'rolled_back') and refusal()
+    if refused or is_not_new then return refused or refuse(is_not_new) end
+    if not grows then Gate.allow_over_maxmemory() end
+    call('HINCRBY', Gate.LANES, 'calls', '1') -- as the first write, this is refused over maxmemory
     M.collect_garbage()
     words = table.concat(main(), ' ')
-  else
-    if details and call('EXISTS', OBJECT .. 'jobs') == 1 then return {'pending', SCOPE, 0} end
-    M.allow_over_maxmemory()
-    ARGV[5] = '' -- the first call has counted the time waited
   end
-  call('HSET', lanes, lane, serial .. ' ' .. words) -- in a repeat, this gives WAIT a write to follow
-  if words == 'pending' then return M.conclude({'pending', SCOPE}) end
-  return M.conclude({'once', words, details and details(words) or {}})
+  call('HSET', Gate.LANES, lane, serial .. ' ' .. words) -- in a repeat, this gives WAIT a write to follow
+  if words == 'pending' then return {'pending', SCOPE} end
+  return {'once', words, details and details(words) or {}}
 end

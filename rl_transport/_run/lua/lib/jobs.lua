@@ -20,13 +20,17 @@ function M.scratch(job, name)
   return job.scratch[name]
 end
 
+local function clean_up(job)
+  for _, key in pairs(job.scratch or {}) do call('UNLINK', key) end
+  if job.input then call('UNLINK', job.input) end
+end
+
 function M.work_on(job, step)
   while work_left > 0 do
     spend(1)
     local result = step(job)
     if result then
-      for _, key in pairs(job.scratch or {}) do call('UNLINK', key) end
-      if job.input then call('UNLINK', job.input) end
+      if job.scratch or job.input then clean_up(job) end
       return result
     end
   end

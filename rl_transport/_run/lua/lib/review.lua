@@ -2,6 +2,7 @@
 
 local Deleting = require('run.deleting')
 local Entry = require('run.entry')
+local Gate = require('run.gate')
 local Hooks = require('kind.hooks')
 local Jobs = require('run.jobs')
 local Launches = require('run.launches')
@@ -18,8 +19,14 @@ end
 
 -- The jobs that every kind of object has. Those that were left to it may find that it has been deleted since.
 local steps = {}
-function steps.upgrade(job) return not Hooks.upgrade or Hooks.upgrade(job) end
 function steps.delete(job) return Deleting.delete_step(job) end
+
+-- The hook converts a page of whatever it finds in an earlier format. It may be run again once it is done.
+function steps.upgrade(job)
+  Settings.gather_state()
+  call('UNLINK', OBJECT .. 'stats')
+  return not Hooks.upgrade or Hooks.upgrade(job)
+end
 
 -- The hook gets the job, and a test of whether a signature is the earlier launch's. It returns whether it is done.
 function steps.undo_launch(job)
@@ -82,5 +89,5 @@ function M.catch_up()
       Hooks.on_silence(id, seat, Presence.is_silent(member_of(id)))
     end
   end
-  return not Entry.is_behind()
+  return not Gate.is_behind()
 end

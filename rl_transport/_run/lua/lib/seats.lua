@@ -2,7 +2,8 @@
 
 local M = ...
 
-M.CATALOG = PREFIX .. 'catalog' -- the scopes of the run's objects
+M.CATALOG = PREFIX .. 'scopes' -- those of the run's objects
+M.EARLIER_CATALOGS = {PREFIX .. 'objects', PREFIX .. 'catalog'} -- of formats 1 and 2
 
 function M.seat_field(seat, field) return call('HGET', PREFIX .. 'seat:' .. seat, field) end
 

@@ -3,4 +3,4 @@
 local Seats = require('run.seats')
 
 local stored = call('HMGET', RUN, 'epoch', 'format')
-return {'ok', stored[1], stored[2], call('SUNION', Seats.CATALOG, PREFIX .. 'objects')}
+return {'ok', stored[1], stored[2], call('SUNION', Seats.CATALOG, unpack(Seats.EARLIER_CATALOGS))}

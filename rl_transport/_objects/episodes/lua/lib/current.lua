@@ -12,11 +12,12 @@ function M.numbering() return M.round .. '/' .. int(M.num_workers or 0) end
 
 -- Wakes one worker, or all of them, when the script ends. Each topic is woken once, however often it is announced.
 local announcements = {}
-function M.announce(worker)
-  announcements[worker and tonumber(worker) >= 0 and 'requests:' .. int(tonumber(worker)) or 'requests'] = true
-end
-
-function at_end.wake_ups()
+local function wake_workers()
   for topic in pairs(announcements) do wake(topic) end
   announcements = {}
+end
+
+function M.announce(worker)
+  at_end.wake_ups = wake_workers
+  announcements[worker and tonumber(worker) >= 0 and 'requests:' .. int(tonumber(worker)) or 'requests'] = true
 end

@@ -93,7 +93,18 @@ function M.unwant(numbers)
   if call('EXISTS', M.WANTED) == 0 then return end
   in_pieces('ZREM', M.WANTED, numbers)
   in_pieces('ZREM', M.AWAITED, numbers)
-  in_pieces('HDEL', M.FAILURES, numbers)
+  if state.has_failures then in_pieces('HDEL', M.FAILURES, numbers) end
+end
+
+-- These episodes have become whole. `state.short` is how many more awaited ones must before a waiting fetch can return.
+function M.note_arrivals(numbers)
+  if in_pieces('ZREM', M.WANTED, numbers) == 0 then return end
+  local arrived = in_pieces('ZREM', M.AWAITED, numbers)
+  if state.has_failures then in_pieces('HDEL', M.FAILURES, numbers) end
+  if arrived > 0 and state.short then
+    remember('short', arrived < recall('short') and recall('short') - arrived or nil)
+    if not state.short then wake('data') end
+  end
 end
 
 -- Ends a worker's claim on a number, unless this agent has already stored its part.
@@ -129,35 +140,37 @@ function M.request_step(job)
   return is_last and {'ok'}
 end
 
+-- Frees a number that has parts of several agents or workers.
+local function free_parts(number, parts, outcome)
+  local winner = Parts.whole(parts)
+  for _, part in ipairs(parts) do
+    local won = winner and winner[1].worker == part.worker
+    Parts.remove({number}, {part}, won and outcome or 'dropped_discarded')
+    if not won or #parts > 1 then call('SREM', Parts.unfinished(part.worker), number) end
+  end
+end
+
 -- Its input is ascending numbers.
 function M.free_step(job)
   local numbers, is_last = Jobs.next_input(job, M.numbers_in_a_page())
-  local stored, first = {}, tonumber(numbers[1])
-  local last = first - 1
   spend(#numbers * math.max(1, #Current.needed))
-  for i, listed in ipairs(in_pieces('HMGET', Parts.INDEX, numbers)) do
-    local number = tonumber(numbers[i])
-    if number > last + 1 then
-      Ranges.mark_freed(first, last)
-      first = number
+  local listed, stored, only_parts, simple = in_pieces('HMGET', Parts.INDEX, numbers), {}, {}, {}
+  local sole_agent, before, part = #Current.needed == 1 and Current.needed[1], nil, nil
+  for i = 1, #numbers do
+    if listed[i] and listed[i] ~= before then
+      local parts = Parts.parts_of(listed[i])
+      before, part = listed[i], #parts == 1 and parts[1].agent == sole_agent and parts[1]
     end
-    last = number
-    if listed then
-      stored[#stored + 1] = numbers[i]
-      local worker, agent, entry, size, _, payload = string.match(listed, Parts.ONLY_PART)
-      local is_simple = #Current.needed == 1 and agent == Current.needed[1]
-      if is_simple then Parts.remove_entry(worker, entry, size, payload, job.outcome) end
-      local parts = is_simple and Parts.NONE or Parts.parts_of(listed)
-      local winner = not is_simple and Parts.whole(parts)
-      for _, part in ipairs(parts) do
-        local won = winner and winner[1].worker == part.worker
-        Parts.remove_part(part, won and job.outcome or 'dropped_discarded')
-        if not won or #parts > 1 then call('SREM', Parts.unfinished(part.worker), numbers[i]) end
-      end
+    if listed[i] and part then
+      only_parts[#only_parts + 1], simple[#only_parts + 1] = part, numbers[i]
+    elseif listed[i] then
+      free_parts(numbers[i], Parts.parts_of(listed[i]), job.outcome)
     end
+    if listed[i] then stored[#stored + 1] = numbers[i] end
   end
-  Ranges.mark_freed(first, last)
+  Parts.remove(simple, only_parts, job.outcome)
   in_pieces('HDEL', Parts.INDEX, stored)
+  Ranges.mark_all_freed(numbers)
   M.unwant(numbers)
   if not is_last then return spend(PAGE) end
   Budget.make_room()

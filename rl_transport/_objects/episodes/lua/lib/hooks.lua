@@ -9,9 +9,11 @@ local Members = require('run.members')
 local Review = require('run.review')
 local Seats = require('run.seats')
 local Teams = require('delivery.teams')
+local Upgrading = require('episodes.upgrading')
 local Workers = require('episodes.workers')
 local M = ...
 
+function M.upgrade(job) return Upgrading.upgrade_step(job) end
 function M.modules_with_jobs() return {Demand, Workers} end
 
 function M.on_review()

@@ -1,5 +1,5 @@
--- What is stored. A part is one agent's episode. Its record lies in its worker's stream, and its
--- `entry` is the id of a stream entry, followed by "/2" for the second record in that, and so on.
+-- What is stored. A part is one agent's episode, and lies in a bundle. The parts in a bundle have evenly spaced
+-- numbers, and all have the same text in the index, so most work is done once for a run of them.
 
 local Bundles = require('payload.bundles')
 local Current = require('episodes.current')
@@ -7,20 +7,24 @@ local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
 local M = ...
 
-M.INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent entry size steps payload;"
-local PART = '(%d+) (%S+) (%S+) (%d+) (%S+) ([^;]+);'
-M.ONLY_PART, M.NONE = '^' .. PART .. '$', {}
+M.INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent bundle;"
+-- A bundle's id -> "left first stride payload sizes steps", where `left` of its parts are still stored, and `steps` has
+-- those of each, or is "-". Ids start with a number that grows. "r" and the id -> the record.
+M.BUNDLES = OBJECT .. 'sent'
 
-function M.stream(worker) return OBJECT .. 'stream:' .. worker end
 function M.unfinished(worker) return OBJECT .. 'unfinished:' .. worker end
 
+local parsed = {}
 function M.parts_of(listed)
-  local parts = {}
-  for worker, agent, entry, size, steps, payload in string.gmatch(listed or '', PART) do
-    parts[#parts + 1] = {worker = worker, agent = agent, entry = entry, size = size, steps = steps,
-      payload = payload}
+  listed = listed or ''
+  if not parsed[listed] then
+    local parts = {}
+    for text, worker, agent, bundle in string.gmatch(listed, '((%d+) (%S+) ([^ ;]+);)') do
+      parts[#parts + 1] = {text = text, worker = worker, agent = agent, bundle = bundle}
+    end
+    parsed[listed] = parts
   end
-  return parts
+  return parsed[listed]
 end
 
 function M.part_of(parts, worker, agent)
@@ -46,38 +50,111 @@ end
 
 function M.stored_parts(number) return M.parts_of(call('HGET', M.INDEX, number)) end
 
-function M.parse_entry(entry)
-  local id, position = string.match(entry, '^([^/]+)/?(%d*)$')
-  return id, tonumber(position) or 1
+-- Stores a bundle of the `publisher`, which is "worker agent". Returns the index's text for its parts.
+function M.add_bundle(publisher, first, stride, sizes, location, record, steps)
+  local items, bytes = Bundles.measure(sizes)
+  remember('entry', recall('entry') + 1)
+  local payload = Payloads.adopt(location, bytes, items)
+  local facts = string.format('%d %s %s %s ', items, first, stride, payload) .. sizes .. ' ' .. steps
+  call('HSET', M.BUNDLES, state.entry, facts, 'r' .. state.entry, record)
+  count('items', items)
+  count('bytes', bytes)
+  return publisher .. ' ' .. state.entry .. ';'
 end
 
-local released = {} -- worker -> entry id -> how many of its records have been freed
-function at_end.object()
-  for worker, entries in pairs(released) do Bundles.release_records(M.stream(worker), entries) end
-  released = {}
+local loaded = {} -- id -> bundle
+
+local function load_bundles(parts)
+  local ids = {}
+  for i = 1, #parts do
+    local id = parts[i].bundle
+    if loaded[id] == nil then ids[#ids + 1], loaded[id] = id, false end
+  end
+  for i, facts in ipairs(in_pieces('HMGET', M.BUNDLES, ids)) do
+    -- If somebody has deleted a bundle, its parts count as missing their record.
+    local left, others, first, stride, payload, sizes, steps =
+      string.match(facts or '0 0 0 - 0 -', '^(%d+)( (%d+) (%d+) (%S+) (%d+) (%S+))$')
+    loaded[ids[i]] = {id = ids[i], left = tonumber(left), first = tonumber(first), stride = tonumber(stride),
+      payload = payload, sizes = sizes, steps = steps, others = others}
+  end
 end
 
-function M.remove_entry(worker, entry, size, payload, outcome)
-  local id, entries = string.match(entry, '^[^/]+'), released[worker] or {}
-  released[worker], entries[id] = entries, (entries[id] or 0) + 1
-  if payload ~= '-' then Payloads.free(payload) end
-  count('items', -1)
-  count('bytes', -size)
-  count(outcome, 1)
+-- Joins parts into runs, each a bundle, a position in it, how many parts, and the first one's number.
+local function runs_of(numbers, parts)
+  load_bundles(parts)
+  local runs = {}
+  for i = 1, #parts do
+    local bundle, number = loaded[parts[i].bundle], tonumber(numbers[i])
+    local run = bundle.latest_run
+    if run and run.list == runs and number == run.number + run.parts * bundle.stride then
+      run.parts = run.parts + 1
+    else
+      local position = bundle.stride > 0 and (number - bundle.first) / bundle.stride or 0
+      bundle.latest_run = {bundle = bundle, position = position, parts = 1, number = number, list = runs}
+      runs[#runs + 1] = bundle.latest_run
+    end
+  end
+  return runs
 end
 
-function M.remove_part(part, outcome) M.remove_entry(part.worker, part.entry, part.size, part.payload, outcome) end
+-- For a reader. `parts` are those of one agent, with the numbers in the same order.
+function M.picks_of(numbers, parts)
+  local runs, fields, picks = runs_of(numbers, parts), {}, {}
+  for i = 1, #runs do fields[i] = 'r' .. runs[i].bundle.id end
+  for i, record in ipairs(in_pieces('HMGET', M.BUNDLES, fields)) do
+    Bundles.add_pick(picks, record, runs[i].position, runs[i].parts, runs[i].number, runs[i].bundle.stride)
+  end
+  return picks
+end
+
+-- The picks of each needed agent, given the whole set of parts for each number.
+function M.picks_by_agent(numbers, sets)
+  local picks = {}
+  for agent = 1, math.max(1, #Current.needed) do
+    local parts = {}
+    for i = 1, #sets do parts[i] = sets[i][agent] end
+    picks[agent] = M.picks_of(numbers, parts)
+  end
+  return picks
+end
+
+-- Nil if the part was stored without them.
+function M.steps_of(number, part)
+  local run = runs_of({number}, {part})[1]
+  run.bundle.each_steps = run.bundle.each_steps or split(run.bundle.steps)
+  return tonumber(run.bundle.each_steps[run.position + 1])
+end
+
+-- Frees parts. The caller takes them out of the index.
+function M.remove(numbers, parts, outcome)
+  local changed, stored, deleted = {}, {}, {}
+  for _, run in ipairs(runs_of(numbers, parts)) do
+    changed[run.bundle], run.bundle.left = true, run.bundle.left - run.parts
+    count('bytes', -Bundles.bytes_of(run.bundle.sizes, run.position, run.parts))
+  end
+  for bundle in pairs(changed) do
+    if bundle.left > 0 then
+      stored[#stored + 1], stored[#stored + 2] = bundle.id, bundle.left .. bundle.others
+    else
+      deleted[#deleted + 1], deleted[#deleted + 2] = bundle.id, 'r' .. bundle.id
+      Payloads.free(bundle.payload)
+    end
+  end
+  in_pieces('HDEL', M.BUNDLES, deleted)
+  in_pieces('HSET', M.BUNDLES, stored)
+  count('items', -#parts)
+  count(outcome, #parts)
+end
 
 -- Removes the parts of a number that are one worker's (`mine`), or those that are not.
 function M.remove_parts(number, worker, mine, outcome)
   local kept = {}
   for _, part in ipairs(M.stored_parts(number)) do
     if (part.worker == worker) == mine then
-      M.remove_part(part, outcome)
+      M.remove({number}, {part}, outcome)
       call('SREM', M.unfinished(part.worker), number)
     else
-      kept[#kept + 1] = table.concat(
-        {part.worker, part.agent, part.entry, part.size, part.steps, part.payload}, ' ') .. ';'
+      kept[#kept + 1] = part.text
     end
   end
   if #kept > 0 then call('HSET', M.INDEX, number, table.concat(kept)) else call('HDEL', M.INDEX, number) end
@@ -86,44 +163,19 @@ end
 M.CURSORS = OBJECT .. 'cursors' -- "worker agent" -> number
 M.NAMED = OBJECT .. 'named' -- owner -> the highest of its numbers that a store has named
 
--- A worker's lowest own number that is neither freed nor stored, from `from` on, and true. If this
--- script has done enough before it is found: the number to go on from, and false.
-function M.next_number(worker, agent, from)
-  local number, index = from, tonumber(worker)
+function M.own_number_from(worker, from) return from + (worker - from) % Current.num_workers end
+
+-- A worker's lowest own number that is neither freed nor stored, from `from` on, and true. If this script has done
+-- enough before it is found: the number to go on from, and false. `listed` gives a padded number's text in the index.
+function M.next_number(worker, agent, from, listed)
+  local number = from
   while true do
-    number = number + (index - number) % Current.num_workers
+    number = M.own_number_from(worker, number)
     local last = Ranges.freed_until(number)
-    if not last then
-      local parts = M.stored_parts(pad(number))
-      if not (M.part_of(parts, worker, agent) or M.whole(parts)) then return number, true end
-    end
+    local parts = not last and M.parts_of(listed(pad(number)))
+    if parts and not (M.part_of(parts, worker, agent) or M.whole(parts)) then return number, true end
     number = (last or number) + 1
     spend(1)
     if work_left <= -PAGE then return number, false end
   end
-end
-
--- The record of each part, or false if it has none. A worker's records usually lie in the order in
--- which they are asked for, so its stream is read ahead. Records that are scattered over many bundles
--- are too much for one script, so it may stop after any whole episode.
-function M.records_of(parts)
-  local records, found, last, most, read = {}, {}, {}, {}, 0
-  for _, part in ipairs(parts) do last[part.worker], most[part.worker] = part, (most[part.worker] or 0) + 1 end
-  local function read_entries(worker, from, to, count)
-    for _, entry in ipairs(call('XRANGE', M.stream(worker), from, to, 'COUNT', count)) do
-      found[worker][entry[1]], read = entry[2], read + #entry[2] / 2
-    end
-  end
-  for i, part in ipairs(parts) do
-    if read > 4 * PAGE and i > 1 and (i - 1) % #Current.needed == 0 then break end
-    local worker, id, position = part.worker, M.parse_entry(part.entry)
-    found[worker] = found[worker] or {}
-    if not found[worker][id] then
-      read_entries(worker, id, (M.parse_entry(last[worker].entry)), math.min(most[worker], 32))
-      most[worker] = math.ceil(most[worker] / 2)
-    end
-    if not found[worker][id] then read_entries(worker, id, id, 1) end
-    records[i] = (found[worker][id] or M.NONE)[2 * position] or false
-  end
-  return records
 end

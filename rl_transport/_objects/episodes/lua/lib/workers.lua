@@ -12,7 +12,7 @@ local M = ...
 M.WORKERS = OBJECT .. 'workers' -- every worker index seen
 M.AGENTS = OBJECT .. 'agents' -- every agent name seen since the last restart
 -- Holds "seat <agent>" for each agent's publisher, `attempt`, which counts its restarts, and
--- `earlier`, the last stream entry from before the latest of them.
+-- `earlier`, the last bundle from before the latest of them.
 function M.worker_key(worker) return OBJECT .. 'worker:' .. worker end
 
 -- Parts from before a worker's restart must not be completed by parts from after it.
@@ -30,8 +30,7 @@ function M.find_unfinished_step(job)
     for _, part in ipairs(Parts.whole(parts) and {} or parts) do
       call('SADD', Parts.unfinished(part.worker), number)
       local earlier = call('HGET', M.worker_key(part.worker), 'earlier')
-      local entry = Parts.parse_entry(part.entry)
-      if earlier and call('XRANGE', Parts.stream(part.worker), entry, earlier, 'COUNT', 1)[1] then
+      if earlier and tonumber(string.match(part.bundle, '^%d+')) <= tonumber(string.match(earlier, '^%d+')) then
         give_up_parts(number, part.worker)
         spend(2)
       end
@@ -59,7 +58,7 @@ function M.restart_step(job)
   local workers, is_last = Jobs.next_of_scan(job, 'SSCAN', M.WORKERS, PAGE / 2)
   spend(2 * #workers)
   for _, worker in ipairs(workers) do
-    call('UNLINK', Parts.stream(worker), Parts.unfinished(worker))
+    call('UNLINK', Parts.unfinished(worker))
     for _, agent in ipairs(M.open_agents(worker)) do call('SADD', M.AGENTS, agent) end
   end
   if not is_last then return end
@@ -99,6 +98,7 @@ function M.note_failure(seat)
   if last == attempt then return end
   notes = notes .. 'worker ' .. seat.worker .. ' (' .. seat.state .. ')\n' .. seat.error
   call('HSET', Demand.FAILURES, number, int(failures + 1) .. ' ' .. attempt .. ' ' .. notes)
+  remember('has_failures', 1) -- spares other runs a command at each episode
   if failures + 1 >= 2 then call('ZADD', Demand.WANTED, Demand.FAILED_TWICE, number) end
 end
 
@@ -168,7 +168,6 @@ end
 -- A worker has been restarted. Returns the number of its new attempt.
 function M.start_attempt(worker)
   Jobs.start_job('give_up_unfinished', M.give_up_unfinished_step, {worker = worker})
-  local last = call('XREVRANGE', Parts.stream(worker), '+', '-', 'COUNT', 1)[1]
-  if last then call('HSET', M.worker_key(worker), 'earlier', last[1]) end
+  call('HSET', M.worker_key(worker), 'earlier', state.entry or 0)
   return int(call('HINCRBY', M.worker_key(worker), 'attempt', 1))
 end

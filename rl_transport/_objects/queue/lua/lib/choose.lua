@@ -86,6 +86,8 @@ function M.prepare(job)
   return false
 end
 
+function M.has_plenty(job) return not job.is_paced and Items.ready(job.group) >= job.most * job.ranks end
+
 function M.plan(job)
   local each = math.min(job.most, math.floor(Items.ready(job.group) / job.ranks))
   local version = job.is_paced and not job.closing and tonumber(job.options[VERSION])
@@ -95,12 +97,18 @@ function M.plan(job)
       and job.least * job.ranks > math.max(Pacing.capacity(version, version), (Pacing.outstanding(Pacing.ANY_VERSION)))
     return nil, is_overdrawn and 'overdrawn' or nil
   end
-  if not (version and Pacing.crowds_out_reservation(each * job.ranks, version)) then return each * job.ranks end
+  if not version then return each * job.ranks end
+  if not Pacing.crowds_out_reservation(each * job.ranks, version) then return each * job.ranks end
 end
 
 -- Takes the most urgent items first, and then the oldest. Each rank gets a consecutive part of them.
 function M.pick(job)
   local group, most, ids = job.group, math.min(Items.page(), job.units - job.dealt), {}
+  local range = not job.team and not Stream.is_paced() and Groups.next_range(group, most)
+  if range then
+    Groups.pull_range(group, range)
+    return {range}, most
+  end
   local urgent = job.is_paced and call('ZRANGE', Stream.DUE, 0, most - 1) or {}
   if #urgent > 0 then
     local oldest_on_time = int(job.options[VERSION] - limit('max_lag'))
@@ -128,10 +136,11 @@ end
 
 function M.notes() end
 
--- The ids; their attempts, or nothing if all are at their first; and then each record.
+-- The picks, and the items' attempts, or nothing if all are at their first.
 function M.deliver(group, ids)
+  if ids.last then return {Stream.picks_in(ids), ''} end
   local key = Groups.attempts_hash(group)
   local attempts = call('EXISTS', key) == 1 and in_pieces('HMGET', key, ids) or {}
   for i, attempt in ipairs(attempts) do attempts[i] = attempt or 1 end
-  return {table.concat(ids, ' '), table.concat(attempts, ' '), Stream.records_of(ids)}
+  return {Stream.picks_of(ids), table.concat(attempts, ' ')}
 end

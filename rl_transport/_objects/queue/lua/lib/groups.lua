@@ -28,6 +28,18 @@ function M.pull(group, most, last)
   return ids
 end
 
+-- The next items as a range, if they are all stored and none waits before them.
+function M.next_range(group, most)
+  local pulled = recall('pulled ' .. group)
+  local bundles = recall('waiting ' .. group) == recall('last') - pulled and Stream.intact(pulled + 1, pulled + most)
+  return bundles and {first = pulled + 1, last = pulled + most, bundles = bundles}
+end
+
+function M.pull_range(group, range)
+  remember('pulled ' .. group, range.last)
+  M.add_waiting(group, range.first - range.last - 1)
+end
+
 function M.pull_until(group, id)
   local behind = id - recall('pulled ' .. group)
   if behind > 0 then M.enter_waiting(group, M.pull(group, behind, tonumber(id))) end
@@ -74,9 +86,8 @@ end
 function M.add_group(group)
   if state['waiting ' .. group] then return end
   remember('groups', table.concat(split((state.groups or '') .. ' ' .. group), ' '))
-  remember('waiting ' .. group, call('HLEN', Stream.FACTS))
-  local oldest = Stream.entry_from(0)
-  remember('pulled ' .. group, oldest and Stream.bounds_of(oldest) - 1 or recall('last'))
+  remember('waiting ' .. group, counter('items') + call('SCARD', Marks.RETAINED))
+  remember('pulled ' .. group, (Stream.following(0, 1)[1] or recall('last') + 1) - 1)
   Jobs.start_job('wake_resting', M.wake_resting_step, {})
 end
 
@@ -98,27 +109,4 @@ function M.reclassify_all_step(job)
   spend(#ids)
   Marks.mark(nil, ids)
   return is_last and {'ok'}
-end
-
--- Moves one page of a format 1 queue out of Redis's consumer groups, of which that format has one for each group. An
--- item that the cursor has passed is pending there for the consumer "leased" or "waiting", and its delivery count is
--- its attempt.
-function M.convert_consumer_groups(job)
-  job.converted = job.converted or 0
-  local group, entries, waiting = Items.groups()[job.converted + 1], {}, {}
-  if not group or call('EXISTS', Stream.STREAM) == 0 then return true end
-  for i, pending in ipairs(call('XPENDING', Stream.STREAM, group, '-', '+', PAGE)) do
-    local entry, consumer, _, attempt = unpack(pending)
-    local id = string.sub(entry, 1, -3)
-    entries[i], waiting[#waiting + 1] = entry, consumer == 'waiting' and id or nil
-    if attempt > 1 then call('HSET', M.attempts_hash(group), id, attempt) end
-  end
-  M.enter_waiting(group, waiting)
-  spend(#entries)
-  if #entries > 0 then
-    call('XACK', Stream.STREAM, group, unpack(entries))
-  else
-    call('XGROUP', 'DESTROY', Stream.STREAM, group)
-    job.converted = job.converted + 1
-  end
 end

@@ -9,14 +9,15 @@ local Putting = require('queue.putting')
 local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 local Taking = require('delivery.taking')
+local Upgrading = require('queue.upgrading')
 local Writers = require('delivery.writers')
 local M = ...
 
 M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
 M.on_configure, M.undo_launch = Writers.forget_waits, Writers.undo_launch
 M.on_former_writer_failed = Writers.former_writer_failed
-M.upgrade = Groups.convert_consumer_groups
 
+function M.upgrade() return Upgrading.upgrade_step() end
 function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Pacing, Putting} end
 
 function M.expected_producers() return limit('producers') end
@@ -52,9 +53,10 @@ function M.stats()
     stats['waiting:' .. group] = Items.ready(group)
     local id = Suspects.next_up(group) or call('ZRANGE', Groups.waiting_set(group), 0, 0)[1]
       or Stream.following(recall('pulled ' .. group), 1)[1]
+    id = id and Stream.stored_among({id})[1] -- an observer may be looking at an earlier format
     if id and (not oldest or tonumber(id) < tonumber(oldest)) then oldest = id end
   end
-  stats.oldest_age_us = oldest and math.max(0, now() - Stream.time_of(oldest)) or 0
+  stats.oldest_age_us = oldest and math.max(0, server_time() - Stream.time_of(oldest)) or 0
   stats.in_flight, stats.kept_bytes = counter('in_flight'), counter('kept_bytes')
   stats.dead_letters, stats.reserved = call('ZCARD', DeadLetters.DEAD_LETTERS), call('ZCARD', Pacing.RESERVED)
   stats.late = counter('late')

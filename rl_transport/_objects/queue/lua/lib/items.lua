@@ -1,6 +1,5 @@
 -- A queue as the shared modules see it. marks.lua and budget.lua say what each function must do.
 
-local Bundles = require('payload.bundles')
 local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
 local Marks = require('delivery.marks')
@@ -18,7 +17,7 @@ end
 function M.page() return Payloads.records_in_a_page() end
 function M.ready(group) return recall('waiting ' .. group) end
 function M.coming() return false end
-function M.size(id) return (Stream.facts_of(id)) end
+function M.size(id) return Stream.size_of(id) end
 -- Those that wait for a commit are stored too, and dead letters have a budget of their own.
 function M.stored()
   if counter('kept_bytes') == 0 then return counter('items') end
@@ -42,17 +41,20 @@ function M.most_ready() return math.min(limit('max_items') or math.huge, limit('
 function M.leasing_makes_room() return limit('max_waiting') ~= nil end
 
 function M.remove(ids)
-  local bytes, released = 0, {}
-  for _, id in ipairs(ids) do
-    local size, payload, _, _, entry = Stream.facts_of(id)
-    if entry == '' then entry = id .. '-0' end
-    if payload ~= '-' then Payloads.free(payload) end
-    bytes, released[entry] = bytes + size, (released[entry] or 0) + 1
-  end
-  Bundles.release_records(Stream.STREAM, released)
-  in_pieces('HDEL', Stream.FACTS, ids)
   Stream.forget_due(ids)
-  return bytes
+  return Stream.remove(ids)
+end
+
+-- A range has never been delivered before, so with one group its items have neither marks nor attempts.
+function M.is_done_with(group, range)
+  range.bundles = state.groups == group and not state['suspects ' .. group] and Stream.intact(range.first, range.last)
+  return range.bundles
+end
+
+function M.consume(range)
+  count('items', range.first - range.last - 1)
+  count('consumed', range.last - range.first + 1)
+  count('bytes', -Stream.remove_range(range))
 end
 
 function M.close(group, ids, leased)

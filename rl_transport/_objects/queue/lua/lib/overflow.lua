@@ -64,7 +64,8 @@ end
 -- hold.
 local function continue_search(search)
   local items, bytes, stored = Budget.room()
-  if items >= 1 and bytes >= search.size then return true end
+  local wanted = search.items or 1
+  if Budget.has_room(wanted, search.size) then return true end
   for _, group in ipairs(Items.groups()) do -- suspects are among the oldest, and the search must see them
     if Suspects.number(group) > 0 then return Marks.spend_on(#Suspects.readmit(group, Items.page())) end
   end
@@ -74,7 +75,8 @@ local function continue_search(search)
   for _, id in ipairs(ids) do
     search.gained = search.gained + Budget.cost(Items.size(id), stored - search.found)
     victims[#victims + 1], search.found = id, search.found + 1
-    is_enough = items + search.found >= 1 and bytes + search.gained >= search.size
+    is_enough = items + search.found >= wanted
+      and bytes + search.gained >= search.size + Budget.bookkeeping(stored - search.found, wanted - 1)
     if is_enough then break end
   end
   search.busy = search.busy + busy
@@ -95,11 +97,11 @@ local function continue_search(search)
   end
 end
 
--- Makes room for an entry of `size` bytes, as far as this script gets. Returns whether it fits, or nil if that is not
+-- Makes room for a bundle of `size` bytes, as far as this script gets. Returns whether it fits, or nil if that is not
 -- known yet, and how many items have been pushed out for it. An unfinished search is stored with the job, as `job.way`.
 local start -- the earlier entries of this call have found nothing to push out up to this id
-function M.make_room_for(job, size)
-  local search = job.way or {size = size, most = 1 / 8, found = 0, gained = 0, busy = 0, pushed = 0,
+function M.make_room_for(job, items, size)
+  local search = job.way or {items = items, size = size, most = items / 8, found = 0, gained = 0, busy = 0, pushed = 0,
     start = start, after = start}
   local fits
   while fits == nil and work_left > 0 do fits = continue_search(search) end

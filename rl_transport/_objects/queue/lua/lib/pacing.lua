@@ -87,8 +87,8 @@ function M.is_abandoned_version(version)
 end
 
 function M.is_abandoned_put(version, reservation)
-  return M.is_abandoned_version(tonumber(version))
-    or tonumber(call('ZSCORE', M.RESERVED, reservation) or 0) == tonumber(ABANDONED)
+  return state.gone_back_to and (M.is_abandoned_version(tonumber(version))
+    or tonumber(call('ZSCORE', M.RESERVED, reservation) or 0) == tonumber(ABANDONED))
 end
 
 function M.cancel(reservation)

@@ -1,8 +1,9 @@
--- The job behind put.lua. Its input is the entries, each as size, location, record, version and
--- reservation. The job is stored only while it makes room for the first of them.
+-- The job behind put.lua. Its input is the bundles, each as sizes, location, record, version and reservation. The job
+-- is stored only while it makes room for the first of them.
 
 local Budget = require('delivery.budget')
 local Bundles = require('payload.bundles')
+local Items = require('queue.items')
 local Jobs = require('run.jobs')
 local Overflow = require('queue.overflow')
 local Pacing = require('queue.pacing')
@@ -12,86 +13,100 @@ local Waiters = require('delivery.waiters')
 local Writers = require('delivery.writers')
 local M = ...
 
--- Stores the entries that start at these positions of `words`.
-local function store(words, positions)
-  local last, facts, time, i = recall('last'), {}, ' ' .. int(now()), 1
-  while i <= #positions do
-    local fields, first, bytes = {}, i, 0
-    repeat
-      local record = words[positions[i] + 2]
-      fields[#fields + 1], fields[#fields + 2], bytes, i = 'r', record, bytes + #record, i + 1
-    until i > #positions or not Bundles.has_room_for(words[positions[i] + 2], i - first, bytes)
-    local entry = int(last + i - 1) .. '-0'
-    Bundles.append(Stream.STREAM, entry, fields)
-    local ending = i - first > 1 and time .. ' ' .. entry or time
-    for each = first, i - 1 do
-      local at, id = positions[each], int(last + each)
-      local size, version = words[at], words[at + 3]
-      facts[2 * each - 1] = id
-      facts[2 * each] = size .. ' ' .. Payloads.adopt(words[at + 1], size) .. ' ' .. version .. ending
-      if version ~= '-' and Stream.is_paced() then call('ZADD', Stream.DUE, version, pad(id)) end
+-- Appends a bundle, and calls `on_arrival` with each group.
+function M.store(sizes, location, record, version, on_arrival)
+  local items, bytes = Bundles.measure(sizes)
+  local last = recall('last') + items
+  Stream.append(last, sizes, Payloads.adopt(location, bytes, items), version, int(server_time()), record)
+  remember('last', last)
+  count('produced', items)
+  count('items', items)
+  count('bytes', bytes)
+  for group in string.gmatch(state.groups or '', '%S+') do
+    remember('waiting ' .. group, recall('waiting ' .. group) + items)
+    on_arrival(group)
+  end
+end
+
+local function note_due(items, version)
+  local due = {}
+  for i = 1, items do due[2 * i - 1], due[2 * i] = version, pad(recall('last') - items + i) end
+  in_pieces('ZADD', Stream.DUE, due)
+end
+
+local pushed, hopeless_size -- in this call: the items dropped for room, and the least size that found none
+
+-- What becomes of a bundle for which there is no room: "store", "drop", "later" if room is still being made, or the
+-- status and the detail with which the call ends. One that fits in part is sent back to be split.
+local function without_room(job, sizes, is_asking)
+  local items, bytes = Bundles.measure(sizes)
+  local when_full, first = choice('when_full'), Bundles.bytes_of(sizes, 0, 1)
+  if first > limit('max_bytes') then return 'too_large', int(first) end
+  if when_full ~= 'drop_oldest' then
+    local fitting = Budget.fitting(sizes)
+    if fitting > 0 then
+      Budget.block(job.token, bytes) -- the writer may rather wait a moment for all of it to fit
+      return 'split', fitting
     end
+    Budget.note_full()
+    return when_full == 'raise' and 'full' or Budget.block(job.token, first)
   end
-  in_pieces('HSET', Stream.FACTS, facts)
-  for group in string.gmatch(#positions > 0 and state.groups or '', '%S+') do
-    remember('waiting ' .. group, recall('waiting ' .. group) + #positions)
-    Waiters.note_arrival(group)
+  if items > 1 and (items > Items.most_ready() or bytes > limit('max_bytes')) then return 'split', 0 end
+  Budget.note_full()
+  if is_asking then return 'room' end
+  local fits, victims = false, 0
+  if items > 1 or bytes < hopeless_size then fits, victims = Overflow.make_room_for(job, items, bytes) end
+  pushed = pushed + victims
+  if fits == nil then return 'later' end
+  if fits then return 'store' end
+  if items > 1 then return 'split', 0 end
+  pushed, hopeless_size = pushed + 1, math.min(bytes, hopeless_size) -- too much of the room is held by readers
+  return 'drop', 'dropped_overflow'
+end
+
+local function fate_of(job, sizes, location, version, reservation)
+  local items, bytes = Bundles.measure(sizes)
+  local fits = Budget.has_room(items, bytes) and not job.way
+  if reservation ~= '' or state.gone_back_to then
+    if location ~= Payloads.ASKING and Pacing.is_abandoned_put(version, reservation) then
+      return 'drop', 'dropped_stale'
+    end
+    fits = fits or (bytes <= limit('max_bytes') and call('ZSCORE', Pacing.RESERVED, reservation))
   end
-  remember('last', last + #positions)
-  count('items', #positions)
+  if not fits then return without_room(job, sizes, location == Payloads.ASKING) end
+  return location == Payloads.ASKING and 'room' or 'store'
 end
 
 function M.put_step(job)
   local words, first = ARGV, REST
   if job.input then words, first = Jobs.input_at(job, 0, 5), 1 end
-  local items, bytes, stored = Budget.room()
-  local status, admitted, taken, pushed = 'ok', {}, 0, 0
-  local most_bytes, hopeless_size = limit('max_bytes'), math.huge
+  local status, detail = 'ok', nil
+  job.taken, pushed, hopeless_size = 0, 0, math.huge
   for at = first, #words, 5 do
-    local size, location, reservation = tonumber(words[at]), words[at + 1], words[at + 4]
-    if size > most_bytes then
-      if taken == 0 then status, pushed = 'too_large', words[at] end -- else the next commit begins with it
+    local sizes, location, version, reservation = words[at], words[at + 1], words[at + 3], words[at + 4]
+    local fate, why = fate_of(job, sizes, location, version, reservation)
+    local items = Bundles.measure(sizes)
+    if fate == 'store' then
+      M.store(sizes, location, words[at + 2], version, Waiters.note_arrival)
+      if version ~= '-' and Stream.is_paced() then note_due(items, version) end
+      hopeless_size = math.huge
+    elseif fate == 'drop' then
+      Payloads.free(Payloads.adopt(location, nil, items))
+      count('produced', items)
+      count(why, items)
+    else
+      if fate == 'later' and job.taken == 0 then return end
+      -- A status with a detail is for the first bundle of a call, so the next call begins with this one.
+      if fate ~= 'later' and not (why and job.taken > 0) then status, detail = fate, why end
       break
     end
-    local fits = (items >= 1 and bytes >= size) or (reservation ~= '' and call('ZSCORE', Pacing.RESERVED, reservation))
-    if not fits then
-      Budget.note_full()
-      if choice('when_full') ~= 'drop_oldest' then
-        status = choice('when_full') == 'raise' and 'full' or Budget.block(job.token, size)
-        break
-      end
-    end
-    if location == Payloads.ASKING then status = 'room' break end
-    if (not fits or job.way) and size < hopeless_size then
-      store(words, admitted)
-      local victims
-      admitted, fits, victims = {}, Overflow.make_room_for(job, size)
-      if fits == nil and taken == 0 then return end
-      pushed, hopeless_size = pushed + victims, fits == false and size or hopeless_size
-      if fits == nil then break end
-      items, bytes, stored = Budget.room()
-    end
-    if state.gone_back_to and Pacing.is_abandoned_put(words[at + 3], reservation) then
-      Payloads.free(Payloads.adopt(location))
-      count('dropped_stale', 1)
-    elseif fits then
-      admitted[#admitted + 1], items, stored, hopeless_size = at, items - 1, stored + 1, math.huge
-      bytes = bytes - Budget.cost(size, stored)
-      count('bytes', size)
-    else -- too much of the room is held by readers
-      Payloads.free(Payloads.adopt(location))
-      count('dropped_overflow', 1)
-      pushed = pushed + 1
-    end
     if reservation ~= '' then call('ZREM', Pacing.RESERVED, reservation) end
-    taken = taken + 1
+    job.taken = job.taken + 1
   end
-  if taken > 0 then
-    store(words, admitted)
-    if call('HEXISTS', OBJECT .. 'writers', ME) == 0 then Writers.note_writer() end
-    count('produced', taken)
+  if job.taken > 0 then
+    if job.is_first ~= false then Writers.note_writer() end
     if status == 'ok' then Budget.unblock(job.token) end
     Budget.note_not_full()
   end
-  return {status, taken, pushed}
+  return {status, job.taken, detail or pushed}
 end

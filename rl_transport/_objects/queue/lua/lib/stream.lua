@@ -1,81 +1,185 @@
--- A queue's items. Their ids count up from 1. An entry of the stream holds the records of
--- consecutive items, and the first half of its id is the id of the last of them.
+-- A queue's items. Their ids count up from 1. Each entry of the stream is a bundle of consecutive items, and the first
+-- half of its id is the id of the last of them. It is deleted when all of them have been freed.
 
+local Bundles = require('payload.bundles')
+local Payloads = require('payload.payloads')
 local M = ...
 
-M.STREAM = OBJECT .. 'stream'
-M.FACTS = OBJECT .. 'facts' -- id -> "size payload version time", and its entry if that has a later id
+M.STREAM = OBJECT .. 'log' -- the field "f" has "sizes payload version time", and "r" the record
+M.MASKS = OBJECT .. 'masks' -- for a bundle that is partly freed: its last id -> a digit for each item, 0 if it is freed
 M.DUE = OBJECT .. 'due' -- with pacing: each waiting item's padded id -> its version
 
 function M.is_paced() return limit('max_lag') and limit('per_version') end
 
--- The ids of the first and the last record of an entry, as numbers.
-function M.bounds_of(entry)
-  local last = tonumber(string.sub(entry[1], 1, -3))
-  return last - #entry[2] / 2 + 1, last
+function M.append(last, sizes, payload, version, time, record)
+  call('XADD', M.STREAM, int(last) .. '-0', 'f', sizes .. ' ' .. payload .. ' ' .. version .. ' ' .. time, 'r', record)
 end
 
-function M.entry_from(id) return call('XRANGE', M.STREAM, int(id), '+', 'COUNT', 1)[1] end
+local loaded = {} -- name -> bundle, so that a script has each only once
 
-local facts = {}
-function M.facts_of(id)
-  facts[id] = facts[id] or call('HGET', M.FACTS, id)
-  local size, payload, version, time, entry = string.match(facts[id], '^(%d+) (%S+) (%S+) (%d+) ?(.*)$')
-  return tonumber(size), payload, tonumber(version), time, entry
+local function bundles_in(entries)
+  local bundles = {}
+  for i = 1, #entries do
+    local name, fields = string.sub(entries[i][1], 1, -3), entries[i][2]
+    if not loaded[name] then
+      local last, sizes, payload = tonumber(name), string.match(fields[2], '^(%d+) (%S+)')
+      local first = last - Bundles.measure(sizes) + 1
+      loaded[name] = {name = name, first = first, last = last, sizes = sizes, payload = payload, fields = fields,
+        mask = first < last and state.has_masks and call('HGET', M.MASKS, name)}
+    end
+    bundles[i] = loaded[name]
+  end
+  return bundles
 end
-function M.version_of(id) return (select(3, M.facts_of(id))) end
-function M.time_of(id) return tonumber((select(4, M.facts_of(id)))) end
 
--- Those of the items that are stored.
+-- The first bundles that have ids from `id` on.
+function M.bundles_from(id, most) return bundles_in(call('XRANGE', M.STREAM, int(id), '+', 'COUNT', int(most))) end
+
+-- The bundles that have ids from `first` to `last`.
+function M.between(first, last)
+  local bundles = first < last and bundles_in(call('XRANGE', M.STREAM, int(first), int(last))) or {}
+  if #bundles == 0 or bundles[#bundles].last < last then
+    local beyond = bundles_in(call('XRANGE', M.STREAM, int(last), '+', 'COUNT', '1'))[1]
+    if beyond and beyond.first <= last then bundles[#bundles + 1] = beyond end
+  end
+  return bundles
+end
+
+-- The same, if all those items are stored.
+function M.intact(first, last)
+  local bundles, id = M.between(first, last), first
+  for i = 1, #bundles do
+    local bundle = bundles[i]
+    local freed = bundle.mask and string.find(bundle.mask, '0', id - bundle.first + 1, true)
+    if bundle.first > id or (freed and bundle.first + freed - 1 <= last) then return end
+    id = bundle.last + 1
+  end
+  return id > last and bundles or nil
+end
+
+local function has(bundle, id) return not bundle.mask or string.byte(bundle.mask, id - bundle.first + 1) == 49 end
+
+local by_id = {} -- for the items that have been looked up: id, as a number -> its bundle, or false
+
+-- Those of the items that are stored. Each run of consecutive ids is looked up at once.
 function M.stored_among(ids)
   local found = {}
-  for i, text in ipairs(in_pieces('HMGET', M.FACTS, ids)) do
-    if text then found[#found + 1], facts[ids[i]] = ids[i], text end
+  for i, text in ipairs(ids) do
+    local id = tonumber(text)
+    if by_id[id] == nil then
+      local last = id
+      while tonumber(ids[i + last - id + 1]) == last + 1 do last = last + 1 end
+      for each = id, last do by_id[each] = false end
+      for _, bundle in ipairs(M.between(id, last)) do
+        for each = math.max(id, bundle.first), math.min(last, bundle.last) do by_id[each] = bundle end
+      end
+    end
+    if by_id[id] and has(by_id[id], id) then found[#found + 1] = text end
   end
   return found
 end
 
--- The first `most` stored items after the id `after`, and up to `last`. Also returns the id up to
--- which it has looked.
+local function bundle_of(id)
+  if not by_id[tonumber(id)] then M.stored_among({id}) end
+  return by_id[tonumber(id)]
+end
+
+function M.size_of(id) return Bundles.bytes_of(bundle_of(id).sizes, id - bundle_of(id).first, 1) end
+function M.version_of(id) return tonumber(string.match(bundle_of(id).fields[2], '^%d+ %S+ (%S+)')) end
+function M.time_of(id) return tonumber(string.match(bundle_of(id).fields[2], '^%d+ %S+ %S+ (%d+)')) end
+
+-- The first `most` stored items after the id `after`, and up to `last`. Also returns the id up to which it has looked.
 function M.following(after, most, last)
-  local ids, width = {}, most
+  local ids, width = {}, 1
   last = math.min(last or math.huge, recall('last'))
   while #ids < most and after < last do
-    local window = {}
-    for i = 1, math.min(width, most - #ids, last - after) do window[i] = int(after + i) end
-    local found = M.stored_among(window)
-    for _, id in ipairs(found) do ids[#ids + 1] = id end
-    after, width = after + #window, 2 * #window
-    if #found < #window then -- a gap can be millions of ids wide, so the stream says where it ends
-      local entry = M.entry_from(after + 1)
-      if not entry then return ids, last end
-      local first, final = M.bounds_of(entry)
-      after = math.min(last, math.max(after, first - 1))
-      width = final - after
+    local bundles, before = M.bundles_from(after + 1, width), #ids
+    for _, bundle in ipairs(bundles) do
+      local id = math.max(after + 1, bundle.first)
+      while #ids < most do
+        if bundle.mask then
+          id = bundle.first + (string.find(bundle.mask, '1', id - bundle.first + 1, true) or math.huge) - 1
+        end
+        if id > math.min(last, bundle.last) then break end
+        ids[#ids + 1], by_id[id], id = int(id), bundle, id + 1
+      end
+      if #ids == most then return ids, id - 1 end
+      after = math.min(last, bundle.last)
     end
+    if #bundles < width then return ids, last end
+    -- Reads about as many more as it has taken for so many items, but bundles may get much larger at any point.
+    width = math.min(8 * width, math.ceil((most - #ids) * width / math.max(1, #ids - before)))
   end
   return ids, after
 end
 
--- The record of each item, or false if it has none.
-function M.records_of(ids)
-  local found, records, numbers = {}, {}, {}
-  local function note(entry)
-    local first, last = M.bounds_of(entry)
-    for id = first, last do found[id] = entry[2][2 * (id - first + 1)] end
+-- A range has the `first` and the `last` of some consecutive items, and their `bundles` from M.intact.
+function M.picks_in(range)
+  local picks, bundles, first, last = {}, range.bundles, range.first, range.last
+  for i = 1, #bundles do
+    local bundle = bundles[i]
+    local from = math.max(first, bundle.first)
+    Bundles.add_pick(picks, bundle.fields[4], from - bundle.first, math.min(last, bundle.last) - from + 1, from, 1)
   end
-  for i, id in ipairs(ids) do numbers[i] = tonumber(id) end
-  for i, id in ipairs(numbers) do
-    if not found[id] then
-      local ahead = 0 -- consecutive items are read with one command
-      while numbers[i + ahead + 1] == id + ahead + 1 do ahead = ahead + 1 end
-      for _, entry in ipairs(call('XRANGE', M.STREAM, ids[i], ids[i + ahead])) do note(entry) end
-      local beyond = not found[id + ahead] and M.entry_from(id + ahead)
-      if beyond then note(beyond) end
+  return picks
+end
+
+-- Calls `visit` for each run of consecutive ids in one bundle, with that, the first id and the last.
+local function for_each_run(ids, visit)
+  M.stored_among(ids)
+  local i = 1
+  while i <= #ids do
+    local first = tonumber(ids[i])
+    local bundle, last = by_id[first] and has(by_id[first], first) and by_id[first], first
+    while bundle and last < bundle.last and tonumber(ids[i + 1]) == last + 1 and has(bundle, last + 1) do
+      i, last = i + 1, last + 1
     end
-    records[i] = found[id] or false
+    visit(bundle, first, last)
+    i = i + 1
   end
-  return records
+end
+
+function M.picks_of(ids)
+  local picks = {}
+  for_each_run(ids, function(bundle, first, last)
+    local position = bundle and first - bundle.first or 0
+    Bundles.add_pick(picks, bundle and bundle.fields[4], position, last - first + 1, first, 1)
+  end)
+  return picks
+end
+
+-- Returns the bytes of these items, which must be stored.
+local function take_out(bundle, first, last)
+  local position, items, size, mask = first - bundle.first, last - first + 1, bundle.last - bundle.first + 1, '0'
+  if items < size then
+    mask = bundle.mask or string.rep('1', size)
+    mask = string.sub(mask, 1, position) .. string.rep('0', items) .. string.sub(mask, position + items + 1)
+  end
+  if string.find(mask, '1', 1, true) then
+    call('HSET', M.MASKS, bundle.name, mask)
+    if not state.has_masks then remember('has_masks', 1) end -- spares other queues a command
+  else
+    if bundle.mask then call('HDEL', M.MASKS, bundle.name) end
+    call('XDEL', M.STREAM, bundle.name .. '-0')
+    Payloads.free(bundle.payload)
+  end
+  bundle.mask = mask
+  return Bundles.bytes_of(bundle.sizes, position, items)
+end
+
+-- These return the bytes that they have freed.
+function M.remove_range(range)
+  local bytes, bundles, first, last = 0, range.bundles, range.first, range.last
+  for i = 1, #bundles do
+    bytes = bytes + take_out(bundles[i], math.max(first, bundles[i].first), math.min(last, bundles[i].last))
+  end
+  return bytes
+end
+
+function M.remove(ids)
+  local bytes = 0
+  for_each_run(ids, function(bundle, first, last) bytes = bytes + (bundle and take_out(bundle, first, last) or 0) end)
+  return bytes
 end
 
 function M.forget_due(ids)

@@ -128,6 +128,8 @@ local function plan_by_count(job, size, is_last_chance)
   if units >= least then return job.pad and units or units - units % job.ranks end
 end
 
+function M.has_plenty() return false end
+
 function M.plan(job)
   if not Marks.has_group(job.group) then return end
   if job.uncountable then return nil, 'uncountable ' .. job.uncountable end

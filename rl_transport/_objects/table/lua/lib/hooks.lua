@@ -15,6 +15,11 @@ local M = ...
 M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
 M.on_configure = Writers.forget_waits
 
+function M.upgrade()
+  remember('has_long_leases', 1)
+  return true
+end
+
 function M.modules_with_jobs() return {Leases, Taking, ByNumber, Choose, Writing} end
 
 function M.on_left(id, seat)

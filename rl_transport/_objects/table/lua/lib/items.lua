@@ -32,11 +32,11 @@ function M.may_return(stage) return Supply.may_get_rows_back(stage) end
 
 function M.note_end(stage) Supply.note_remainder(stage) end
 
-function M.has_lease_timeout() return (settings_json.lease_timeout or 'null') ~= 'null' end
+function M.has_lease_timeout() return setting('lease_timeout') ~= nil end
 
 function M.lease_timeout(stage)
   if not M.has_lease_timeout() then return end
-  return limit('lease_timeout') or tonumber(cjson.decode(settings_json.lease_timeout)[stage] or '')
+  return limit('lease_timeout') or tonumber(cjson.decode(setting('lease_timeout'))[stage] or '')
 end
 
 -- How many items budget.lua charges for the bookkeeping of some rows and cells. Every stage lists each row and each

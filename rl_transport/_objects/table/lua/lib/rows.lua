@@ -65,7 +65,7 @@ function M.cell_of(id, column) return M.entry(id).cells[column] or M.entry(M.gro
 M.stage_names, M.declared, M.needed = nil, nil, {}
 function M.stages()
   if not M.stage_names then
-    M.stage_names, M.declared = {}, cjson.decode(settings_json.stages)
+    M.stage_names, M.declared = {}, cjson.decode(setting('stages'))
     for stage in pairs(M.declared) do M.stage_names[#M.stage_names + 1] = stage end
     table.sort(M.stage_names)
   end
@@ -269,17 +269,12 @@ end
 M.removed = {}
 local function save_removed()
   table.sort(M.removed)
-  local first = M.removed[1]
-  for i, number in ipairs(M.removed) do
-    if M.removed[i + 1] ~= number + 1 then
-      Ranges.mark_freed(first, number)
-      first = M.removed[i + 1]
-    end
-  end
+  Ranges.mark_all_freed(M.removed)
   M.removed = {}
 end
 
 function at_end.object()
+  Waiters.note_change() -- erasing or replacing cells frees bytes
   if state.revision and next(M.changed) then Revisions.note_changed_rows() end
   local stored, deleted, longest = {}, {}, 0
   for id in pairs(M.changed) do
