@@ -17,7 +17,7 @@ BUNDLE_BYTES = 2**20 - 128
 """One chunk in Redis. A bundle's bytes are freed with its last item, so it is kept small."""
 PADDING = [bytes(count) for count in range(64)]
 """Each frame in a bundle starts at a multiple of 64, as it would by itself."""
-_COMMIT_ENTRIES = 560  # of up to 7 arguments each; some services refuse 4,000 in a request
+COMMIT_ENTRIES = 560  # of up to 7 arguments each; some services refuse 4,000 in a request
 _COMMIT_ITEMS = 2048
 _COMMIT_BYTES = 4 * 2**20
 
@@ -53,7 +53,8 @@ class Entry:
     """Whether compressing its frame has been tried."""
     admitted: bool = field(default=False, init=False)
     """Whether the server has said that there is room for it."""
-    has_waited: bool = field(default=False, init=False)
+    splits_at: float = field(default=0.0, init=False)
+    """Until when a bundle that fits only in part waits for the rest of its room."""
     confirmed: bool = field(default=False, init=False)
 
     def arguments(self) -> tuple[bytes, ...]:
@@ -152,7 +153,7 @@ def front(pending: Iterable[Entry], *, joins_large: bool) -> list[Entry]:
             small += size
         else:
             large += size
-        is_full = len(group) == _COMMIT_ENTRIES or items > _COMMIT_ITEMS or small > _COMMIT_BYTES
+        is_full = len(group) == COMMIT_ENTRIES or items > _COMMIT_ITEMS or small > _COMMIT_BYTES
         if group and (is_full or large > (PIPELINED_BYTES if joins_large else 0)):
             break
         group.append(entry)

@@ -6,6 +6,8 @@ the object has no room, it waits and tries again.
 
 import contextlib
 import functools
+import itertools
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -20,6 +22,7 @@ from rl_transport._payload.backlog import MAX_BYTES, Backlog, Opening
 from rl_transport._payload.carriers import INLINE_BYTES, MAX_INLINE_BYTES, Carriers, checked_via
 from rl_transport._payload.entry import (
     BUNDLE_BYTES,
+    COMMIT_ENTRIES,
     LARGE_BYTES,
     PIPELINED_BYTES,
     Bundled,
@@ -94,6 +97,8 @@ class Writer(Part):
         self.backlog = Backlog(self.losses)
         self._cautious_writes = 1
         """For how many more writes it asks for room before it stages large payloads."""
+        self._most_offered = COMMIT_ENTRIES
+        """Falls when entries are refused, since each offer packs them anew."""
         client.attach(self)
         reset_in_children(self)
 
@@ -263,22 +268,28 @@ class Writer(Part):
         if asks or is_atomic or len(pending) == 1:
             group = unit
         else:
-            group = front(pending, joins_large=not (is_cautious or carriers.stays_local))
+            offered = itertools.islice(pending, self._most_offered)
+            group = front(offered, joins_large=not (is_cautious or carriers.stays_local))
         rings = self._room.rings if self._room else 0
         reply = self._ask(carriers, group) if asks else self._commit(carriers, group)
 
         status, taken = reply.status, [pending.popleft() for _ in range(reply.taken)]
         if reply.details:
             carriers.payloads.take_back(reply.details)
+        if status in (b"blocked", b"tight", b"split"):
+            self._most_offered = reply.taken + 2
+        elif reply.taken == self._most_offered:
+            self._most_offered = min(2 * reply.taken, COMMIT_ENTRIES)
         if status == b"blocked":
             self._cautious_writes, first.admitted = _CAUTIOUS_WRITES, False
             group = group[reply.taken :]
             if _is_large(group) if is_atomic else any(e.frame.size > LARGE_BYTES for e in group):
                 self._unstage(group)
+        elif status in (b"tight", b"split"):
+            if status == b"split" or not self._waits_a_moment(pending[0], rings):
+                self._split(pending, reply.fitting)
         elif taken:
             self._cautious_writes -= is_cautious
-        elif status == b"split":
-            self._split(pending, reply.fitting, rings)
         elif status == b"room":
             first.admitted = True
         elif status == b"readers_changed" and carriers.learn_readers():
@@ -290,13 +301,16 @@ class Writer(Part):
         self._destination.on_reply(reply, taken)
         return status
 
-    def _split(self, pending: deque[Entry], fitting: int, rings: int) -> None:
-        """Splitting copies a bundle, so one that lies in its place waits a moment for room."""
+    def _waits_a_moment(self, entry: Entry, rings: int) -> bool:
+        """Only the sender does, since a caller's thread may be the one that is to make room."""
+        entry.splits_at = entry.splits_at or time.monotonic() + _PATIENCE_SECONDS
+        if entry.author is None or not self._room or time.monotonic() > entry.splits_at:
+            return False
+        self._room.wait(rings, entry.splits_at - time.monotonic())
+        return True
+
+    def _split(self, pending: deque[Entry], fitting: int) -> None:
         entry = pending[0]
-        if fitting and entry.home and not entry.has_waited and self._room is not None:
-            entry.has_waited = True
-            self._room.wait(rings, _PATIENCE_SECONDS)
-            return
         entry.split(fitting)
         self._drop([entry])
         pending.popleft()

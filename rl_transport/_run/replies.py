@@ -11,12 +11,13 @@ class Page(Reply):
     cursor: bytes
 
 
-class Written(Reply, too_large="taken size", split="taken fitting", any="taken"):
+class Written(Reply, too_large="taken size", any="taken"):
     """From a script that stores entries. It has stored the first `taken` of them."""
 
     taken: int
     size: int
     fitting: int
+    """How many items of the next entry, a bundle, there is room for."""
 
 
 class Unseated(Reply, unseated="born"):

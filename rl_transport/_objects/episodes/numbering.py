@@ -166,8 +166,6 @@ class Numbering:
         }
 
     def _note_reply(self, reply: Stored, taken: list[EpisodeEntry]) -> None:
-        if reply.status == b"split":
-            return
         self._has_finished = reply.has_finished
         if reply.status != b"ok":
             self._client.check(reply, worker=self._worker)

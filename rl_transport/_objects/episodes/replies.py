@@ -8,7 +8,8 @@ from rl_transport._server.replies import Reply
 
 
 class Stored(
-    Written, any="taken last following numbering stale has_finished last_doubtful claimed attempt"
+    Written,
+    any="taken fitting last following numbering stale has_finished last_doubtful claimed attempt",
 ):
     last: bytes
     following: bytes

@@ -6,8 +6,8 @@ from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
 
-class Put(Written, any="taken pushed_out"):
-    pushed_out: int
+class Put(Written, too_large="taken size pushed_out", any="taken fitting pushed_out"):
+    pushed_out: int | None
 
 
 class Reserved(Reply, any="version"):

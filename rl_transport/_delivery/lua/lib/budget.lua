@@ -37,7 +37,7 @@ function M.has_room(items, size)
 end
 
 -- How many of the first items of a bundle fit.
-function M.fitting(sizes)
+local function fitting_of(sizes)
   local low, high = 0, Bundles.measure(sizes)
   while low < high do
     local middle = math.ceil((low + high) / 2)
@@ -63,6 +63,15 @@ function M.block(waiter, size)
   call('ZADD', M.BLOCKED, size, waiter)
   remember('has_blocked', 1) -- spares the other writes a command
   return 'blocked'
+end
+
+-- For a bundle that does not fit whole: the writer's status, and how many of the items fit. Splitting costs a copy, so
+-- while readers have plenty left, "tight" says that it may pay to wait a moment for the rest of the room.
+function M.hold_back(waiter, sizes)
+  local fitting, items, bytes = fitting_of(sizes), Bundles.measure(sizes)
+  if fitting == 0 then return M.block(waiter, Bundles.bytes_of(sizes, 0, 1)), 0 end
+  M.block(waiter, bytes)
+  return counter('items') >= 2 * items and 'tight' or 'split', fitting
 end
 
 function M.unblock(waiter)

@@ -113,9 +113,7 @@ local function over_budget(numbers, sizes, may_help)
   if #numbers == 1 and is_needed then return end
   if #numbers == 1 and finished then return 'discard' end -- nobody will make room any more
   if #numbers > 1 and (is_needed or finished) then return 'split', 0 end
-  local fitting = Budget.fitting(sizes)
-  Budget.block(args.worker, Bundles.bytes_of(sizes, 0, fitting > 0 and #numbers or 1))
-  return fitting > 0 and 'split' or 'blocked', fitting
+  return Budget.hold_back(args.worker, sizes)
 end
 
 -- Returns a status if the bundle is not taken.
@@ -164,8 +162,7 @@ for i = REST, status and 0 or #ARGV, 7 do
   status, fitting = store(unpack(ARGV, i, i + 6))
   if status then break end
 end
-if status == 'split' and taken == 0 then return {'split', 0, fitting} end
-if not status or status == 'split' then status = 'ok' end -- the next call begins with the bundle to be split
+status = status or 'ok'
 
 if cursor then
   if args.counts_itself == 1 then own_next() end
@@ -193,5 +190,5 @@ end
 -- A writer that counts by itself must ask before each number up to this one, which may be taken.
 local last_doubtful = args.counts_itself == 1 and int(math.max(call('ZSCORE', Parts.NAMED, args.worker) or -1,
   call('ZRANGE', Ranges.FREED, -1, -1, 'WITHSCORES')[2] or -1)) or '-1'
-return {status, taken, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0, last_doubtful,
-  claimed, attempt}
+return {status, taken, fitting or 0, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0,
+  last_doubtful, claimed, attempt}

@@ -7,7 +7,7 @@ local Jobs = require('run.jobs')
 local Payloads = require('payload.payloads')
 local Putting = require('queue.putting')
 
-if Ending.is_finished() then return {'finished', 0, 0} end
+if Ending.is_finished() then return {'finished', 0} end
 local fault = Payloads.staging_fault()
-if fault then return {fault, 0, 0} end
+if fault then return {fault, 0} end
 return Jobs.reply_with_job('put', Putting.put_step, {token = args.token, is_first = args.is_first == 1})

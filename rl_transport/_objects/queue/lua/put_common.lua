@@ -12,4 +12,4 @@ if more or args.is_first == 1 or reservation ~= '' or location == Payloads.ASKIN
   or state.gone_back_to or state.is_full or state.has_blocked or Ending.is_finished() or Payloads.staging_fault()
   or not Budget.has_room(Bundles.measure(sizes)) then return end
 Putting.store(sizes, location, record, version, Waiters.wake_if_enough)
-return 'ok 1 0', args.reclaimed ~= '' and Payloads.freed_slots(args.reclaimed)
+return 'ok 1', args.reclaimed ~= '' and Payloads.freed_slots(args.reclaimed)

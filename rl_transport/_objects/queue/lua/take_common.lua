@@ -8,7 +8,7 @@ local Gate = require('run.gate')
 
 local group, waiting = args.group, recall('waiting ' .. args.group)
 local items = math.min(args.most, waiting)
-if args.ticket ~= '' or ARGV[REST + 1] ~= '' or state['=max_lag'] or state['spent ' .. group] or state.is_full
+if args.ticket ~= '' or ARGV[REST + 1] ~= '' or state['=max_lag'] or state['spent ' .. group]
   or (state.has_blocked and state['=max_waiting']) or items < math.max(1, args.least)
   or items > Payloads.records_in_a_page() then return end
 local range = Groups.next_range(group, items)

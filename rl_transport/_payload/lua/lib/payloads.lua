@@ -28,8 +28,8 @@ end
 
 -- A write script gets its entries in rest(), each as sizes, location, record and its own arguments.
 -- The location ASKING means that the writer has staged nothing yet and asks whether it may.
--- Its reply starts with a status, such as ok, blocked or room, and how many entries it has taken. "split" asks for
--- the first entry, a bundle, to be cut after so many items or, with 0, into single ones.
+-- Its reply starts with a status, such as ok, blocked or room, and how many entries it has taken. "split" and "tight"
+-- ask for the next entry, a bundle, to be cut after so many items or, with 0, into single ones.
 -- `is_first` says that the caller's seat has stored nothing yet.
 M.ASKING = '?'
 

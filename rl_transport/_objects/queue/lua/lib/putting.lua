@@ -43,13 +43,11 @@ local function without_room(job, sizes, is_asking)
   local when_full, first = choice('when_full'), Bundles.bytes_of(sizes, 0, 1)
   if first > limit('max_bytes') then return 'too_large', int(first) end
   if when_full ~= 'drop_oldest' then
-    local fitting = Budget.fitting(sizes)
-    if fitting > 0 then
-      Budget.block(job.token, bytes) -- the writer may rather wait a moment for all of it to fit
-      return 'split', fitting
+    if not Budget.has_room(1, first) then
+      Budget.note_full()
+      if when_full == 'raise' then return 'full' end
     end
-    Budget.note_full()
-    return when_full == 'raise' and 'full' or Budget.block(job.token, first)
+    return Budget.hold_back(job.token, sizes)
   end
   if items > 1 and (items > Items.most_ready() or bytes > limit('max_bytes')) then return 'split', 0 end
   Budget.note_full()
@@ -96,8 +94,7 @@ function M.put_step(job)
       count(why, items)
     else
       if fate == 'later' and job.taken == 0 then return end
-      -- A status with a detail is for the first bundle of a call, so the next call begins with this one.
-      if fate ~= 'later' and not (why and job.taken > 0) then status, detail = fate, why end
+      if fate ~= 'later' then status, detail = fate, why end
       break
     end
     if reservation ~= '' then call('ZREM', Pacing.RESERVED, reservation) end
@@ -108,5 +105,5 @@ function M.put_step(job)
     if status == 'ok' then Budget.unblock(job.token) end
     Budget.note_not_full()
   end
-  return {status, job.taken, detail or pushed}
+  return {status, job.taken, detail or 0, pushed}
 end
