@@ -18,7 +18,8 @@ SILENCE = "silence"
 
 def calls(script):
     """Matches the commands that run one of the library's scripts."""
-    return lambda command: command[0] == b"EVALSHA" and command[1] == script.sha
+    twins = [script, *filter(None, [script.common])]
+    return lambda command: command[0] == b"EVALSHA" and command[1] in [each.sha for each in twins]
 
 
 def _hang_up(*sockets):

@@ -78,6 +78,11 @@ class Linked:
             if name != "script" and (kept := [s for s in module.statements if s in self._needed])
         }
 
+    @property
+    def modules(self) -> set[str]:
+        """Those of which it needs something."""
+        return self._kept.keys() - {_PRELUDE}
+
     def _module(self, name: str) -> _Module:
         if name not in self._modules:
             self._modules[name] = _parsed(name, self._read(name) or "")

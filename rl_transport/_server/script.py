@@ -22,6 +22,8 @@ _SHARED = {
     "delivery": "_delivery",
     "observe": "_tools/observe",
 }
+PRELUDES = "run.prelude", "run.whole", "run.common", "run.state"
+"""Each script starts with these, but with only one of "whole" and "common"."""
 
 
 def _word(value: Any) -> bytes:
@@ -106,11 +108,14 @@ class Script(Generic[R_co]):
             for at, name in enumerate(self._declared, self.CONTEXT + 1)
         ]
         head = f"local REST, args = {self.CONTEXT + len(fields) + 1}, {{{', '.join(fields)}}}\n"
-        parts = "prelude", "common" if self._is_common else "whole", "state"
-        prelude = "".join(str(_text_of(f"run.{part}")) for part in parts)
-        body = f"local function main()\n{self._read(self.name, 'lua')}end\n{self._entry}"
-        linked = Linked(body, prelude, self._read)
+        linked = self.linked()
         return (head + (linked.flat() if self._is_common else linked.with_lazy_modules())).encode()
+
+    def linked(self) -> Linked:
+        left_out = "run.whole" if self._is_common else "run.common"
+        prelude = "".join(str(_text_of(name)) for name in PRELUDES if name != left_out)
+        body = f"local function main()\n{self._read(self.name, 'lua')}end\n{self._entry}"
+        return Linked(body, prelude, self._read)
 
     def ordered(self, named: dict[str, Any]) -> list[bytes]:
         return [

@@ -7,11 +7,12 @@ from rl_transport._server.script import Script
 
 EDITS = {
     "repeat-guard": {
-        "if tonumber(last) > tonumber(serial) then": "if false then",
-        "if last ~= serial then": "if true then",
+        "if last + 0 > serial + 0 then": "if false then",
+        "if last == serial then": "if false then",
     },
     "owner-check": {
         "if is_held == 1 then": "if call('HEXISTS', M.LEASES, names[i]) == 1 then",
+        "and page.holders[1] == args.holder": "",
         "if #pages == 0 then return {'lost'} end": "if #pages == 0 then return {'ok'} end",
     },
     "late-write-guard": {

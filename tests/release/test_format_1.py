@@ -104,6 +104,6 @@ def test_envs(run):
 
 def test_a_later_format_is_refused_by_name(stored):
     (key,) = stored.client.keys("rlt:*:run")
-    stored.client.hset(key, "format", 3)
-    with pytest.raises(rt.ConfigMismatch, match="format 3"):
+    stored.client.hset(key, "format", 4)
+    with pytest.raises(rt.ConfigMismatch, match="format 4"):
         rt.connect(stored.url, RUN)

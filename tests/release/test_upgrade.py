@@ -1,4 +1,4 @@
-"""Runs that the first release's own code has written, and that code meeting an upgraded run."""
+"""Runs that each release's own code has written, and that code meeting an upgraded run."""
 
 import io
 import os
@@ -14,7 +14,7 @@ import pytest
 
 import rl_transport as rt
 
-RELEASE = "de87d08"
+RELEASES = {"format 1": "de87d08", "format 2": "d3deade"}
 PRELUDE = """
 import sys, numpy as np, rl_transport as rt
 run = rt.connect(sys.argv[1], "run", heartbeat_timeout=1)
@@ -24,12 +24,12 @@ def pause():
 """
 
 
-@pytest.fixture(scope="module")
-def released_source(tmp_path_factory):
-    command = ["git", "archive", RELEASE, "rl_transport"]
+@pytest.fixture(scope="module", params=RELEASES.values(), ids=RELEASES)
+def released_source(tmp_path_factory, request):
+    command = ["git", "archive", request.param, "rl_transport"]
     found = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
     if found.returncode:
-        pytest.skip(f"this checkout's history lacks commit {RELEASE}")
+        pytest.skip(f"this checkout's history lacks commit {request.param}")
     directory = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(found.stdout)) as archive:
         archive.extraction_filter = lambda member, path: member

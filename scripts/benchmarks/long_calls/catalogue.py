@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 import rl_transport
-from rl_transport._server.script import Script, folder_of
+from rl_transport._server.script import PRELUDES, Script, folder_of
 
 _ROOT = Path(rl_transport.__file__).parent
 
@@ -26,12 +26,8 @@ def _file_of(name: str, folder: str) -> str:
 def unused_files(scripts: list[Script]) -> set[str]:
     """The Lua files that are neither one of these scripts nor a module that they require."""
     found = {path.relative_to(_ROOT).as_posix() for path in _ROOT.rglob("*.lua")}
-    used = {
-        "_run/lua/prelude.lua",
-        "_payload/lua/lib/short_write.lua",
-        "_objects/weights/lua/lib/short_read.lua",
-    }
+    used = {_file_of(name, "lua") for name in PRELUDES}
     for script in scripts:
-        used.update(_file_of(script.name + ending, "lua") for ending in ("", "_short"))
-        used.update(_file_of(name, "lua/lib") for name in script.modules())
+        used.add(_file_of(script.name, "lua"))
+        used.update(_file_of(name, "lua/lib") for name in script.linked().modules)
     return found - used
