@@ -62,7 +62,7 @@ def inspect(
         {"for": fields["for"], **status_type(kind).read_wait(fields, now)}
         for fields in map(scripts.fields_of, found.waits)
     ]
-    lasts = NOTE_SECONDS * crowd_factor(found.members)
+    lasts = NOTE_SECONDS * crowd_factor(len(seats), crowd_factor(found.members))
     waits += filter(None, (_noted_wait(now, seat, fields, lasts) for seat, fields, *_ in seats))
     stored = stored_settings(scripts.fields_of(found.settings))
     return Inspection(_stats(found.stats), stored, handles, waits, found.contents)

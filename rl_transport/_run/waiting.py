@@ -24,9 +24,12 @@ GRACE_SECONDS = 2.0
 """How long a call lets others use the server first, even if its own timeout is shorter."""
 
 
-def crowd_factor(members: int) -> float:
-    """In a crowd each member polls less often, or the server would do little else."""
-    return min(max(1, members / 30), 15)
+def crowd_factor(waiters: int, of_members: float = 1) -> float:
+    """In a crowd each waiter polls less often, or the server would do little else.
+
+    For the handles of one member, `of_members` is the factor that the run's members give.
+    """
+    return min(max(1, waiters / 30) * of_members, 15)
 
 
 class Waiter(Protocol):
@@ -50,7 +53,10 @@ class Signal:
 
     @property
     def poll_seconds(self) -> float:
-        return POLL_SECONDS * (1 if self._listener is None else self._listener.crowd_factor)
+        if self._listener is None or not self._channels:
+            return POLL_SECONDS
+        alike = self._listener.count(self._channels[0])
+        return POLL_SECONDS * crowd_factor(alike, self._listener.crowd_factor)
 
     def ring(self) -> None:
         self.rings = next(self._counter)

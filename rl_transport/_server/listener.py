@@ -56,6 +56,10 @@ class Listener:
     def crowd_factor(self) -> float:
         return self._server.crowd_factor
 
+    def count(self, channel: bytes) -> int:
+        """How many listen to it in this member."""
+        return len(self._callbacks.get(channel, ()))
+
     def add(self, channels: Iterable[bytes], callback: Callable[[], None]) -> None:
         """Adding the same callback again changes nothing."""
         with self._lock:

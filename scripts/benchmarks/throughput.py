@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import json
+import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,8 +65,8 @@ class Goal:
     workload: str
     options: dict[str, Any]
     times: float
-    against: str
-    """The name of a peer."""
+    against: tuple[str, ...]
+    """The names of peers, of which the fastest counts."""
 
 
 OURS = {"episodes": Episodes, "queue": Queue}
@@ -97,13 +98,14 @@ VARIANTS: dict[str, list[dict[str, Any]]] = {
     ],
     "pixels": [{"via": "auto"}, {"via": "auto", "copy": False}, {"via": "redis"}],
 }
+_FIFOS = "ZeroMQ", "faster-fifo"
 GOALS = [
-    Goal("control", {"via": "auto", "confirm": False}, 2, "mp.Queue"),
-    Goal("tokens", {"via": "auto", "confirm": False}, 1.3, "mp.Queue"),
-    Goal("tokens", {"via": "redis", "confirm": False}, 1.3, "Redis list"),
-    Goal("control", {"via": "auto"}, 1.5, "pub/sub"),
-    Goal("tokens", {"via": "auto"}, 1.5, "pub/sub"),
-    Goal("pixels", {"via": "auto"}, 3.5, "Ray references"),
+    Goal("control", {"via": "auto", "confirm": False}, 1.8, _FIFOS),
+    Goal("tokens", {"via": "auto", "confirm": False}, 1, _FIFOS),
+    Goal("tokens", {"via": "redis", "confirm": False}, 1.3, ("Redis list",)),
+    Goal("control", {"via": "auto"}, 1.8, ("pub/sub",)),
+    Goal("tokens", {"via": "auto"}, 1.5, ("pub/sub",)),
+    Goal("pixels", {"via": "auto"}, 3.5, ("Ray references",)),
 ]
 
 
@@ -127,13 +129,14 @@ def report_goals(results: Mapping[str, Rates], objects: list[str]) -> None:
     print(f"\n{'':<32}{'goal':>6}" + "".join(f"{kind:>15}" for kind in objects) + "  times")
     for goal in GOALS:
         rates = results.get(goal.workload, {})
-        if goal.against not in rates:
+        if not rates.keys() >= set(goal.against):
             continue
+        peer = max(goal.against, key=lambda name: statistics.median(rates[name]))
         line = f"{label(goal.workload, goal.options):<32}{goal.times:>6}"
         for kind in objects:
-            times = ratio(rates[label(kind, goal.options)], rates[goal.against])
+            times = ratio(rates[label(kind, goal.options)], rates[peer])
             line += f"{times:>8.2f} {'met' if times >= goal.times else 'missed':<6}"
-        print(f"{line}  {goal.against}")
+        print(f"{line}  {peer}")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Making the values that a header names, from the buffers of its frame. Both formats use it."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rl_transport._values.codec.blame import blame_reader, malformed
 from rl_transport._values.codec.composites import MAX_COLLISIONS, check_collisions
 
 SPLIT_ABOVE = 2**20
+_NUMPY_DTYPES = {dtype.name: dtype for dtype in f.COMMON_DTYPES}
 _DTYPE = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[(?!0)\w{1,12}\])?")
 
 
@@ -123,14 +125,16 @@ class Builder:
         size = count * dtype.itemsize
         start = size and (self.claim(size) if uuid is None else self.claim_on_gpu(size))
         try:
+            offset = start if uuid is None else self.gpu_start + start
             if not size:
-                flat = torch.empty(0, dtype=dtype, device="cpu")
+                tensor = torch.empty(0, dtype=dtype, device="cpu").reshape(shape)
             elif uuid is not None and self.gpu_data is not None:
-                flat = self.gpu_data[start : start + size].view(dtype)
+                tensor = self.gpu_data[start : start + size].view(dtype).reshape(shape)
+            elif name in _NUMPY_DTYPES and len(shape) <= 8:  # torch's views cost far more
+                tensor = torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[name], self.data, offset))
             else:
-                offset = start if uuid is None else self.gpu_start + start
-                flat = torch.from_numpy(np.ndarray(size, np.uint8, self.data, offset)).view(dtype)
-            tensor = flat.reshape(shape)
+                flat = torch.from_numpy(np.ndarray(size, np.uint8, self.data, offset))
+                tensor = flat.view(dtype).reshape(shape)
         except unless_interrupt(Exception) as error:
             blame_reader(error, f"making a tensor with torch {torch.__version__}")
         return placed(tensor, uuid, self.device)
@@ -181,6 +185,7 @@ class Builder:
             blame_reader(error, "unpickling")
 
 
+@functools.lru_cache(64)
 def torch_dtype(name: str) -> Any:
     torch = _import_torch()
     dtype = vars(torch).get(name)

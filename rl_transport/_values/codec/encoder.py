@@ -352,12 +352,10 @@ class Encoder:
             uuid = gpu.uuid_of(tensor)
         except unless_interrupt(CodecError) as error:
             raise _Refused(f"{error}. Upgrade it, or move the tensor to the CPU") from None
-        if size:
-            flat = flat_tensor(tensor)
-            if uuid:
-                self.gpu_tensors.append(flat)
-            else:
-                self._add(flat.cpu().numpy())
+        if size and uuid:
+            self.gpu_tensors.append(flat_tensor(tensor))
+        elif size:
+            self._add(_host_bytes(tensor))
         parts = str(tensor.dtype).removeprefix("torch."), list(tensor.shape), uuid
         if type(tensor) is torch.nn.Parameter:
             return self._tag(f.PARAMETER, *parts, tensor.requires_grad)
@@ -381,6 +379,13 @@ def flat_tensor(tensor: Any) -> Any:
     """Its bytes, as a uint8 tensor on the same device."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
+
+
+def _host_bytes(tensor: Any) -> Any:
+    try:  # NumPy's view costs a fifth of torch's, but it lacks some dtypes and devices.
+        return _flat(tensor.numpy())
+    except unless_interrupt(TypeError, RuntimeError, ValueError):
+        return flat_tensor(tensor).cpu().numpy()
 
 
 def _flat(array: Any) -> Any:
