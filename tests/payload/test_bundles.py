@@ -138,3 +138,35 @@ def test_a_bundle_whose_call_is_cut_is_stored_once(start_redis, where, sizes):
         assert reader.stats()["produced"] == fetcher.stats()["produced"] == 200
         assert_equal(reader.get(200).values, sent)
         assert_equal(fetcher.fetch(range(200)).values, sent)
+
+
+def payload_bytes(client):
+    return sum(map(client.strlen, client.keys("*:chunk:*")))
+
+
+def test_dead_letters_keep_no_more_bundles_alive_than_their_budget(start_redis):
+    server = start_redis()
+    with rt.connect(server.url) as run:
+        queue = rt.Queue(run, "queue", max_bytes="4MiB", max_attempts=1)
+        for _ in range(40):
+            queue.put_many([np.zeros(1000)] * 100)
+            queue.get().release()
+            queue.get(99).ack()
+        assert 10 < queue.stats()["dead_letters"] < 20
+        assert payload_bytes(server.client) < 13 * 2**20
+
+
+def test_episodes_that_are_left_over_count_with_the_bundles_that_they_keep_alive(start_redis):
+    server = start_redis()
+    with rt.connect(server.url) as run:
+        fetcher = rt.TrainerFetcher(run, max_bytes="4MiB")
+        publisher = rt.RolloutPublisher(run, 0, 1, via="redis")
+        with pytest.raises(rt.Timeout):
+            for first in range(0, 20_000, 100):
+                for _ in range(100):
+                    publisher.store(np.zeros(1000), confirm=False)
+                publisher.flush(timeout=2)
+                fetcher.discard(number for number in range(first, first + 100) if number % 10)
+        assert payload_bytes(server.client) < 13 * 2**20
+        fetcher.discard(range(first))
+        publisher.flush(timeout=20)

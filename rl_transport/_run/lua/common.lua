@@ -9,5 +9,5 @@ local function remember(field, value)
   state[field] = value
 end
 
-local function count(name, amount) state['#' .. name] = call('HINCRBY', STATE, '#' .. name, amount) end
+local function count(name, amount) state['#' .. name] = call('HINCRBY', STATE, '#' .. name, int(amount)) end
 local function counter(name) return tonumber(state['#' .. name]) or 0 end

@@ -3,6 +3,7 @@
 -- Every object with a budget has the setting max_bytes. Its own module `items` provides:
 --   stored()   how many items are charged for bookkeeping
 --   room()     how many more items its limits allow
+--   slack()    optional: bytes that freed items still take up
 
 local Bundles = require('payload.bundles')
 local Items = require('kind.items')
@@ -22,7 +23,7 @@ function M.cost(size, nth) return nth > LET_OFF and size + BOOKKEEPING or size e
 function M.room()
   local stored = Items.stored()
   local bytes = (limit('max_bytes') or math.huge) - counter('bytes') - BOOKKEEPING * math.max(0, stored - LET_OFF)
-  return Items.room(), bytes, stored
+  return Items.room(), bytes - (Items.slack and Items.slack() or 0), stored
 end
 
 -- What so many `more` items take from max_bytes beside their own bytes, after those that are `stored`.

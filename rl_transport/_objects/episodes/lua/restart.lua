@@ -19,6 +19,7 @@ call('UNLINK', Parts.INDEX, Parts.BUNDLES, Ranges.FREED, Parts.CURSORS, Parts.NA
 if args.at > 0 then Ranges.mark_freed(0, args.at - 1) end
 Ending.reopen()
 remember('short', nil)
+remember('slack', nil)
 remember('round', Current.round + 1)
 Current.round = state.round
 return Jobs.reply_with_job('restart', Workers.restart_step, {})

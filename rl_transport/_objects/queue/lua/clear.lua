@@ -10,7 +10,7 @@ local Suspects = require('queue.suspects')
 
 Leases.clear_all()
 call('UNLINK', Stream.STREAM, Stream.MASKS, Stream.DUE, Pacing.RESERVED, DeadLetters.DEAD_LETTERS)
-for _, field in ipairs({'version', 'newest', 'used', 'gone_back_to'}) do remember(field, nil) end
+for _, field in ipairs({'version', 'newest', 'used', 'gone_back_to', 'slack'}) do remember(field, nil) end
 for _, group in ipairs(Items.groups()) do
   call('UNLINK', Groups.waiting_set(group), Groups.attempts_hash(group))
   Suspects.forget_all(group)

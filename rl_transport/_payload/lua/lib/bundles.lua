@@ -20,6 +20,15 @@ function M.bytes_of(sizes, position, items)
   return string.sub(sizes, ending - WIDTH + 1, ending) - before
 end
 
+-- A bundle's memory is freed with its last item. Until then, the `bytes` of its other freed items count as `slack`.
+function M.note_freed(sizes, bytes, are_last)
+  local change = are_last and bytes - select(2, M.measure(sizes)) or bytes
+  if change ~= 0 then remember('slack', recall('slack') + change) end
+end
+
+-- Readers that go through the bundles in order always leave a little, which is let off.
+function M.excess_slack() return math.max(0, recall('slack') - 8 * 1048576) end
+
 -- A reader is given its items as picks, one after the other in a flat list. A pick has a bundle's `record`, or false if
 -- that is missing, and says that `items` from `position` on have the keys `key`, `key + stride` and so on.
 function M.add_pick(picks, record, position, items, key, stride)

@@ -130,7 +130,9 @@ function M.remove(numbers, parts, outcome)
   local changed, stored, deleted = {}, {}, {}
   for _, run in ipairs(runs_of(numbers, parts)) do
     changed[run.bundle], run.bundle.left = true, run.bundle.left - run.parts
-    count('bytes', -Bundles.bytes_of(run.bundle.sizes, run.position, run.parts))
+    local bytes = Bundles.bytes_of(run.bundle.sizes, run.position, run.parts)
+    Bundles.note_freed(run.bundle.sizes, bytes, run.bundle.left == 0)
+    count('bytes', -bytes)
   end
   for bundle in pairs(changed) do
     if bundle.left > 0 then

@@ -1,5 +1,6 @@
 -- Items that a group has dropped or given up on.
 
+local Bundles = require('payload.bundles')
 local Groups = require('queue.groups')
 local Items = require('queue.items')
 local Jobs = require('run.jobs')
@@ -30,8 +31,11 @@ function M.drop(group, ids, outcome)
 end
 
 -- Dead letters do not count against the queue's budget, so they have limits of their own.
+-- Each may also keep a bundle of up to 1 MiB alive.
 function M.has_too_many_letters(more, bytes)
-  return call('ZCARD', M.DEAD_LETTERS) + more > 10000 or counter('dead_letter_bytes') + bytes > limit('max_bytes')
+  local letters = call('ZCARD', M.DEAD_LETTERS)
+  local kept_alive = math.min(Bundles.excess_slack(), letters * 1048576)
+  return letters + more > 10000 or counter('dead_letter_bytes') + kept_alive + bytes > limit('max_bytes')
 end
 
 function M.give_up_letters_step()

@@ -155,7 +155,9 @@ local function take_out(bundle, first, last)
     mask = bundle.mask or string.rep('1', size)
     mask = string.sub(mask, 1, position) .. string.rep('0', items) .. string.sub(mask, position + items + 1)
   end
-  if string.find(mask, '1', 1, true) then
+  local bytes, has_more = Bundles.bytes_of(bundle.sizes, position, items), string.find(mask, '1', 1, true)
+  if items < size then Bundles.note_freed(bundle.sizes, bytes, not has_more) end
+  if has_more then
     call('HSET', M.MASKS, bundle.name, mask)
     if not state.has_masks then remember('has_masks', 1) end -- spares other queues a command
   else
@@ -164,7 +166,7 @@ local function take_out(bundle, first, last)
     Payloads.free(bundle.payload)
   end
   bundle.mask = mask
-  return Bundles.bytes_of(bundle.sizes, position, items)
+  return bytes
 end
 
 -- These return the bytes that they have freed.
