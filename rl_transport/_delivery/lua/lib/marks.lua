@@ -22,6 +22,10 @@
 --   lease_timeout(group)          the seconds for which a lease lasts, or nil
 --   has_lease_timeout()           whether any group has one; needed beside lease_timeout
 --   leasing_makes_room()          whether blocked writers may go on once items are leased
+-- If it books neighbouring items as one span, marks are kept under the first of them. `size` and `remove` then get
+-- those first ids, as `discard` must. It provides:
+--   spans_of(ids)                 the spans that have just these items, which it cuts out where necessary
+--   span_of(id), width(span)      an item's span; how many items a span has
 
 local Items = require('kind.items')
 local Waiters = require('delivery.waiters')
@@ -50,8 +54,18 @@ function M.parse_marks(text)
   return marks, class
 end
 
+local function width(id) return Items.width and Items.width(id) or 1 end
+
+-- For a span that has been cut off another.
+function M.copy(from, to)
+  local text = call('HGET', M.MARKS, from)
+  if not text then return end
+  call('HSET', M.MARKS, to, text)
+  if call('SISMEMBER', M.RETAINED, from) == 1 then call('SADD', M.RETAINED, to) end
+end
+
 local function tally(id, class, sign, stored)
-  count(class, sign)
+  count(class, sign * width(id))
   if not stored then return end
   local bytes = sign * Items.size(id)
   if class ~= M.DEAD then count('bytes', bytes) end
@@ -85,9 +99,9 @@ function M.mark(group, ids, outcome)
     and call('EXISTS', M.MARKS) == 0 then
     count('items', -#ids)
     count(outcome, #ids)
-    return count('bytes', -Items.remove(ids))
+    return count('bytes', -Items.remove(Items.spans_of and Items.spans_of(ids) or ids))
   end
-  ids = Items.present(ids)
+  ids = (Items.spans_of or Items.present)(ids)
   local changes, stored, unmarked, retained, active, done = {}, {}, {}, {}, {}, {}
   for i, text in ipairs(in_pieces('HMGET', M.MARKS, ids)) do
     local id, change = ids[i], changes[text] or with_mark(text, group, outcome) -- most items are alike
@@ -118,7 +132,7 @@ function M.discard(ids, outcome)
   for i, text in ipairs(in_pieces('HMGET', M.MARKS, ids)) do
     local class = string.match(text or 'items', '^%S+')
     tally(ids[i], class, -1, true)
-    count(class == 'items' and outcome or class, 1)
+    count(class == 'items' and outcome or class, width(ids[i]))
   end
   in_pieces('HDEL', M.MARKS, ids)
   in_pieces('SREM', M.RETAINED, ids)
@@ -129,8 +143,9 @@ end
 function M.still_open(group, ids)
   ids = Items.present(ids)
   if call('EXISTS', M.MARKS) == 0 then return ids end
-  local found, is_open = {}, {[false] = true}
-  for i, text in ipairs(in_pieces('HMGET', M.MARKS, ids)) do
+  local found, is_open, marked = {}, {[false] = true}, Items.span_of and {} or ids
+  for i = 1, Items.span_of and #ids or 0 do marked[i] = Items.span_of(ids[i]) end
+  for i, text in ipairs(in_pieces('HMGET', M.MARKS, marked)) do
     if is_open[text] == nil then is_open[text] = (M.parse_marks(text)[group] or M.KEPT) == M.KEPT end
     if is_open[text] then found[#found + 1] = ids[i] end
   end
