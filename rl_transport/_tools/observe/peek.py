@@ -91,7 +91,7 @@ def _part(
     else:
         place, header = _follow(client, place, span)
         via, size = place.carrier, len(range(place.size)[span])
-    found = None if header is None else structure(header)
+    found = None if header is None else structure(header, None if length is None else position)
     if length is not None and found and found.get("shape"):
         size = size * int(length) // max(1, found["shape"][0])
         found["shape"][0] = int(length)

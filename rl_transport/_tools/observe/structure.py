@@ -30,12 +30,15 @@ def header_of(frame: bytes | Bytes) -> bytes:
         return start
 
 
-def structure(header: bytes) -> dict[str, Any]:
+def structure(header: bytes, index: int | None = None) -> dict[str, Any]:
     """A node has `type`, and some of `dtype`, `shape`, `gpu`, `bytes`, `value` and `length`.
 
-    A container's `children` are its first few nodes, each with its `key`.
+    A container's `children` are its first few nodes, each with its `key`. With an `index`, a
+    list is a bundle of values, of which that one is described.
     """
     value = read(header, Sketch(None))
+    if index is not None and type(value) is list and index < len(value):
+        value = value[index]
     try:
         return describe(value)
     except unless_interrupt(Exception) as error:
