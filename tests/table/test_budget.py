@@ -33,7 +33,10 @@ def memory(server, run_name):
 def test_a_full_table_takes_about_its_budget(open_table, server, run_name, size, stages, columns):
     names = [f"column_{number}" for number in range(columns)]
     needs = {f"stage_{number}": names for number in range(stages)}
-    fill(open_table(stages=needs, group_size=size, max_bytes=BUDGET), size, names)
+    table = open_table(stages=needs, group_size=size, max_bytes=BUDGET)
+    groups = fill(table, size, names)
+    assert memory(server, run_name) < 1.3 * BUDGET
+    table.erase(range(0, groups * size, 2), ["none"])  # so that each row is booked by itself
     assert 0.3 * BUDGET < memory(server, run_name) < 1.3 * BUDGET
 
 
@@ -59,13 +62,3 @@ def test_one_write_whose_bookkeeping_can_never_fit_raises_full(open_table):
     with pytest.raises(rt.Full, match="can ever hold"):
         table.add_groups(range(500), shared={"prompt": ["p"] * 500}, timeout=20)
     assert counters(table, "produced") == (0,)
-
-
-def test_freeing_cells_from_before_they_were_counted_gains_no_room(open_table, server, run_name):
-    table = open_table(stages=STAGES, max_bytes=BUDGET)
-    groups = fill(table, 1)
-    (state,) = server.client.scan_iter(f"*{run_name}*samples*state")
-    assert server.client.hdel(state, "cells", "counted_from") == 2
-    table.add_groups([groups], {"prompt": ["p"]}, timeout=0)
-    table.drop(table.rows())
-    assert fill(table, 1, first=groups + 1) == groups

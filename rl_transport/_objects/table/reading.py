@@ -26,23 +26,32 @@ from rl_transport._values.items import Batch, Item
 
 
 class _Cells(NamedTuple):
-    """The result of `cells_for` in cells.lua, which describes each field."""
+    """The result of `cells_for` in reading.lua, which describes each field."""
 
     columns: bytes
     rows: bytes
-    cells: bytes
-    unread_sources: bytes
+    sources: bytes
     records: list[bytes | None]
+
+    def numbers(self) -> list[int]:
+        heads = (stretch.split(b" ", 2) for stretch in self.rows.split(b";")[1:])
+        return [row for first, rows, _ in heads for row in _range(first, rows)]
+
+
+def _range(first: bytes, rows: bytes) -> range:
+    return range(int(first), int(first) + int(rows))
 
 
 def _in_tuples(words: list[bytes], width: int) -> Iterator[tuple[bytes, ...]]:
     return zip(*(words[offset::width] for offset in range(width)), strict=True)
 
 
-def _lacking(pairs: list[bytes]) -> dict[int, list[str]]:
+def _lacking(listed: list[bytes]) -> dict[int, list[str]]:
     found = defaultdict(list)
-    for row, column in _in_tuples(pairs, 2):
-        found[int(row)].append(unescape(column))
+    for first, rows, column in _in_tuples(listed, 3):
+        name = unescape(column)
+        for row in _range(first, rows):
+            found[row].append(name)
     return dict(sorted(found.items()))
 
 
@@ -54,6 +63,52 @@ def _in_words(missing: Mapping[int, list[str]]) -> str:
     return "; ".join(
         f"{name!r} is missing in rows {listing(rows)}" for name, rows in by_column.items()
     )
+
+
+class _Unpacking:
+    """Makes rows from their cells' words, and from the values or errors of their sources."""
+
+    def __init__(self, title: str, sources: dict[bytes, Any], copy: bool) -> None:
+        self._title = title
+        self._sources = sources
+        self._copy = copy
+        self._shared: dict[bytes, Any] = {}
+        """By word, so that the rows of a group get one object."""
+        self.items: list[Item] = []
+        self.rejects: Rejects = []
+
+    def add(self, stretch: bytes, columns: dict[bytes, str]) -> None:
+        head, *parts = stretch.split(b",")
+        first, count, version, age, attempt = head.split()
+        keys = _range(first, count)
+        listed = {words[0]: words[1:] for words in map(bytes.split, parts)}
+        values: list[dict[str, Any]] = [{} for _ in keys]
+        vias, faults = ["inline"] * len(keys), {}
+        for column in columns | {each.lstrip(b"="): "" for each in listed}:
+            name = columns.get(column) or unescape(column)
+            shared = listed.get(b"=" + column, [])
+            for at, word in enumerate(listed.get(column) or shared * len(keys)):
+                _, source, start, length, *_ = word.split(b":")
+                if not isinstance(found := self._sources[source], Item):
+                    if not (reason := drop_reason(found)):
+                        raise unreadable(f"column {name!r} of {self._title}", found)
+                    faults[at] = reason, found
+                    continue
+                cell = found.value
+                if start != b"-" and not (shared and word in self._shared):
+                    cell = part_of(cell, start, length, self._copy)
+                values[at][name] = self._shared.setdefault(word, cell) if shared else cell
+                if found.via != "inline" and not (shared and vias[at] != "inline"):
+                    vias[at] = found.via
+        label = None if version == b"-" else int(version)
+        tries, turns = int(attempt), int(age)
+        for at, key in enumerate(keys):
+            if at in faults:
+                reason, cause = faults[at]
+                self.rejects.append((key, reason))
+                log.warning("row %d of %s is dropped with its group: %s", key, self._title, cause)
+            else:
+                self.items.append(Item(values[at], key, None, label, None, tries, vias[at], turns))
 
 
 class TableSource:
@@ -122,7 +177,8 @@ class TableSource:
 
     def _rows(self, listed: _Cells, how: Reading) -> tuple[list[Item], Rejects] | None:
         """The rows in a script's list. None if a cell was replaced or freed while being read."""
-        records, unread = listed.records, listed.unread_sources.split()
+        records, names = listed.records, listed.sources.split()
+        unread = names[len(records) :]
         while unread:
             reply = self._client.call(scripts.RECORDS, unread[: 2 * PAGE])
             if reply.status == b"freed":
@@ -131,41 +187,11 @@ class TableSource:
         sources = self._reader.try_to_load(range(len(records)), records, how)
         if any(isinstance(source, Gone) for source in sources):
             return None
-        words = listed.cells.split()
-        names = {
-            column: unescape(column) for column in (*listed.columns.split(), *set(words[1::5]))
-        }
-        cells: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
-        vias, faults = {}, {}
-        for owner, column, index, start, length in _in_tuples(words, 5):
-            source = sources[int(index)]
-            if isinstance(source, Item):
-                value = source.value
-                if start != b"-":
-                    value = part_of(value, int(start), int(length), how.copy)
-                cells[owner][column] = value
-                if source.via != "inline":
-                    vias[owner] = source.via
-            elif reason := drop_reason(source):
-                faults[owner] = reason, source
-            else:
-                where = f"column {names[column]!r} of {self._title}"
-                raise unreadable(where, source)
-        items, rejects = [], []
-        for row, group, version, age, attempt in _in_tuples(listed.rows.split(), 5):
-            key = int(row)
-            if fault := faults.get(row) or faults.get(group):
-                reason, cause = fault
-                rejects.append((key, reason))
-                log.warning("row %d of %s is dropped with its group: %s", key, self._title, cause)
-                continue
-            own = {**cells[group], **cells[row]}
-            value = {name: own[column] for column, name in names.items() if column in own}
-            label, via = None if version == b"-" else int(version), vias.get(row) or vias.get(group)
-            items.append(
-                Item(value, key, None, label, None, int(attempt), via or "inline", int(age))
-            )
-        return items, rejects
+        unpacking = _Unpacking(self._title, dict(zip(names, sources, strict=True)), how.copy)
+        columns = {column: unescape(column) for column in listed.columns.split()}
+        for stretch in listed.rows.split(b";")[1:]:
+            unpacking.add(stretch, columns)
+        return unpacking.items, unpacking.rejects
 
     def unpack(
         self, order: Order[TakeOptions], lease: Lease, pages: list[list[Any]]
@@ -174,7 +200,7 @@ class TableSource:
         rejects: Rejects = []
         for page in pages:
             listed = _Cells(*page)
-            rows, columns = listed.rows.split()[::5], listed.columns
+            rows, columns = listed.numbers(), listed.columns
             covered = len(rows)
             while rows:
                 if (found := self._rows(listed, order.how)) is not None:

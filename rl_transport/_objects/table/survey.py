@@ -48,6 +48,8 @@ class Survey:
         self._surveying = Mutex()
         self._revision = 0
         self._surveyed: dict[int, Row] = {}
+        self._firsts: set[int] = set()
+        """The rows at which spans are known to begin."""
 
     @operation
     def update(self, *, watching: bool) -> dict[int, Row]:
@@ -58,12 +60,20 @@ class Survey:
                 page = self._client.call(SURVEY, since=since, cursor=cursor, watching=watching)
                 since, cursor, has_more = page.revision, page.cursor, page.has_more
                 if page.is_first:
-                    self._surveyed = {}
+                    self._surveyed, self._firsts = {}, set()
                 for line in page.lines.splitlines():
-                    number, _, facts = line.partition(b" ")
-                    if facts == b"gone":
-                        self._surveyed.pop(int(number), None)
-                    else:
-                        self._surveyed[int(number)] = _row(facts)
+                    self._note(line)
             self._revision = since
             return AllRows(self._surveyed)
+
+    def _note(self, line: bytes) -> None:
+        first, rows, *facts = line.split(b" ", 2)
+        row = int(first)
+        if rows != b"gone":
+            self._firsts.add(row)
+            self._surveyed.update(dict.fromkeys(range(row, row + int(rows)), _row(b"".join(facts))))
+            return
+        # This may reach into a span that has been cut off, whose own line is then still to come.
+        self._firsts.discard(row)
+        while row not in self._firsts and self._surveyed.pop(row, None) is not None:
+            row += 1

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import compress
 from numbers import Number
 from typing import Any
 
@@ -25,7 +25,14 @@ from rl_transport._delivery.consumer import Consumer
 from rl_transport._delivery.lease import Lease, end_with, is_from
 from rl_transport._delivery.limits import Limits
 from rl_transport._objects.table import scripts
-from rl_transport._objects.table.bundles import BUNDLE_CELLS, CELL_OVERHEAD, Cell, bundled
+from rl_transport._objects.table.bundles import (
+    BUNDLE_CELLS,
+    CELL_OVERHEAD,
+    NUMBER_BYTES,
+    Cells,
+    bundled,
+    is_number,
+)
 from rl_transport._objects.table.holds import Named
 from rl_transport._objects.table.replies import CellsWritten
 from rl_transport._payload.entry import Entry
@@ -60,7 +67,7 @@ class CellsEntry(Entry):
 
     column: str
     cells: str
-    """For each: its row, kind, size and length."""
+    """As write.lua lists them."""
     context: str = ""
     """The write's version, and the lease that it completes."""
     guard: str = ""
@@ -138,7 +145,9 @@ class CellWriter:
             )
         rows = [index * size + offset for index in groups for offset in range(size)]
         entries = self._entries(rows, ["whole"] * len(rows), columns, shared, size)
-        entries = entries or [self._entry("-", [Cell(g * size, "none", None)]) for g in groups]
+        entries = entries or [
+            self._entry("-", Cells([index * size], ["none"], [None])) for index in groups
+        ]
         if not entries:
             return []
         _set_context(entries[0], version_label(version), "new -")
@@ -164,49 +173,48 @@ class CellWriter:
         size: int,
     ) -> list[CellsEntry]:
         listed, given = [], {} if columns is None else columns
+        is_real = [row is not None for row in numbers]
+        rows, kinds = [row for row in numbers if row is not None], list(compress(kinds, is_real))
         for column, values in _cells("columns", given, len(numbers), "rows").items():
-            each = zip(numbers, kinds, values, strict=True)
-            listed.append(
-                (column, [Cell(row, kind, v) for row, kind, v in each if row is not None])
-            )
+            listed.append((column, Cells(rows, kinds, list(compress(values, is_real)))))
         if shared:
-            firsts = list({row // size: row for row in numbers if row is not None}.values())
+            firsts = list({row // size: row for row in rows}.values())
             for column, values in _cells("shared", shared, len(firsts), "groups").items():
-                listed.append((column, list(map(Cell, firsts, repeat("shared"), values))))
-        if (count := sum(len(cells) for _, cells in listed)) > MAX_CELLS:
+                listed.append((column, Cells(firsts, ["shared"] * len(firsts), values)))
+        if (count := sum(len(cells.rows) for _, cells in listed)) > MAX_CELLS:
             raise ValueError(f"one write takes at most {MAX_CELLS:,} cells, not {count:,}")
         return self._bundles(listed, count, size)
 
     def _bundles(
-        self, columns: list[tuple[str, list[Cell]]], count: int, group_size: int
+        self, columns: list[tuple[str, Cells]], count: int, group_size: int
     ) -> list[CellsEntry]:
         """A write that needs several scripts is ordered by row, so that each loads few rows."""
         is_paged = count > PAGE
         most = max(8, min(BUNDLE_CELLS, 8 * PAGE // len(columns))) if is_paged else BUNDLE_CELLS
         bundles = []
         for name, cells in columns:
-            position, rows_per_cell = 0, group_size if cells and cells[0].kind == "shared" else 1
+            position, rows_per_cell = 0, group_size if "shared" in cells.kinds[:1] else 1
             for bundle in bundled(cells, most // rows_per_cell):
                 bundles.append((position, name, bundle))
-                position += len(bundle) * rows_per_cell
+                position += len(bundle.rows) * rows_per_cell
         if is_paged:
             bundles.sort(key=lambda each: each[0])
         return [self._entry(name, bundle) for _, name, bundle in bundles]
 
-    def _entry(self, column: str, cells: list[Cell]) -> CellsEntry:
-        if len(cells) == 1:
-            row, kind, value = cells[0]
-            frame = self._writer.encode(value, f"column {unescape(column)!r} of row {row}")
-            listed = f"{row} {kind} {frame.size} {_length_word(value)}"
+    def _entry(self, column: str, cells: Cells) -> CellsEntry:
+        rows, _, values = cells
+        if len(values) == 1:
+            frame = self._writer.encode(values[0], f"column {unescape(column)!r} of row {rows[0]}")
+            words = [f"{frame.size}:@:-:{_length_word(values[0])} "]
+        elif is_number(values[0]):
+            frame = self._writer.encode(values, f"column {unescape(column)!r}")
+            words = [f"{NUMBER_BYTES}:@:#{index}:1? " for index in range(len(values))]
         else:
-            frame = encode_joined([cell.value for cell in cells])
-            listed = " ".join(
-                [
-                    f"{row} {kind} {v.nbytes + CELL_OVERHEAD} {_length_word(v)}"
-                    for row, kind, v in cells
-                ]
-            )
-        return CellsEntry(frame, NO_LABELS, column, listed)
+            frame, start, words = encode_joined(list(values)), 0, []
+            for value in values:
+                words.append(f"{value.nbytes + CELL_OVERHEAD}:@:{start}:{_length_word(value)} ")
+                start += len(value)
+        return CellsEntry(frame, NO_LABELS, column, _in_runs(cells, words))
 
     def _store(
         self, rows: Named, entries: list[CellsEntry], version: int | None, lease: Lease | None
@@ -227,6 +235,19 @@ class CellWriter:
             note_end()
         elif lease is not None:
             self._consumer.acknowledge(lease)
+
+
+def _in_runs(cells: Cells, words: list[str]) -> str:
+    rows, kinds, _ = cells
+    starts = [
+        at
+        for at in range(1, len(rows))
+        if rows[at] != rows[at - 1] + 1 or kinds[at] != kinds[at - 1] or kinds[at] == "shared"
+    ]
+    return "".join(
+        f"{rows[first]} {after - first} {kinds[first]} {''.join(words[first:after])};"
+        for first, after in zip([0, *starts], [*starts, len(rows)], strict=True)
+    )
 
 
 def _length_word(cell: Any) -> str:

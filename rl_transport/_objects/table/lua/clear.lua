@@ -1,6 +1,7 @@
 -- Drops every row, lease and metric, and a finish. Row numbers that have been handed out so far cannot be used again.
 
 local ByNumber = require('table.by_number')
+local Cells = require('table.cells')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
@@ -11,7 +12,7 @@ local Supply = require('table.supply')
 
 Leases.clear_all()
 Supply.forget_failures(Items.groups())
-Rows.loaded, Rows.changed, Rows.tallied, Rows.queued, Rows.versions = {}, {}, {}, {}, {}
+Rows.forget_all()
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)
 for _, field in ipairs({'has_rows', 'redo_takers', 'redo_targets'}) do remember(field, nil) end
@@ -25,13 +26,12 @@ elseif call('EXISTS', Rows.ROWS) == 1 then -- indices come in any order, and tho
 end
 for _, stage in ipairs(Items.groups()) do
   remember('remainder ' .. stage, nil)
-  call('UNLINK', Rows.waiting_rows(stage), Rows.whole_groups(stage))
+  call('UNLINK', Rows.waiting_spans(stage), Rows.whole_groups(stage))
   for _, status in ipairs({'u', Rows.WAITING, Rows.LEASED}) do remember(status .. ' ' .. stage, nil) end
 end
-call('UNLINK', Rows.ROWS, Rows.RECORDS, Rows.SOURCES, Rows.VERSIONS, Rows.REDONE)
+call('UNLINK', Rows.ROWS, Cells.RECORDS, Cells.SOURCES, Rows.VERSIONS, Rows.REDONE)
 remember('longest_row', nil)
 remember('cells', nil)
-Rows.added_cells = 0
 Revisions.drop_revisions()
 Jobs.start_job('clear_metrics', ByNumber.clear_metrics_step, {})
 wake('cells')

@@ -1,5 +1,5 @@
 -- Lists the groups that were dropped last, the latest first. Reads only.
 
-local Rows = require('table.rows')
+local Dropping = require('table.dropping')
 
-return {'ok', limit('group_size'), call('LRANGE', Rows.DROPS, 0, -1)}
+return {'ok', limit('group_size'), call('LRANGE', Dropping.DROPS, 0, -1)}

@@ -4,6 +4,6 @@ local Rows = require('table.rows')
 
 local freed = {}
 for _, id in ipairs(rest()) do
-  if call('HEXISTS', Rows.ROWS, Rows.group_of(id)) == 0 then freed[#freed + 1] = id end
+  if call('HEXISTS', Rows.ROWS, Rows.name_of(Rows.number_at(id + 0))) == 0 then freed[#freed + 1] = id end
 end
 return {'ok', freed}

@@ -2,11 +2,11 @@
 -- since its source was listed. Reads only.
 
 local Cells = require('table.cells')
-local Rows = require('table.rows')
+local Reading = require('table.reading')
 
 local sources = rest()
-local records = Cells.records_of(sources)
+local records = Reading.records_of(sources)
 for i, record in ipairs(records) do
-  if not record and call('HEXISTS', Rows.SOURCES, sources[i]) == 0 then return {'freed'} end
+  if not record and call('HEXISTS', Cells.SOURCES, sources[i]) == 0 then return {'freed'} end
 end
 return {'ok', records}

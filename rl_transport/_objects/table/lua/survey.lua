@@ -1,8 +1,9 @@
--- Describes one page of the rows that have changed after the revision `since`. If the log does not reach back that far,
--- or with a `cursor`, it describes one page of all rows instead, and `is_first` marks the first such page. A line is a
--- row, and then a word for each fact: "whole=column", "partial=column", "l=stage" (leased), "d=stage" (done), "<failed
--- attempts>=stage", or "gone".
+-- Describes one page of the spans that have changed after the revision `since`. If the log does not reach back that
+-- far, or with a `cursor`, it describes one page of all spans instead, and `is_first` marks the first such page. A line
+-- is a span's first row, and then either "gone", or its number of rows and a word for each fact: "whole=column",
+-- "partial=column", "l=stage" (leased), "d=stage" (done) or "<failed attempts>=stage".
 
+local Cells = require('table.cells')
 local Items = require('table.items')
 local Revisions = require('table.revisions')
 local Rows = require('table.rows')
@@ -23,22 +24,22 @@ else
   ids = call('ZRANGEBYSCORE', Revisions.REVISED, since, revision)
 end
 
-Items.present(ids)
 local lines = {}
 for i, id in ipairs(ids) do
-  local row, facts = Rows.entry(id), {id}
-  if row then
-    for column, cell in pairs(row.cells) do
-      facts[#facts + 1] = (cell[Rows.UNFINISHED] == '' and 'whole=' or 'partial=') .. column
+  local span = Rows.span_at(id + 0)
+  local facts = {id, span and int(span.rows) or 'gone'}
+  if span then
+    for column, cells in pairs(span.cells) do
+      facts[#facts + 1] = (cells[Cells.UNFINISHED] == '' and 'whole=' or 'partial=') .. column
     end
-    for column in pairs(Rows.entry(Rows.group_of(id)).cells) do
-      if not row.cells[column] then facts[#facts + 1] = 'whole=' .. column end
+    for column in pairs(span.group.cells) do
+      if not span.cells[column] then facts[#facts + 1] = 'whole=' .. column end
     end
-    for stage, status in pairs(row.stages) do
+    for stage, status in pairs(span.stages) do
       if status ~= Rows.WAITING then facts[#facts + 1] = status .. '=' .. stage end
     end
-    for stage, tries in pairs(row.tries) do facts[#facts + 1] = int(tries) .. '=' .. stage end
+    for stage, tries in pairs(span.tries) do facts[#facts + 1] = int(tries) .. '=' .. stage end
   end
-  lines[i] = row and table.concat(facts, ' ') or id .. ' gone'
+  lines[i] = table.concat(facts, ' ')
 end
 return {'ok', revision, is_first and 1 or 0, next_cursor, has_more and 1 or 0, table.concat(lines, '\n')}

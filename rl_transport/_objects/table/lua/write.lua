@@ -1,8 +1,9 @@
 -- Stores all its cells or none, and acknowledges the lease that they complete. An entry's arguments are: its column;
--- its cells, each as "row kind size length", where the kind is whole, partial, shared, or none for a cell that only
--- makes its group; and, for the first entry only, "version lease holder". "lost" means that the caller no longer holds
--- that lease, or one in `guard`. With "new" as the lease, it stores only the groups that have never existed, and lists
--- those as `added`. "mixed" then means that allocate numbers this table's rows.
+-- its cells; and, for the first entry only, "version lease holder". The cells are "first rows kind words;" for each run
+-- of consecutive rows, with words as in cells.lua and "@" for their source. The kind is whole, partial, shared, or none
+-- for a cell that only makes its group. "lost" means that the caller no longer holds that lease, or one in `guard`.
+-- With "new" as the lease, it stores only the groups that have never existed, and lists those as `added`. "mixed" then
+-- means that allocate numbers this table's rows.
 
 local Guard = require('table.guard')
 local Jobs = require('run.jobs')

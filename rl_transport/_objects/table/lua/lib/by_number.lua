@@ -1,5 +1,7 @@
 -- The jobs of the calls that name their rows. Those rows are each job's input.
 
+local Cells = require('table.cells')
+local Dropping = require('table.dropping')
 local Guard = require('table.guard')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
@@ -28,13 +30,13 @@ end
 function M.claim_step(job)
   local ids, is_last = next_rows(job)
   if job.is_checked then
-    for _, id in ipairs(Items.present(ids)) do Rows.set_status(id, job.stage, Rows.LEASED) end
+    for _, span in ipairs(Rows.spans_of(ids)) do Rows.set_status(span, job.stage, Rows.LEASED) end
     job.number = Leases.grant(job.stage, nil, {ME}, ids, job.number)
     return is_last and {'ok', job.number}
   end
   if #Items.present(ids) < #ids then return {'refused'} end
   for _, id in ipairs(ids) do
-    local status = Rows.entry(id).stages[job.stage]
+    local status = Rows.span_at(id + 0).stages[job.stage]
     if status ~= Rows.WAITING and (status ~= Rows.UNREADY or Rows.needs(job.stage)) then return {'refused'} end
   end
   if is_last then job.is_checked, job.at = true, 0 end
@@ -43,7 +45,7 @@ end
 M.drop_step = Guard.guarded(function(job)
   for _, id in ipairs(Jobs.input_at(job, job.at, PAGE)) do
     if work_left <= 0 then return end
-    Rows.drop_group(Rows.group_of(id), job.outcome)
+    Dropping.drop_group(Rows.number_at(id + 0), job.outcome)
     job.at = job.at + 1
   end
   return job.at == job.size and {'ok'}
@@ -51,16 +53,13 @@ end)
 
 M.erase_step = Guard.guarded(function(job)
   local ids, is_last = next_rows(job)
-  for _, id in ipairs(Items.present(ids)) do
-    if call('SISMEMBER', Marks.RETAINED, id) == 0 then
+  for _, span in ipairs(Rows.spans_of(ids)) do
+    if call('SISMEMBER', Marks.RETAINED, span.id) == 0 then
       for _, column in ipairs(job.columns) do
-        local cell = Rows.entry(id).cells[column]
-        if cell then
-          count('bytes', -Rows.release(cell))
-          Rows.entry(id).cells[column], Rows.changed[id] = nil, true
-        end
+        if span.cells[column] then Cells.erase(span, column) end
       end
-      for _, stage in ipairs(Items.groups()) do Rows.reconsider(id, stage) end
+      Rows.changed[span] = true
+      Rows.reconsider_everywhere(span)
     end
   end
   return is_last and {'ok'}
@@ -115,20 +114,20 @@ M.restage_step = Guard.guarded(function(job)
     return
   end
   local listed, is_last = next_rows(job)
-  local ids = Items.present(listed)
+  local ids, spans = Items.present(listed), Rows.spans_of(listed)
   Leases.forget_uncommitted(stage, ids)
-  for _, id in ipairs(ids) do
-    if Rows.entry(id).stages[stage] == Rows.LEASED then Guard.note_restaged(id, stage) end
+  for _, span in ipairs(spans) do
+    if span.stages[stage] == Rows.LEASED then Guard.note_restaged(span, stage) end
   end
   if job.done then
     Items.close(stage, ids)
     Marks.mark(stage, Marks.still_open(stage, ids), 'consumed')
   else
     Marks.mark(stage, ids, nil)
-    for _, id in ipairs(ids) do
-      Rows.entry(id).tries[stage], Rows.changed[id] = nil, true
-      Rows.set_status(id, stage, Rows.UNREADY)
-      Rows.reconsider(id, stage)
+    for _, span in ipairs(spans) do
+      span.tries[stage], Rows.changed[span] = nil, true
+      Rows.set_status(span, stage, Rows.UNREADY)
+      Rows.reconsider(span, stage)
     end
   end
   return is_last and {'ok'}
@@ -159,7 +158,7 @@ function M.skip_step(job)
     return spend(1 + #covered / 2)
   end
   job.found = job.found or {}
-  if #job.found > 0 then return Rows.drop_group(table.remove(job.found), 'dropped_duplicate') end
+  if #job.found > 0 then return Dropping.drop_group(Rows.number_of(table.remove(job.found)), 'dropped_duplicate') end
   if job.is_scanned then return {'ok'} end
   local flat
   flat, job.is_scanned = Jobs.next_of_scan(job, 'HSCAN', Rows.ROWS, math.ceil(Items.page() / 4))

@@ -1,50 +1,80 @@
--- Reading cells.
+-- The cells that a span of rows has in one column, and the records that hold their values.
+--
+-- They are stored as {bytes, words, unfinished, since}. A group's shared cell is stored likewise, with one word.
+--   words        "size:source:start:length " for each row. The source is the record that holds the value, and sources
+--                are numbered in the order of writing. `start` is "-" if the value is all of that record. In a bundle
+--                it is where the cell begins in the array, or "#" and its index in the list. `length` is that of the
+--                first axis, followed by ":tokens" if the cell has another number of tokens, or by "?" if they cannot
+--                be counted.
+--   unfinished   '' for whole cells. For partial ones it is the stage that is to continue them, or '@' if their writer
+--                had not leased the rows.
+--   since        a source of the write that first gave the rows this column
 
-local Items = require('table.items')
 local Payloads = require('payload.payloads')
-local Rows = require('table.rows')
 local M = ...
 
--- The records of the first of these sources, as many as one script may read.
-function M.records_of(sources)
-  local found, bytes = {}, 0
-  while #found < #sources and bytes < Payloads.PAGE_BYTES and #found < 8 * PAGE do
-    local last = math.min(#sources, #found + Payloads.records_in_a_page())
-    for _, record in ipairs(call('HMGET', Rows.RECORDS, unpack(sources, #found + 1, last))) do
-      found[#found + 1], bytes = record, bytes + #(record or '')
-    end
+M.RECORDS = OBJECT .. 'records' -- source -> record
+M.SOURCES = OBJECT .. 'sources' -- source -> "cells payload"
+M.BYTES, M.WORDS, M.UNFINISHED, M.SINCE = 1, 2, 3, 4
+
+-- The bytes of so many cells from a position in `words` on, and the position after them.
+function M.measure(words, at, cells)
+  local bytes = 0
+  for _ = 1, cells do
+    local size, after = string.match(words, '^(%d+)%S* ()', at)
+    bytes, at = bytes + size, after
   end
-  return found
+  return bytes, at
 end
 
--- Lists the cells of some rows, in the form of _Cells in reading.py. The first four fields are words joined by spaces:
---   columns          the columns asked for
---   rows             "row group version age attempt" for each
---   cells            "row-or-group column source start length" for each; `source` is a position among the records
---   unread_sources   the last sources, if their records did not fit; the caller gets those from records.lua
---   records          the records of the other sources
--- A stage also gets the partial cells that it is to continue, even if it has not asked for their columns.
-function M.cells_for(ids, columns, stage)
-  local rows, cells, sources, positions, seen, asked = {}, {}, {}, {}, {}, {}
-  local function add(owner, column, cell)
-    local source, start, length = cell[Rows.SOURCE], cell[Rows.START], string.match(cell[Rows.LENGTH], '%d+')
-    if not positions[source] then sources[#sources + 1], positions[source] = source, int(#sources) end
-    cells[#cells + 1] = owner .. ' ' .. column .. ' ' .. positions[source] .. ' ' .. start .. ' ' .. length
-  end
-  for _, column in ipairs(columns) do asked[column] = true end
-  for _, id in ipairs(Items.present(ids)) do
-    local row, group = Rows.entry(id), Rows.group_of(id)
-    rows[#rows + 1] = id .. ' ' .. group .. ' ' .. (row.version or '-') .. ' ' .. (row.age == 0 and '0' or int(row.age))
-      .. ' ' .. (row.tries[stage] and int(row.tries[stage] + 1) or '1')
-    for column, cell in pairs(row.cells) do
-      if asked[column] or cell[Rows.UNFINISHED] == stage then add(id, column, cell) end
+function M.sources_in(words) return string.gmatch(words, ':(%d+)%S*') end
+
+-- Keeps the first `rows` of the cells, and returns the others.
+function M.cut(cells, rows)
+  local words = cells[M.WORDS]
+  local bytes, at = M.measure(words, 1, rows)
+  local others = {cells[M.BYTES] - bytes, string.sub(words, at), cells[M.UNFINISHED], cells[M.SINCE]}
+  cells[M.BYTES], cells[M.WORDS] = bytes, string.sub(words, 1, at - 1)
+  return others
+end
+
+M.added = 0 -- how many more cells there are than `state.cells` says
+function M.stored() return recall('cells') + M.added end
+
+local released -- source -> how many of its cells have gone in this script
+
+function M.release(words)
+  released = released or {}
+  for source in M.sources_in(words) do released[source], M.added = (released[source] or 0) + 1, M.added - 1 end
+end
+
+-- Frees what a span or a group has in a column.
+function M.erase(owner, column)
+  local cells = owner.cells[column]
+  count('bytes', -cells[M.BYTES])
+  M.release(cells[M.WORDS])
+  owner.cells[column] = nil
+end
+
+local function free_sources()
+  local sources, kept, emptied = {}, {}, {}
+  for source in pairs(released) do sources[#sources + 1] = source end
+  for i, text in ipairs(in_pieces('HMGET', M.SOURCES, sources)) do
+    local source, cells, payload = sources[i], string.match(text or '', '^(%d+) (%S+)$')
+    if cells and tonumber(cells) > released[source] then
+      kept[#kept + 1], kept[#kept + 2] = source, int(cells - released[source]) .. ' ' .. payload
+    elseif cells then
+      emptied[#emptied + 1] = source
+      Payloads.free(payload)
     end
-    for column, cell in pairs(not seen[group] and Rows.entry(group).cells or {}) do
-      if asked[column] then add(group, column, cell) end
-    end
-    seen[group] = true
   end
-  local records = M.records_of(sources)
-  return {table.concat(columns, ' '), table.concat(rows, ' '), table.concat(cells, ' '),
-    table.concat(sources, ' ', #records + 1), records}
+  in_pieces('HSET', M.SOURCES, kept)
+  in_pieces('HDEL', M.SOURCES, emptied)
+  in_pieces('HDEL', M.RECORDS, emptied)
+end
+
+function M.save()
+  if M.added ~= 0 then remember('cells', M.stored()) end
+  if released then free_sources() end
+  M.added, released = 0, nil
 end

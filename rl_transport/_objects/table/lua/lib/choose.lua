@@ -1,11 +1,12 @@
--- Which rows a stage gets, and how they are shared out. A unit is a whole group or a single row.
+-- Which rows a stage gets, and how they are shared out. A unit is a whole group or a single row, as a list of
+-- spans.
 -- A take has one option, as JSON: `columns`, and those that `admit` copies into the job.
 
-local Cells = require('table.cells')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
+local Reading = require('table.reading')
 local Rows = require('table.rows')
 local Staleness = require('table.staleness')
 local Supply = require('table.supply')
@@ -16,28 +17,36 @@ local M = ...
 local function unit_size(job) return job.whole and limit('group_size') or 1 end
 local function units_in_a_page(job) return math.ceil(Items.page() / unit_size(job)) end
 
-local function waiting_units(job, first, most)
-  Rows.save_waiting()
-  local stage, whole, units, listed = job.group, unit_size(job) > 1, {}, {}
-  local key = whole and Rows.whole_groups(stage) or Rows.waiting_rows(stage)
-  for i, padded in ipairs(call('ZRANGE', key, first, first + most - 1)) do
-    units[i] = whole and Rows.rows_of('g' .. padded) or {int(tonumber(padded))}
-    for _, id in ipairs(units[i]) do listed[#listed + 1] = id end
-  end
-  Items.present(listed)
-  for i, rows in ipairs(whole and units or {}) do
-    units[i] = {}
-    for _, id in ipairs(rows) do
-      if Rows.entry(id) and Rows.entry(id).stages[stage] == Rows.WAITING then table.insert(units[i], id) end
+-- Lists `most` units, after the `first` so many, and says how many it has found. Single rows are cut out of their
+-- spans, so those that have been listed before have one place each among the waiting. With `may_join`, a span stays as
+-- it is, and stands for as many units as it has rows.
+local function waiting_units(job, first, most, may_join)
+  local stage, units, found = job.group, {}, 0
+  local key = unit_size(job) > 1 and Rows.whole_groups(stage) or Rows.waiting_spans(stage)
+  for i, padded in ipairs(call('ZRANGE', key, int(first), int(first + most - 1))) do
+    if unit_size(job) > 1 then
+      units[i], found = {}, i
+      for _, span in ipairs(Rows.spans_in(Rows.group(padded + 0))) do
+        if span.stages[stage] == Rows.WAITING then table.insert(units[i], span) end
+      end
+    else
+      local span = found < most and Rows.span_at(padded + 0)
+      while span do
+        local rows = may_join and math.min(span.rows, most - found) or 1
+        units[#units + 1], found = {span}, found + rows
+        span = rows < span.rows and Rows.cut(span, rows)
+        if found == most then break end
+      end
     end
   end
-  return units
+  return units, found
 end
 
 function M.reconsider_step(job)
   local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Rows.ROWS, Items.page())
   for i = 1, #flat, 2 do
-    if tonumber(flat[i]) and Rows.entry(flat[i], flat[i + 1]) then Rows.reconsider(flat[i], job.stage) end
+    local span = tonumber(flat[i]) and Rows.span_at(flat[i] + 0)
+    if span then Rows.reconsider(span, job.stage) end
   end
   Marks.spend_on(#flat / 2)
   return is_last
@@ -166,18 +175,15 @@ function M.pick(job)
   local is_balanced, left = job.ranks > 1 and #job.balance > 0 and not job.rank_of, job.units - job.dealt
   local most = math.min(left, units_in_a_page(job), is_balanced and math.ceil(128 * PAGE / job.ranks) or left)
   if most < left and most > job.ranks then most = most - most % job.ranks end
-  local units, shares = waiting_units(job, 0, most), {}
-  if #units < most then return end
+  local shares, units, found = {}, waiting_units(job, 0, most, job.ranks == 1)
+  if found < most then return end
   if is_balanced then balance(job, units) end
   for position, unit in ipairs(units) do
     local rank = job.rank_of and job.rank_of[job.dealt + position] or unit.rank
       or (job.dealt + position - 1) % job.ranks + 1
     if job.tokens then Tokens.weigh(unit, job.token_columns, job.tokens[rank]) end
-    shares[rank] = shares[rank] or {}
-    for _, id in ipairs(unit) do
-      Rows.set_status(id, job.group, Rows.LEASED)
-      table.insert(shares[rank], id)
-    end
+    shares[rank] = Rows.ids_of(unit, shares[rank] or {})
+    for _, span in ipairs(unit) do Rows.set_status(span, job.group, Rows.LEASED) end
   end
   return shares, most
 end
@@ -196,5 +202,5 @@ function M.notes(job)
 end
 
 function M.deliver(stage, ids)
-  return Cells.cells_for(ids, cjson.decode(ARGV[REST]).columns or Rows.needs(stage) or {}, stage)
+  return Reading.cells_for(ids, cjson.decode(ARGV[REST]).columns or Rows.needs(stage) or {}, stage)
 end

@@ -22,16 +22,20 @@ local function pages_held(number, holder)
   return held[number]
 end
 
-local function has_lost(row, kind, number, holder, stage)
-  if kind == 'released' then return row.stages[stage] == Rows.LEASED or row.stages[stage] == Rows.DONE end
-  return #pages_held(number, holder) == 0 or (row.restaged and row.restaged[stage] or 0) >= tonumber(number)
+-- Whether the caller holds a lease with all the rows that it began with.
+local function is_intact(kind, number, holder)
+  return kind ~= 'released' and #pages_held(number, holder) > 0 and recall('restaged') < tonumber(number)
 end
 
--- Notes that a row has been taken out of its lease, which goes on with its other rows.
-function M.note_restaged(id, stage)
-  local row = Rows.entry(id)
-  row.restaged, Rows.changed[id] = row.restaged or {}, true
-  row.restaged[stage] = recall('lease')
+local function has_lost(span, kind, number, holder, stage)
+  if kind == 'released' then return span.stages[stage] == Rows.LEASED or span.stages[stage] == Rows.DONE end
+  return #pages_held(number, holder) == 0 or (span.restaged and span.restaged[stage] or 0) >= tonumber(number)
+end
+
+-- Notes that a span has been taken out of its lease, which goes on with its other rows.
+function M.note_restaged(span, stage)
+  span.restaged, Rows.changed[span] = span.restaged or {}, true
+  span.restaged[stage] = recall('lease')
   remember('restaged', recall('lease'))
 end
 
@@ -42,21 +46,19 @@ local function check(job)
     if not kind then break end
     if work_left <= 0 then return end
     spend(held[number] and 0.1 or 1)
-    local from, ids = job.guard_row or tonumber(first), {}
-    local is_whole = kind ~= 'released' and #pages_held(number, holder) > 0 and recall('restaged') < tonumber(number)
-    for i = 1, is_whole and 0 or math.min(last - from + 1, Items.page()) do ids[i] = int(from + i - 1) end
-    Marks.spend_on(#ids / 2)
-    Items.present(ids)
-    for _, id in ipairs(ids) do
-      local row = Rows.entry(id) or (Rows.entry(Rows.group_of(id)) and {stages = {}})
-      if row and has_lost(row, kind, number, holder, stage) then
+    local from = job.guard_row or tonumber(first)
+    local rows = is_intact(kind, number, holder) and 0 or math.min(last - from + 1, Items.page())
+    Marks.spend_on(rows / 2)
+    for row = from, from + rows - 1 do
+      local span = Rows.span_at(row) or (Rows.group(Rows.number_at(row)) and {stages = {}})
+      if span and has_lost(span, kind, number, holder, stage) then
         -- A reader that is told that its batch is lost will not end it, so the rest of the batch is given back.
         local left = kind == 'batch' and pages_held(number, holder) or {}
         if #left > 0 then Jobs.start_job('end_pages', Leases.end_pages_step, {pages = left, action = 'undo'}) end
         return 'lost'
       end
     end
-    job.guard_row = not is_whole and from + #ids <= tonumber(last) and from + #ids or nil
+    job.guard_row = rows > 0 and from + rows <= tonumber(last) and from + rows or nil
     if not job.guard_row then job.guard_at = after end
   end
   job.guard = nil

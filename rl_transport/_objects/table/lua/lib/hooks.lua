@@ -8,6 +8,7 @@ local Marks = require('delivery.marks')
 local Rows = require('table.rows')
 local Supply = require('table.supply')
 local Taking = require('delivery.taking')
+local Upgrading = require('table.upgrading')
 local Writers = require('delivery.writers')
 local Writing = require('table.writing')
 local M = ...
@@ -15,10 +16,7 @@ local M = ...
 M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
 M.on_configure = Writers.forget_waits
 
-function M.upgrade()
-  remember('has_long_leases', 1)
-  return true
-end
+function M.upgrade(job) return Upgrading.upgrade_step(job) end
 
 function M.modules_with_jobs() return {Leases, Taking, ByNumber, Choose, Writing} end
 

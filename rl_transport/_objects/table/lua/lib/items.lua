@@ -1,6 +1,9 @@
 -- A table as the shared modules see it. marks.lua and budget.lua say what each function must do.
 
+local Cells = require('table.cells')
+local Dropping = require('table.dropping')
 local Leases = require('delivery.leases')
+local Ranges = require('delivery.ranges')
 local Rows = require('table.rows')
 local Supply = require('table.supply')
 local M = ...
@@ -45,71 +48,74 @@ function M.as_items(rows, cells)
   local stages = #M.groups()
   return math.ceil(rows * (1 + stages) / 4 + rows / limit('group_size') * (1 + stages) / 3 + cells / 2)
 end
-function M.stored() return M.as_items(counter('items'), Rows.cells_stored()) end
+function M.stored() return M.as_items(counter('items'), Cells.stored()) end
 
 function M.present(ids)
-  local unread, found = {}, {}
+  local found = {}
   for _, id in ipairs(ids) do
-    if Rows.loaded[id] == nil then unread[#unread + 1] = id end
-  end
-  for i, text in ipairs(in_pieces('HMGET', Rows.ROWS, unread)) do Rows.entry(unread[i], text) end
-  for _, id in ipairs(ids) do
-    if Rows.loaded[id] then found[#found + 1] = id end
+    if Rows.span_at(id + 0) then found[#found + 1] = id end
   end
   return found
 end
 
-function M.size(id)
-  local bytes = 0
-  for _, cell in pairs(Rows.entry(id).cells) do bytes = bytes + cell[Rows.SIZE] end
-  return bytes
+function M.span_of(id) return Rows.span_at(id + 0).id end
+
+function M.spans_of(ids)
+  local spans = Rows.spans_of(ids)
+  for i = 1, #spans do spans[i] = spans[i].id end
+  return spans
 end
 
+function M.width(id) return Rows.spans[id + 0].rows end
+function M.size(id) return Rows.bytes_of(Rows.spans[id + 0]) end
+
 function M.remove(ids)
-  local bytes = 0
+  local bytes, first, after = 0, nil, nil
   for _, id in ipairs(ids) do
-    local name = Rows.group_of(id)
-    local group = Rows.entry(name)
-    for _, stage in ipairs(M.groups()) do Rows.set_status(id, stage, Rows.DONE) end
-    bytes = bytes + Rows.delete_entry(id)
-    Rows.removed[#Rows.removed + 1] = tonumber(id)
-    group.living, Rows.changed[name] = group.living - 1, true
-    if group.living == 0 then count('bytes', -Rows.delete_entry(name)) end
+    local span = Rows.spans[id + 0]
+    bytes = bytes + Rows.bytes_of(span)
+    Rows.remove(span)
+    if span.first ~= after then
+      if first then Ranges.mark_freed(first, after - 1) end
+      first = span.first
+    end
+    after = span.first + span.rows
   end
+  if first then Ranges.mark_freed(first, after - 1) end
   return bytes
 end
 
 function M.close(stage, ids)
-  for _, id in ipairs(ids) do Rows.set_status(id, stage, Rows.DONE) end
+  for _, span in ipairs(Rows.spans_of(ids)) do Rows.set_status(span, stage, Rows.DONE) end
 end
 
 function M.offer(stage, ids, failed)
-  for _, id in ipairs(ids) do
-    if failed then Rows.entry(id).tries[stage] = (Rows.entry(id).tries[stage] or 0) + 1 end
-    Rows.set_status(id, stage, Rows.WAITING)
+  for _, span in ipairs(Rows.spans_of(ids)) do
+    if failed then span.tries[stage], Rows.changed[span] = (span.tries[stage] or 0) + 1, true end
+    Rows.set_status(span, stage, Rows.WAITING)
   end
 end
 
 function M.reject(_, id, outcome)
-  Rows.drop_group(Rows.group_of(id), outcome)
+  Dropping.drop_group(Rows.number_at(id + 0), outcome)
   return true
 end
 
 -- A row in which the stage has left a partial cell is not done. It waits again, and its higher age puts it first.
 function M.finishing(page, ids)
-  local ended = {}
-  for _, id in ipairs(ids) do
-    local row, again = Rows.entry(id), false
-    for _, cell in pairs(row.cells) do again = again or cell[Rows.UNFINISHED] == page.group end
+  local spans, ended = Rows.spans_of(ids), {}
+  for _, span in ipairs(spans) do
+    local again = false
+    for _, cells in pairs(span.cells) do again = again or cells[Cells.UNFINISHED] == page.group end
     if again then
-      row.age = row.age + 1
+      span.age = span.age + 1
       if not state.has_partials then wake('data') end
       remember('has_partials', 1)
-      call('ZREM', Leases.uncommitted(page.team), id)
+      in_pieces('ZREM', Leases.uncommitted(page.team), Rows.ids_of({span}, {}))
     else
-      ended[#ended + 1] = id
+      ended[#ended + 1] = span
     end
-    Rows.set_status(id, page.group, again and Rows.WAITING or Rows.DONE)
+    Rows.set_status(span, page.group, again and Rows.WAITING or Rows.DONE)
   end
-  return ended
+  return #ended == #spans and ids or Rows.ids_of(ended, {})
 end

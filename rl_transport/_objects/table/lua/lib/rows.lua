@@ -1,66 +1,186 @@
 -- A table's rows. Its stages are the groups of marks.lua; here a "group" is `group_size` rows,
 -- which come into being together.
 --
--- A row is {cells, stages, tries, age, version}. `stages` has its status for each stage: UNREADY, WAITING, LEASED or
--- DONE. `tries` counts each stage's failed attempts, and `age` how often it has come back with a partial cell.
--- `version` is the lowest that it was given. If it was given several, `newest` is the highest.
+-- What is booked is a span: neighbouring rows of a group that have all fared alike. A group begins as one span, or as
+-- several if it is very large. A span is cut in two when something happens to only a part of it.
 --
--- A group is stored under "g<number>" as {cells, living, age, waiting, absent}. These are its shared cells, how many
--- of its rows are stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED.
--- Once it has them, `top` is the highest version of its rows, and `taken` and `ended` say what the last source was when
--- each stage first took the group and when it finished it. `repeats` has the stages that `redo` has made do it again.
+-- A span is stored under its first row as {rows, cells, stages, tries, age, version}. `cells` is by column; see
+-- cells.lua. `stages` has its status for each stage: UNREADY, WAITING, LEASED or DONE. `tries` counts each stage's
+-- failed attempts, and `age` how often it has come back with a partial cell. `version` is the lowest that it was given.
+-- If it was given several, `newest` is the highest. While loaded, it also has its `first` row, `id` and `group`.
 --
--- A cell is {size, source, length, unfinished, start}. Its source is the record that holds its value. If that is a
--- bundle, the cell begins at `start` in it. `unfinished` is '' for a whole cell. For a partial cell it is the stage
--- that is to continue it, or '@' if its writer had not leased the row. A cell that has replaced another also has
--- the `first source` of its column. Sources are numbered in the order of writing. `length` is that of the first axis,
--- and is followed by ":tokens" if the cell has another number of tokens, or by "?" if they cannot be counted.
+-- A group is stored under "g<number>" as {map, cells, living, age, waiting, absent}. `map` has a character for each
+-- row: "[" if a span begins or began there, or else "-". The others are its shared cells, how many of its rows are
+-- stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED. Once it has them,
+-- `top` is the highest version of its rows, and `taken` and `ended` say what the last source was when each stage first
+-- took the group and when it finished it. `repeats` has the stages that `redo` has made do it again. While loaded, it
+-- also has its `number` and its name as `id`.
 
+local Cells = require('table.cells')
 local Ending = require('delivery.ending')
-local Items = require('table.items')
 local Marks = require('delivery.marks')
-local Payloads = require('payload.payloads')
-local Ranges = require('delivery.ranges')
 local Revisions = require('table.revisions')
 local Supply = require('table.supply')
 local Waiters = require('delivery.waiters')
 local M = ...
 
 M.ROWS = OBJECT .. 'rows'
-M.RECORDS = OBJECT .. 'records' -- source -> record
-M.SOURCES = OBJECT .. 'sources' -- source -> "cells payload"
 M.VERSIONS = OBJECT .. 'versions' -- group -> its `top`
 M.REDONE = OBJECT .. 'redone' -- the groups that have `repeats`
-M.DROPS = OBJECT .. 'drops' -- the groups that were dropped last, each as "outcome row version row version ..."
--- A cell is a list, which is stored shorter.
-M.SIZE, M.SOURCE, M.LENGTH, M.UNFINISHED, M.START, M.FIRST_SOURCE = 1, 2, 3, 4, 5, 6
 M.UNREADY, M.WAITING, M.LEASED, M.DONE = nil, 'w', 'l', 'd'
-local IS_ABSENT = {u = 1, l = 1}
--- Both hold padded numbers, oldest first.
-function M.waiting_rows(stage) return OBJECT .. 'waiting:' .. stage end
+-- Both hold padded numbers, oldest first. Groups of one row are not listed, since they are taken as rows.
+function M.waiting_spans(stage) return OBJECT .. 'waiting:' .. stage end
 function M.whole_groups(stage) return OBJECT .. 'whole:' .. stage end
 
-M.loaded, M.changed, M.tallied = {}, {}, {}
--- A row or a group, or false. `text` is what is stored for it, if the caller has that at hand.
-function M.entry(id, text)
-  if M.loaded[id] == nil then
-    if text == nil then text = call('HGET', M.ROWS, id) end
-    M.loaded[id] = text and cjson.decode(text)
-  end
-  return M.loaded[id]
+local WIDEST = 64 -- a call on one row loads all of its span
+
+-- What has been looked up, by number and by first row. It is false if it is not stored.
+M.groups, M.spans = {}, {}
+M.changed = {} -- group or span -> whether it is still stored
+M.tallied = {} -- stage -> status -> how many rows this script has added
+local latest -- the span that was looked up last
+
+function M.forget_all() M.groups, M.spans, M.changed, M.tallied, latest = {}, {}, {}, {}, nil end
+
+function M.number_at(row) return math.floor(row / limit('group_size')) end
+function M.name_of(number) return string.format('g%d', number) end
+function M.number_of(name) return tonumber(string.sub(name, 2)) end
+
+-- `upgraded` is for an observer, which may meet an earlier format.
+M.upgraded = nil
+local function load(id)
+  local text = call('HGET', M.ROWS, id)
+  local entry = text and cjson.decode(text)
+  if entry then entry.id = id end
+  return entry and M.upgraded and M.upgraded(entry) or entry
 end
 
-local group_names = {}
-function M.group_of(id)
-  group_names[id] = group_names[id] or 'g' .. int(math.floor(tonumber(id) / limit('group_size')))
-  return group_names[id]
+function M.group(number)
+  local group = M.groups[number]
+  if group == nil then
+    group = load(M.name_of(number))
+    if group then group.number = number end
+    M.groups[number] = group
+  end
+  return group
 end
-function M.rows_of(group)
-  local ids, size = {}, limit('group_size')
-  for i = 1, size do ids[i] = int(tonumber(string.sub(group, 2)) * size + i - 1) end
+
+local function span_from(group, first)
+  local span = M.spans[first]
+  if span == nil then
+    span = load(int(first))
+    if span then span.first, span.group = first, group end
+    M.spans[first] = span
+  end
+  return span
+end
+
+-- The span that has a row, or false.
+function M.span_at(row)
+  if latest and row >= latest.first and row < latest.first + latest.rows then return latest end
+  local size = limit('group_size')
+  local group = M.group(math.floor(row / size))
+  while group and string.byte(group.map, row % size + 1) == 45 do row = row - 1 end -- "-"
+  latest = group and span_from(group, row)
+  return latest
+end
+
+function M.spans_in(group)
+  local spans, first, at = {}, group.number * #group.map, 1
+  while at do
+    spans[#spans + 1] = span_from(group, first + at - 1) or nil
+    at = string.find(group.map, '[', at + 1, true)
+  end
+  return spans
+end
+
+-- Adds the rows of some spans to a list, as the modules that objects share name them.
+function M.ids_of(spans, ids)
+  for _, span in ipairs(spans) do
+    ids[#ids + 1] = span.id
+    for row = span.first + 1, span.first + span.rows - 1 do ids[#ids + 1] = int(row) end
+  end
   return ids
 end
-function M.cell_of(id, column) return M.entry(id).cells[column] or M.entry(M.group_of(id)).cells[column] end
+
+local function add_span(span, group, first, rows)
+  span.id, span.group, span.first, span.rows = int(first), group, first, rows
+  M.spans[first], M.changed[span], M.changed[group] = span, true, true
+  return span
+end
+
+-- Its spans are marked `is_written`; see writing.lua.
+function M.add_group(number, born)
+  local size = limit('group_size')
+  local group = {id = M.name_of(number), number = number, map = '', cells = {}, living = size, absent = {},
+    waiting = {}, age = 0, born = born}
+  M.groups[number] = group
+  for offset = 0, size - 1, WIDEST do
+    local rows = math.min(WIDEST, size - offset)
+    group.map = group.map .. '[' .. string.rep('-', rows - 1)
+    add_span({cells = {}, stages = {}, tries = {}, age = 0, is_written = true}, group, number * size + offset, rows)
+  end
+end
+
+local function copy_of(fields)
+  local copy = {}
+  for name, value in pairs(fields) do copy[name] = value end
+  return copy
+end
+
+-- Keeps the first `rows` of a span, and returns the new span that has the others.
+function M.cut(span, rows)
+  local group, others = span.group, copy_of(span)
+  add_span(others, group, span.first + rows, span.rows - rows)
+  others.cells, others.stages, others.tries = {}, copy_of(span.stages), copy_of(span.tries)
+  others.restaged = span.restaged and copy_of(span.restaged)
+  for column, cells in pairs(span.cells) do others.cells[column] = Cells.cut(cells, rows) end
+  span.rows, M.changed[span] = rows, true
+  local offset = others.first % #group.map
+  group.map = string.sub(group.map, 1, offset) .. '[' .. string.sub(group.map, offset + 2)
+  for stage, status in pairs(span.stages) do
+    local waiting = status == M.WAITING and M.waiting_spans(stage)
+    if waiting then call('ZADD', waiting, call('ZSCORE', waiting, pad(span.first)), pad(others.first)) end
+  end
+  Marks.copy(span.id, others.id)
+  return others
+end
+
+-- Makes some of a span's rows a span of their own, and returns that.
+function M.cut_out(span, first, rows)
+  if first > span.first then span = M.cut(span, first - span.first) end
+  if rows < span.rows then M.cut(span, rows) end
+  return span
+end
+
+-- Calls `visit` for each stretch of the listed rows that follow each other in one span, with that span, the first of
+-- them, and how many they are. Rows that are not stored are passed over.
+function M.each_stretch(ids, visit)
+  local at = 1
+  while ids[at] do
+    local first, rows = ids[at] + 0, 1
+    local span = M.span_at(first)
+    if span then
+      local most = math.min(span.first + span.rows - first, #ids - at + 1)
+      while rows < most and ids[at + rows] - rows == first do rows = rows + 1 end
+      visit(span, first, rows)
+    end
+    at = at + rows
+  end
+end
+
+-- The spans that have just those of the listed rows that are stored. It cuts them out where necessary.
+function M.spans_of(ids)
+  local spans, is_listed = {}, {}
+  M.each_stretch(ids, function(span, first, rows)
+    if is_listed[span] then return end
+    span = M.cut_out(span, first, rows)
+    spans[#spans + 1], is_listed[span] = span, true
+  end)
+  return spans
+end
+
+function M.cells_of(span, column) return span.cells[column] or span.group.cells[column] end
 
 M.stage_names, M.declared, M.needed = nil, nil, {}
 function M.stages()
@@ -74,24 +194,19 @@ end
 
 -- A stage that is declared as '*' needs what its latest reader asked for.
 function M.needs(stage)
-  Items.groups()
   if M.needed[stage] == nil then
-    local asked = state['needs ' .. stage]
+    M.stages()
+    local asked = M.declared[stage] == '*' and state['needs ' .. stage]
     M.needed[stage] = M.declared[stage] ~= '*' and M.declared[stage] or (asked and split(asked)) or false
   end
   return M.needed[stage]
 end
 
-function M.lacks(id, stage)
-  local missing = {}
-  for _, column in ipairs(M.needs(stage) or {'*'}) do
-    local cell = M.cell_of(id, column)
-    if not cell or (cell[M.UNFINISHED] ~= '' and cell[M.UNFINISHED] ~= stage) then missing[#missing + 1] = column end
-  end
-  return missing
+function M.lacks(span, column, stage)
+  local cells = M.cells_of(span, column)
+  return not cells or (cells[Cells.UNFINISHED] ~= '' and cells[Cells.UNFINISHED] ~= stage)
 end
 
--- `tallied` has, by stage and status, how many rows this script has added.
 function M.rows_in(stage, status)
   return recall((status or 'u') .. ' ' .. stage) + (M.tallied[stage] and M.tallied[stage][status or 'u'] or 0)
 end
@@ -100,205 +215,134 @@ function M.add_rows(stage, status, amount)
   M.tallied[stage], added[status or 'u'] = added, added[status or 'u'] + amount
 end
 
-M.queued = {} -- stage -> row -> its new score among the waiting, or false
-function M.save_waiting()
-  for stage, rows in pairs(M.queued) do
-    local joining, leaving = {}, {}
-    for id, score in pairs(rows) do
-      local name = pad(id)
-      if score then joining[#joining + 1], joining[#joining + 2] = score, name else leaving[#leaving + 1] = name end
-    end
-    in_pieces('ZADD', M.waiting_rows(stage), joining)
-    in_pieces('ZREM', M.waiting_rows(stage), leaving)
-  end
-  M.queued = {}
-end
-
-M.versions = {} -- group -> its new `top`, or false
-function M.save_versions()
-  local raised, gone = {}, {}
-  for name, top in pairs(M.versions) do
-    if top then raised[#raised + 1], raised[#raised + 2] = top, name else gone[#gone + 1] = name end
-  end
-  in_pieces('ZADD', M.VERSIONS, raised)
-  in_pieces('ZREM', M.VERSIONS, gone)
-  M.versions = {}
-end
-
-function M.note_version(id, version)
-  local row, name = M.entry(id), M.group_of(id)
-  if row.version == version then return end
-  local newest = row.newest or row.version
-  if newest then row.newest = tonumber(newest) > tonumber(version) and newest or version end
-  if not row.version or tonumber(version) < tonumber(row.version) then row.version = version end
-  M.changed[id] = true
-  local group = M.entry(name)
+function M.note_version(span, version)
+  if span.version == version then return end
+  local group, newest = span.group, span.newest or span.version
+  if newest then span.newest = tonumber(newest) > tonumber(version) and newest or version end
+  if not span.version or tonumber(version) < tonumber(span.version) then span.version = version end
+  M.changed[span] = true
   if not group.top or (group.top ~= version and tonumber(group.top) < tonumber(version)) then
-    group.top, M.versions[name], M.changed[name] = version, version, true
+    group.top, M.changed[group] = version, true
+    call('ZADD', M.VERSIONS, version, group.id)
   end
 end
 
 function M.has_finished(group, stage) return group.absent[stage] == 0 and group.waiting[stage] == 0 end
 
-function M.set_status(id, stage, status)
-  local row = M.loaded[id] or M.entry(id)
-  local before = row.stages[stage]
+local function rank_of(entry) return entry.age == 0 and '0' or int(-entry.age) end
+
+function M.set_status(span, stage, status)
+  local before, group, rows = span.stages[stage], span.group, span.rows
   if before == status then return end
-  local name = group_names[id] or M.group_of(id)
-  local group = M.loaded[name] or M.entry(name)
-  row.stages[stage], M.changed[id], M.changed[name] = status, true, true
-  Waiters.note_arrival(stage)
-  M.add_rows(stage, before, -1)
-  M.add_rows(stage, status, 1)
-  if before == M.WAITING or status == M.WAITING then
-    M.queued[stage] = M.queued[stage] or {}
-    M.queued[stage][id] = status == M.WAITING and (row.age == 0 and '0' or int(-row.age))
-  end
-  local absent, waiting = group.absent[stage] or limit('group_size'), group.waiting[stage] or 0
+  span.stages[stage], M.changed[span], M.changed[group] = status, true, true
+  M.add_rows(stage, before, -rows)
+  M.add_rows(stage, status, rows)
+  local absent, waiting = group.absent[stage] or #group.map, group.waiting[stage] or 0
   local was_whole = absent == 0 and waiting > 0
-  absent = absent - (IS_ABSENT[before or 'u'] or 0) + (IS_ABSENT[status or 'u'] or 0)
-  waiting = waiting - (before == M.WAITING and 1 or 0) + (status == M.WAITING and 1 or 0)
-  group.absent[stage], group.waiting[stage], group.age = absent, waiting, math.max(group.age, row.age)
+  if before == M.WAITING then
+    waiting = waiting - rows
+    call('ZREM', M.waiting_spans(stage), pad(span.first))
+  elseif before ~= M.DONE then
+    absent = absent - rows
+  end
+  if status == M.WAITING then
+    waiting = waiting + rows
+    call('ZADD', M.waiting_spans(stage), rank_of(span), pad(span.first))
+  elseif status ~= M.DONE then
+    absent = absent + rows
+  end
+  group.absent[stage], group.waiting[stage], group.age = absent, waiting, math.max(group.age, span.age)
   local moment = status == M.LEASED and 'taken' or absent + waiting == 0 and 'ended'
   if moment and (moment == 'ended' or not (group.taken and group.taken[stage])) then
     group[moment] = group[moment] or {}
     group[moment][stage] = recall('source')
   end
+  if #group.map == 1 then return end
   if absent == 0 and waiting > 0 then
-    call('ZADD', M.whole_groups(stage), int(-group.age), pad(string.sub(name, 2)))
+    call('ZADD', M.whole_groups(stage), rank_of(group), pad(group.number))
   elseif was_whole then
-    call('ZREM', M.whole_groups(stage), pad(string.sub(name, 2)))
+    call('ZREM', M.whole_groups(stage), pad(group.number))
   end
 end
 
-local NEVER = {'*'}
-local function is_ready(id, stage)
-  local own, shared = M.entry(id).cells, M.entry(group_names[id] or M.group_of(id)).cells
-  local columns = M.needed[stage] or M.needs(stage) or NEVER
-  for i = 1, #columns do
-    local cell = own[columns[i]] or shared[columns[i]]
-    if not cell or (cell[M.UNFINISHED] ~= '' and cell[M.UNFINISHED] ~= stage) then return false end
-  end
-  return true
-end
-
-function M.reconsider(id, stage)
-  local status = (M.loaded[id] or M.entry(id)).stages[stage]
+function M.reconsider(span, stage)
+  local status = span.stages[stage]
   if status ~= M.UNREADY and status ~= M.WAITING then return end
-  local due = is_ready(id, stage) and M.WAITING or M.UNREADY
-  if due ~= status then M.set_status(id, stage, due) end
-end
-
-local released = {} -- source -> how many of its cells have gone in this script
-
--- `state.cells` counts the cells of the sources from `state.counted_from` on. An earlier release stored any others.
-M.added_cells = 0 -- in this script
-function M.cells_stored() return recall('cells') + M.added_cells end
-function M.count_cell(cell)
-  if not state.counted_from then remember('counted_from', cell[M.SOURCE]) end
-  M.added_cells = M.added_cells + 1
-end
-
--- Returns the cell's bytes.
-function M.release(cell)
-  if tonumber(cell[M.SOURCE]) >= tonumber(state.counted_from or math.huge) then M.added_cells = M.added_cells - 1 end
-  released[cell[M.SOURCE]] = (released[cell[M.SOURCE]] or 0) + 1
-  return tonumber(cell[M.SIZE])
-end
-
-local function free_sources()
-  local sources, kept, emptied = {}, {}, {}
-  for source in pairs(released) do sources[#sources + 1] = source end
-  for i, text in ipairs(in_pieces('HMGET', M.SOURCES, sources)) do
-    local source, cells, payload = sources[i], string.match(text or '', '^(%d+) (%S+)$')
-    if cells and tonumber(cells) > released[source] then
-      kept[#kept + 1], kept[#kept + 2] = source, int(cells - released[source]) .. ' ' .. payload
-    elseif cells then
-      emptied[#emptied + 1] = source
-      Payloads.free(payload)
-    end
+  local columns = M.needs(stage)
+  for i = 1, columns and #columns or 0 do
+    if M.lacks(span, columns[i], stage) then return M.set_status(span, stage, M.UNREADY) end
   end
-  in_pieces('HSET', M.SOURCES, kept)
-  in_pieces('HDEL', M.SOURCES, emptied)
-  in_pieces('HDEL', M.RECORDS, emptied)
-  released = {}
+  M.set_status(span, stage, columns and M.WAITING or M.UNREADY)
 end
 
--- Returns the bytes of the cells.
-function M.delete_entry(id)
+function M.reconsider_everywhere(span)
+  for _, stage in ipairs(M.stages()) do M.reconsider(span, stage) end
+end
+
+function M.bytes_of(entry)
   local bytes = 0
-  for _, cell in pairs(M.entry(id).cells) do bytes = bytes + M.release(cell) end
-  if M.entry(id).top then M.versions[id] = false end
-  if M.entry(id).repeats then call('SREM', M.REDONE, id) end
-  M.loaded[id], M.changed[id] = false, true
+  for _, cells in pairs(entry.cells) do bytes = bytes + cells[Cells.BYTES] end
   return bytes
+end
+
+-- The caller counts the span's own bytes.
+function M.remove(span)
+  local group = span.group
+  for _, stage in ipairs(M.stages()) do M.set_status(span, stage, M.DONE) end
+  for _, cells in pairs(span.cells) do Cells.release(cells[Cells.WORDS]) end
+  group.living, M.spans[span.first], M.changed[span], latest = group.living - span.rows, false, false, nil
+  M.changed[group] = group.living > 0
+  if group.living > 0 then return end
+  M.groups[group.number] = false
+  for column in pairs(group.cells) do Cells.erase(group, column) end
+  if group.top then call('ZREM', M.VERSIONS, group.id) end
+  if group.repeats then call('SREM', M.REDONE, group.id) end
 end
 
 -- Makes sure that allocate() never hands out this row or the rest of its group, since callers may pick their own
 -- numbers.
-function M.use_up(id)
-  local size = limit('group_size')
-  if tonumber(id) >= recall('next') then remember('next', (math.floor(tonumber(id) / size) + 1) * size) end
+function M.use_up(row)
+  if row >= recall('next') then remember('next', (M.number_at(row) + 1) * limit('group_size')) end
 end
 
-local function note_drop(ids, outcome)
-  local words = {outcome}
-  for i, is_retained in ipairs(in_pieces('SMISMEMBER', Marks.RETAINED, ids)) do
-    if is_retained == 0 then words[#words + 1] = ids[i] .. ' ' .. (M.entry(ids[i]).version or '-') end
-  end
-  if #words == 1 then return end
-  call('LPUSH', M.DROPS, table.concat(words, ' '))
-  call('LTRIM', M.DROPS, 0, math.min(1000, math.ceil(64000 / limit('group_size'))) - 1)
-end
-
-local has_dropped = false
-function M.drop_group(name, outcome)
-  local first, size = tonumber(string.sub(name, 2)) * limit('group_size'), limit('group_size')
-  spend(1)
-  if not M.entry(name) and (Ranges.freed_until(first) or -1) >= first + size - 1 then return end
-  local ids = M.rows_of(name)
-  M.use_up(ids[#ids])
-  Marks.spend_on(size)
-  local stored = Items.present(ids)
-  note_drop(stored, outcome)
-  Marks.discard(stored, outcome)
-  Ranges.mark_freed(tonumber(ids[1]), tonumber(ids[#ids]))
-  has_dropped = true
-end
-
-M.removed = {}
-local function save_removed()
-  table.sort(M.removed)
-  Ranges.mark_all_freed(M.removed)
-  M.removed = {}
-end
-
-function at_end.object()
-  Waiters.note_change() -- erasing or replacing cells frees bytes
-  if state.revision and next(M.changed) then Revisions.note_changed_rows() end
+-- `state.longest_row` sets the size of a page. A row counts as at least a quarter of its span, since a call may name
+-- just one row of each.
+local function save_entries()
   local stored, deleted, longest = {}, {}, 0
-  for id in pairs(M.changed) do
-    if M.loaded[id] then
-      stored[#stored + 1], stored[#stored + 2] = id, cjson.encode(M.loaded[id])
-      longest = math.max(longest, #stored[#stored])
+  for entry, is_stored in pairs(M.changed) do
+    local id = entry.id
+    if is_stored then
+      entry.id, entry.number, entry.first, entry.group = nil, nil, nil, nil
+      local text = cjson.encode(entry)
+      stored[#stored + 1], stored[#stored + 2] = id, text
+      longest = math.max(longest, (#text - #(entry.map or '')) / math.min(entry.rows or 1, 4))
     else
       deleted[#deleted + 1] = id
     end
   end
   in_pieces('HSET', M.ROWS, stored)
   in_pieces('HDEL', M.ROWS, deleted)
-  for stage, added in pairs(M.tallied) do
+  if longest > recall('longest_row') then remember('longest_row', math.ceil(longest)) end
+end
+
+-- Calls `note_arrival` for each stage whose rows have changed their status.
+function M.save(note_arrival)
+  Cells.save()
+  if not next(M.changed) then return end
+  if state.revision then Revisions.note_changed_spans() end
+  save_entries()
+  local tallied = M.tallied
+  for stage, added in pairs(tallied) do
     for status, rows in pairs(added) do
       if rows ~= 0 and status ~= M.DONE then remember(status .. ' ' .. stage, M.rows_in(stage, status)) end
     end
   end
-  if longest > 0 and longest > recall('longest_row') then remember('longest_row', longest) end
-  if M.added_cells ~= 0 then remember('cells', M.cells_stored()) end
-  if has_dropped then wake('cells') end
-  if state.redo_takers and next(M.changed) and Ending.is_finished() and not Supply.may_send_back() then wake('data') end
-  M.changed, M.tallied, has_dropped, M.added_cells = {}, {}, false, 0
-  M.save_waiting()
-  M.save_versions()
-  save_removed()
-  free_sources()
+  M.forget_all()
+  for stage in pairs(tallied) do note_arrival(stage) end
+  if state.redo_takers and Ending.is_finished() and not Supply.may_send_back() then wake('data') end
+end
+
+function at_end.object()
+  Waiters.note_change() -- erasing or replacing cells frees bytes
+  M.save(Waiters.note_arrival)
 end

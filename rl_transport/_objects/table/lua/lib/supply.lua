@@ -53,10 +53,10 @@ end
 
 -- Whether the oldest row that waits for the stage `failed` is not ready for `stage`, and has no stage at work on it.
 local function is_stuck_at(failed, stage, failures)
-  local oldest = call('ZRANGE', Rows.waiting_rows(failed), 0, 0)[1]
-  local row = oldest and Rows.entry(int(tonumber(oldest)))
-  if not row or row.stages[stage] ~= Rows.UNREADY then return false end
-  for other, status in pairs(row.stages) do
+  local oldest = call('ZRANGE', Rows.waiting_spans(failed), 0, 0)[1]
+  local span = oldest and Rows.span_at(oldest + 0)
+  if not span or span.stages[stage] ~= Rows.UNREADY then return false end
+  for other, status in pairs(span.stages) do
     if status == Rows.LEASED or (status == Rows.WAITING and not failures[other]) then return false end
   end
   return true

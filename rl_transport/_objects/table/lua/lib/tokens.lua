@@ -3,6 +3,7 @@
 -- `job.pool` has the weights of the units that have no rank yet. `job.shares` has each rank's `loads` and `counts` so
 -- far, and `job.rank_of` the rank of each unit that has one.
 
+local Cells = require('table.cells')
 local Rows = require('table.rows')
 local M = ...
 
@@ -11,10 +12,11 @@ local MOST_IN_POOL = 2 * PAGE
 -- The first of these units' cells whose tokens cannot be counted, as "row:column".
 function M.first_uncountable(units, columns)
   for _, unit in ipairs(units) do
-    for _, id in ipairs(unit) do
+    for _, span in ipairs(unit) do
       for _, column in ipairs(columns) do
-        local cell = Rows.cell_of(id, column)
-        if cell and string.sub(cell[Rows.LENGTH], -1) == '?' then return id .. ':' .. column end
+        local cells = Rows.cells_of(span, column)
+        local before = cells and string.match(cells[Cells.WORDS], '^([^?]*)%?')
+        if before then return int(span.first + select(2, string.gsub(before, ' ', ''))) .. ':' .. column end
       end
     end
   end
@@ -24,10 +26,11 @@ end
 -- counted weighs its length, which is good enough for balancing.
 function M.weigh(unit, columns, sums)
   local weight = 0
-  for _, id in ipairs(unit) do
+  for _, span in ipairs(unit) do
     for i, column in ipairs(columns) do
-      local cell = Rows.cell_of(id, column)
-      local length = cell and tonumber(string.match(cell[Rows.LENGTH], '(%d+)%??$')) or 0
+      local cells, length = Rows.cells_of(span, column), 0
+      for tokens in string.gmatch(cells and cells[Cells.WORDS] or '', ':(%d+)%?? ') do length = length + tokens end
+      if not span.cells[column] then length = length * span.rows end
       weight = weight + length
       if sums then sums[i] = (sums[i] or 0) + length end
     end

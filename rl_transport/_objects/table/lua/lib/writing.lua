@@ -1,7 +1,8 @@
 -- The job behind write.lua. It goes through its entries twice, first to check them and then to store them. A cell costs
--- much less than loading a row, so a script that has used up its work still continues with rows that it has loaded.
+-- much less than loading a span, so a script that has used up its work still continues with spans that it has loaded.
 
 local Budget = require('delivery.budget')
+local Cells = require('table.cells')
 local Ending = require('delivery.ending')
 local Guard = require('table.guard')
 local Items = require('table.items')
@@ -14,176 +15,213 @@ local Rows = require('table.rows')
 local Writers = require('delivery.writers')
 local M = ...
 
-local CELL = '(%d+) (%a+) (%d+) (%d+)(%S*)'
+local RUN_OF_CELLS = '(%d+) (%d+) (%a+) ([^;]*);'
 local MOST_CELLS = 8 * PAGE
 
--- Calls `visit` with each of the next entries. Returns whether they were the last.
+local function is_loaded(job, row)
+  local group = Rows.groups[Rows.number_at(row)]
+  if job.phase == 'check' then return group ~= nil end
+  local span = group and Rows.span_at(row)
+  return span and span.is_written
+end
+
+-- Calls `visit` with the job and each of the next entries. Returns whether they were the last.
 local function visit_entries(job, visit)
   local cells = 0
   while job.at < job.size do
     local words = Jobs.input_at(job, job.at, 6)
-    local first = string.match(words[5], '%d+')
-    local is_loaded = Rows.loaded[first] or (Rows.loaded[Rows.group_of(first)] == false and job.phase == 'check')
-    if cells > 0 and (cells > MOST_CELLS or (work_left <= 0 and not is_loaded)) then
+    if cells > MOST_CELLS
+      or (cells > 0 and work_left <= 0 and not is_loaded(job, string.match(words[5], '%d+') + 0)) then
       spend(PAGE)
       return false
     end
-    cells = cells + visit(words) + 3 + #words[3] / 512
+    cells = cells + visit(job, words) + 3 + #words[3] / 512
     job.at = job.at + 6
   end
   job.at = 0
   return true
 end
 
--- Whether a row can take cells: it is stored and some stage needs it, or its group is still to come.
+-- Whether a span can take cells: it is stored, and some stage needs it.
 -- A write that only adds groups knows those that it has created itself by their `born`.
-local open_rows, any_retained = {}, nil
-local function is_open(job, id)
-  local group = job.added and Rows.entry(Rows.group_of(id))
-  if group then
-    Marks.spend_on(1)
-    return group.born == job.born
-  end
-  if open_rows[id] == nil then
-    if any_retained == nil then any_retained = call('EXISTS', Marks.RETAINED) == 1 end
-    if Rows.entry(Rows.group_of(id)) then
-      open_rows[id] = Rows.entry(id) and not (any_retained and call('SISMEMBER', Marks.RETAINED, id) == 1) or false
-      Marks.spend_on(1)
-    else
-      open_rows[id] = not Ranges.freed_until(tonumber(id))
-    end
-  end
-  return open_rows[id]
+local any_retained
+local function is_open(job, span)
+  if not span then return false end
+  if job.added then return span.group.born == job.born end
+  if any_retained == nil then any_retained = call('EXISTS', Marks.RETAINED) == 1 end
+  return not any_retained or call('SISMEMBER', Marks.RETAINED, span.id) == 0
 end
 
 -- A new row is entered for every stage.
 local function cost_of_a_group() return limit('group_size') * math.max(1, #Items.groups() / 4) end
 
--- Counts what the write would add, and lists in `fresh` the groups that it would create.
-local function check_entries(job, fresh)
-  local is_fresh, earlier = {}, job.scratch and Jobs.scratch(job, 'fresh')
-  return visit_entries(job, function(words)
-    local cells = 0
-    for id, _, bytes in string.gmatch(words[5], CELL) do
-      local group = Rows.group_of(id)
-      if is_open(job, id) then job.any_open = true end
-      if is_open(job, id) and not Rows.entry(group) and not is_fresh[group] then
-        is_fresh[group] = true
-        if not (earlier and call('SISMEMBER', earlier, group) == 1) then
-          fresh[#fresh + 1], job.new_rows = group, job.new_rows + limit('group_size')
-          if job.added then table.insert(job.added, string.sub(group, 2)) end
-          spend(cost_of_a_group())
+local fresh, is_fresh = {}, {} -- the groups that this script has found missing, as names and by number
+
+local function note_fresh(job, number)
+  local name = Rows.name_of(number)
+  is_fresh[number] = true
+  if job.scratch and call('SISMEMBER', Jobs.scratch(job, 'fresh'), name) == 1 then return end
+  fresh[#fresh + 1], job.new_rows = name, job.new_rows + limit('group_size')
+  if job.added then table.insert(job.added, int(number)) end
+  spend(cost_of_a_group())
+end
+
+-- Counts what an entry would add. Returns how many cells it has.
+function M.check_entry(job, entry)
+  local cells, size = 0, limit('group_size')
+  for first, length, _, words in string.gmatch(entry[5], RUN_OF_CELLS) do
+    local row, after, at = first + 0, first + length, 1
+    cells = cells + length
+    while row < after do
+      local number, rows = math.floor(row / size), math.min(after - row, size - row % size)
+      local bytes, next_at = Cells.measure(words, at, rows)
+      if Rows.groups[number] == nil then Marks.spend_on(0.5) end
+      if Rows.group(number) then
+        for each = row, (job.any_open or job.added) and -1 or row + rows - 1 do
+          job.any_open = is_open(job, Rows.span_at(each))
+          if job.any_open then break end
+          Marks.spend_on(1)
         end
+      elseif is_fresh[number] or (Ranges.freed_until(row) or -1) < row + rows - 1 then
+        if not is_fresh[number] then note_fresh(job, number) end
+        job.any_open, job.new_bytes, job.new_cells = true, job.new_bytes + bytes, (job.new_cells or 0) + rows
       end
-      if is_fresh[group] then
-        job.new_bytes, job.new_cells = job.new_bytes + tonumber(bytes), (job.new_cells or 0) + 1
-      end
-      cells = cells + 1
+      row, at = row + rows, next_at
     end
-    return cells
-  end)
+  end
+  return cells
 end
 
 -- What a write's new groups take from max_bytes, in a table that counts as `stored` items.
 local function cost_of_write(job, stored)
   local items = Items.as_items(job.new_rows, job.new_cells or 0)
-  while items > 0 and Budget.cost(0, stored + 1) == 0 do stored, items = stored + 1, items - 1 end
-  return job.new_bytes + items * Budget.cost(0, stored + 1)
+  return job.new_bytes + Budget.bookkeeping(stored, items)
 end
 
--- The reply, if the write cannot be stored now. Limits hold back only the first write of a group.
+-- Why a write that has been checked cannot be stored now. Limits hold back only the first write of a group.
+function M.obstacle(job)
+  if not (job.any_open or job.lease or job.added) then return 'gone' end
+  if job.new_rows == 0 then return end
+  if Ending.is_finished() then return 'finished' end
+  local rows, bytes, stored = Budget.room()
+  if job.new_rows > rows or cost_of_write(job, stored) > bytes then return 'no_room' end
+end
+
+-- The reply, if the write is not to be stored now.
 local function refuse_write(job)
-  local first = Jobs.input_at(job, 0, 6)
-  if not (job.any_open or job.lease or job.added) then return {'gone', 0, string.match(first[5], '%d+')} end
-  if job.new_rows > 0 then
-    if Ending.is_finished() then return {'finished', 0} end
-    local least = cost_of_write(job, 0)
-    if job.new_rows > (limit('max_rows') or job.new_rows) or least > limit('max_bytes') then
-      return {'too_large', 0, int(least)}
-    end
-    local rows, bytes, stored = Budget.room()
-    if job.new_rows > rows or cost_of_write(job, stored) > bytes then
-      Budget.note_full()
-      return {Budget.block(job.token, int(least)), 0}
-    end
+  local first, obstacle = Jobs.input_at(job, 0, 6), M.obstacle(job)
+  if obstacle == 'gone' then return {'gone', 0, string.match(first[5], '%d+')} end
+  if obstacle == 'finished' then return {'finished', 0} end
+  if not obstacle then return first[2] == Payloads.ASKING and {'room', 0} end
+  local least = cost_of_write(job, 0)
+  if job.new_rows > (limit('max_rows') or job.new_rows) or least > limit('max_bytes') then
+    return {'too_large', 0, int(least)}
   end
-  return first[2] == Payloads.ASKING and {'room', 0}
+  Budget.note_full()
+  return {Budget.block(job.token, int(least)), 0}
 end
 
-local function create_groups(job, groups, touched)
-  local size = limit('group_size')
-  for _, group in ipairs(groups) do
-    Rows.loaded[group] = {cells = {}, living = size, absent = {}, waiting = {}, age = 0, born = job.born}
-    Rows.changed[group] = true
-    local ids = Rows.rows_of(group)
-    for _, id in ipairs(ids) do
-      Rows.loaded[id], Rows.changed[id], touched[id] = {cells = {}, stages = {}, tries = {}, age = 0}, true, true
-    end
-  end
-  for _, stage in ipairs(Items.groups()) do Rows.add_rows(stage, Rows.UNREADY, #groups * size) end
-  count('produced', #groups * size)
-  count('items', #groups * size)
+-- By default, those that this script has found missing.
+function M.create_groups(job, names)
+  local rows = #(names or fresh) * limit('group_size')
+  if rows == 0 then return end
+  for _, name in ipairs(names or fresh) do Rows.add_group(Rows.number_of(name), job.born) end
+  for _, stage in ipairs(Items.groups()) do Rows.add_rows(stage, Rows.UNREADY, rows) end
+  count('produced', rows)
+  count('items', rows)
+  remember('has_rows', 1)
 end
 
--- Cells of freed rows are passed over, and counted.
-local function store_entries(job, touched)
-  local version, records, sources, last_source, highest = job.version, {}, {}, recall('source'), -1
+local function author(job, span)
+  local stage = job.lease and job.lease.group or job.stage or call('HGET', PREFIX .. 'seat:' .. ME, 'group')
+  return stage and span.stages[stage] == Rows.LEASED and stage or '@'
+end
 
-  local function author(id)
-    local stage = job.lease and job.lease.group or job.stage or call('HGET', PREFIX .. 'seat:' .. ME, 'group')
-    return stage and Rows.entry(id).stages[stage] == Rows.LEASED and stage or '@'
-  end
+-- A span is `is_written` until its stages have looked at it again, which they do before the script ends.
+local function note_written(job, span)
+  if not span.is_written then Marks.spend_on(span.rows) end
+  span.is_written, Rows.changed[span], Rows.changed[span.group] = true, true, true
+  if job.version ~= '-' then Rows.note_version(span, job.version) end
+end
 
-  local function store(id, column, kind, cell)
-    local owner = kind == 'shared' and Rows.group_of(id) or id
-    local cells = Rows.entry(owner).cells
-    count('bytes', cell[Rows.SIZE] - (cells[column] and Rows.release(cells[column]) or 0))
-    cell[Rows.FIRST_SOURCE] = cells[column] and (cells[column][Rows.FIRST_SOURCE] or cells[column][Rows.SOURCE])
-    cells[column], Rows.changed[owner] = cell, true
-    Rows.count_cell(cell)
-    local ids = kind == 'shared' and Items.present(Rows.rows_of(owner)) or {id}
-    for _, each in ipairs(ids) do
-      if version ~= '-' then Rows.note_version(each, version) end
-      touched[each] = true
+local function store_cells(job, span, column, kind, bytes, words, source)
+  local owner = kind == 'shared' and span.group or span
+  local replaced = owner.cells[column]
+  if replaced then Cells.erase(owner, column) end
+  owner.cells[column] = {bytes, words, kind == 'partial' and author(job, span) or '',
+    replaced and replaced[Cells.SINCE] or source}
+  if kind ~= 'shared' then return note_written(job, span) end
+  local spans = Rows.spans_in(owner)
+  for _, each in ipairs(spans) do note_written(job, each) end
+  spend(#spans / 2)
+end
+
+-- By column, the cells that begin a span and do not fill it. The next entry may well have the rest.
+local unplaced = {}
+
+-- Gives consecutive rows their cells. Those of freed rows are passed over, and counted.
+local function store_run(job, column, kind, row, after, words, source, may_wait)
+  local at, stored = 1, 0
+  Rows.use_up(after - 1)
+  while row < after do
+    local span = Rows.span_at(row)
+    local rows = span and math.min(after, span.first + span.rows) - row or 1
+    if may_wait and span and row == span.first and rows < span.rows then
+      unplaced[column] = {column, kind, row, after, string.sub(words, at), source}
+      break
     end
-    if kind == 'shared' then spend(#ids / 2) end -- Each row of the group must be looked at again.
-    return #ids
-  end
-
-  local is_last = visit_entries(job, function(words)
-    last_source = last_source + 1
-    local source, payload, start, kept, work = int(last_source), Payloads.adopt(words[2], words[1]), 0, 0, 0
-    local is_bundle = not string.match(words[5], '^' .. CELL .. '$')
-    for id, kind, bytes, length, tokens in string.gmatch(words[5], CELL) do
-      if kind ~= 'none' and is_open(job, id) then
-        local unfinished = kind == 'partial' and author(id) or ''
-        local cell = {bytes, source, length .. tokens, unfinished, is_bundle and int(start) or '-'}
-        work = work + store(id, words[4], kind, cell)
-        kept, highest = kept + 1, math.max(highest, tonumber(id))
-      else
-        if not job.added then count('late_cells', 1) end
-        work = work + 1
-      end
-      start = start + length
-    end
-    if kept == 0 then
-      Payloads.free(payload)
+    local bytes, next_at = Cells.measure(words, at, rows)
+    if kind ~= 'none' and is_open(job, span) then
+      if kind ~= 'shared' then span = Rows.cut_out(span, row, rows) end
+      store_cells(job, span, column, kind, bytes, string.sub(words, at, next_at - 1), source)
+      stored = stored + bytes
     else
-      records[#records + 1], records[#records + 2] = source, words[3]
-      sources[#sources + 1], sources[#sources + 2] = source, int(kept) .. ' ' .. payload
+      Cells.release(string.sub(words, at, next_at - 1))
+      if not job.added then count('late_cells', rows) end
+      Marks.spend_on(span and 1 or 0.25)
     end
-    return work
-  end)
-  remember('source', last_source)
-  in_pieces('HSET', Rows.RECORDS, records)
-  in_pieces('HSET', Rows.SOURCES, sources)
-  Rows.use_up(highest)
-  return is_last
+    row, at = row + rows, next_at
+  end
+  count('bytes', stored)
+end
+
+-- Returns how many cells the entry has.
+function M.store_entry(job, entry)
+  local source, column, cells = int(recall('source') + 1), entry[4], 0
+  remember('source', source)
+  for first, length, kind, words in string.gmatch(string.gsub(entry[5], '@', source), RUN_OF_CELLS) do
+    local row, earlier = first + 0, unplaced[column]
+    cells, unplaced[column] = cells + length, nil
+    if earlier and earlier[2] == kind and earlier[4] == row then
+      row, words = earlier[3], earlier[5] .. words
+    elseif earlier then
+      store_run(job, unpack(earlier))
+    end
+    store_run(job, column, kind, row, first + length, words, source, kind == 'whole' or kind == 'partial')
+  end
+  Cells.added = Cells.added + cells
+  call('HSET', Cells.RECORDS, source, entry[3])
+  call('HSET', Cells.SOURCES, source, string.format('%d %s', cells, Payloads.adopt(entry[2], entry[1])))
+  return cells
+end
+
+-- Ends the storing that one script does, and offers the rows to the stages that now have their columns.
+function M.settle(job)
+  for column, run in pairs(unplaced) do
+    unplaced[column] = nil
+    store_run(job, unpack(run))
+  end
+  for span in pairs(Rows.changed) do -- this adds nothing to it, since the span's group is there already
+    if span.is_written then
+      span.is_written = nil
+      Rows.reconsider_everywhere(span)
+    end
+  end
 end
 
 -- Reads the first entry's context. Returns the reply if the write must not begin.
-local function begin_write(job)
-  local version, number, holder = string.match(Jobs.input_at(job, 5, 1)[1], '^(%S+) (%S+) (%S+)$')
+function M.begin_write(job, context)
+  local version, number, holder = string.match(context, '^(%S+) (%S+) (%S+)$')
   job.phase, job.version, job.new_rows, job.new_bytes = 'check', version, 0, 0
   if number == 'new' then
     if state.numbering == 'allocated' then return {'mixed', 0} end
@@ -196,18 +234,27 @@ local function begin_write(job)
   end
 end
 
+-- Returns the reply.
+function M.end_write(job)
+  Writers.note_writer()
+  if state.reading then
+    remember('reading', nil)
+    wake('cells')
+  end
+  if job.added then remember('numbering', 'indexed') end
+  return {'ok', int(job.size / 6), job.added and 'g' .. table.concat(job.added, 'g') or '-'}
+end
+
 M.write_step = Guard.guarded(function(job)
-  local is_one_step, touched = not job.phase, {}
-  local refused = is_one_step and begin_write(job)
+  local is_one_step = not job.phase
+  local refused = is_one_step and M.begin_write(job, Jobs.input_at(job, 5, 1)[1])
   if refused then return refused end
   if job.phase == 'check' then
-    local fresh = {}
-    local is_checked = check_entries(job, fresh)
+    local is_checked = visit_entries(job, M.check_entry)
     is_one_step = is_one_step and is_checked and work_left > -PAGE
     refused = is_checked and refuse_write(job)
     if refused then return refused end
     if is_checked and job.new_rows > 0 then
-      remember('has_rows', 1)
       remember('is_full', nil)
       Budget.unblock(job.token)
     end
@@ -216,27 +263,19 @@ M.write_step = Guard.guarded(function(job)
       job.phase = is_checked and 'create' or 'check'
       return spend(PAGE)
     end
-    create_groups(job, fresh, touched)
+    M.create_groups(job)
     job.phase = 'store'
   end
   if job.phase == 'create' then
-    local groups = call('SPOP', Jobs.scratch(job, 'fresh'), math.ceil(PAGE / cost_of_a_group()))
-    create_groups(job, groups, touched)
-    spend(#groups * cost_of_a_group())
-    if #groups == 0 then job.phase = 'store' end
-  elseif job.phase == 'store' and store_entries(job, touched) then
+    local names = call('SPOP', Jobs.scratch(job, 'fresh'), math.ceil(PAGE / cost_of_a_group()))
+    M.create_groups(job, names)
+    spend(#names * cost_of_a_group())
+    if #names == 0 then job.phase = 'store' end
+  elseif job.phase == 'store' and visit_entries(job, M.store_entry) then
     job.phase = 'acknowledge'
   end
-  for id in pairs(touched) do
-    for _, stage in ipairs(Items.groups()) do Rows.reconsider(id, stage) end
-  end
+  M.settle(job)
   if job.phase ~= 'acknowledge' then return end
   if job.lease and ((work_left <= 0 and not is_one_step) or not Leases.end_pages_step(job.lease)) then return end
-  Writers.note_writer()
-  if state.reading then
-    remember('reading', nil)
-    wake('cells')
-  end
-  if job.added then remember('numbering', 'indexed') end
-  return {'ok', job.size / 6, job.added and 'g' .. table.concat(job.added, 'g') or '-'}
+  return M.end_write(job)
 end)

@@ -1,0 +1,57 @@
+-- Reading cells.
+
+local Cells = require('table.cells')
+local Payloads = require('payload.payloads')
+local Rows = require('table.rows')
+local M = ...
+
+-- The records of the first of these sources, as many as one script may read.
+function M.records_of(sources)
+  local found, bytes = {}, 0
+  while #found < #sources and bytes < Payloads.PAGE_BYTES and #found < 8 * PAGE do
+    local last = math.min(#sources, #found + Payloads.records_in_a_page())
+    for _, record in ipairs(call('HMGET', Cells.RECORDS, unpack(sources, #found + 1, last))) do
+      found[#found + 1], bytes = record, bytes + #(record or '')
+    end
+  end
+  return found
+end
+
+-- The words of some of the rows that a span has in a column.
+function M.words_of(span, column, first, rows)
+  local words = span.cells[column][Cells.WORDS]
+  if rows == span.rows then return words end
+  local _, from = Cells.measure(words, 1, first - span.first)
+  local _, after = Cells.measure(words, from, rows)
+  return string.sub(words, from, after - 1)
+end
+
+-- Lists the cells of some rows, in the form of _Cells in reading.py:
+--   columns   the columns asked for
+--   rows      for each stretch of rows, ";first rows version age attempt" and then ",column words" for each column.
+--             A shared cell is ",=column word".
+--   sources   those that the words name
+--   records   the records of the first sources, as many as fit; the caller gets the others from records.lua
+-- A stage also gets the partial cells that it is to continue, even if it has not asked for their columns.
+function M.cells_for(ids, columns, stage)
+  local parts, sources, is_listed, asked = {}, {}, {}, {}
+  local function add(separator, column, words)
+    parts[#parts + 1] = separator .. column .. ' ' .. words
+    for source in Cells.sources_in(words) do
+      if not is_listed[source] then sources[#sources + 1], is_listed[source] = source, true end
+    end
+  end
+  for _, column in ipairs(columns) do asked[column] = true end
+  Rows.each_stretch(ids, function(span, first, rows)
+    parts[#parts + 1] = string.format(';%d %d %s %d %d', first, rows, span.version or '-', span.age,
+      (span.tries[stage] or 0) + 1)
+    for column, cells in pairs(span.cells) do
+      local is_wanted = asked[column] or cells[Cells.UNFINISHED] == stage
+      if is_wanted then add(',', column, M.words_of(span, column, first, rows)) end
+    end
+    for column, cell in pairs(span.group.cells) do
+      if asked[column] and not span.cells[column] then add(',=', column, cell[Cells.WORDS]) end
+    end
+  end)
+  return {table.concat(columns, ' '), table.concat(parts), table.concat(sources, ' '), M.records_of(sources)}
+end
