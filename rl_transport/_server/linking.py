@@ -125,7 +125,20 @@ class Linked:
             eager = "".join(s.flat for s in kept if not re.match(r"(local )?function ", s.flat))
             order.add(name, *(its for its in self._kept if its != name and _prefix(its) in eager))
         texts = {name: "".join(each.flat for each in kept) for name, kept in self._kept.items()}
-        blocks = [f"do\n{texts[name]}end\n" for name in order.static_order() if name != _PRELUDE]
-        shared = sorted({name for each in self._needed for name in each.names if "__" in name})
+        blocks = [
+            f"do\n{self._declared_in(name)}{texts[name]}end\n"
+            for name in order.static_order()
+            if name != _PRELUDE
+        ]
         body = "".join(each.flat for each in self._body.statements)
-        return f"{texts[_PRELUDE]}local {', '.join(shared)}\n{''.join(blocks)}{body}"
+        return f"{texts[_PRELUDE]}{self._declared_in('script')}{''.join(blocks)}{body}"
+
+    def _declared_in(self, module: str) -> str:
+        """Lua allows 200 variables at once, so a name that one module uses stays in its block."""
+        scopes: dict[str, str] = {}
+        for each in self._needed:
+            for name in each.names:
+                if "__" in name and scopes.setdefault(name, each.module) != each.module:
+                    scopes[name] = "script"
+        names = sorted(name for name, scope in scopes.items() if scope == module)
+        return f"local {', '.join(names)}\n" if names else ""
