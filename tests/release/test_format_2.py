@@ -49,6 +49,22 @@ def test_a_table_of_indexed_groups(run):
     assert table.take("rollout", 2, timeout=0).values == [{"prompt": "c"}] * 2
 
 
+def test_a_table_is_seen_before_it_is_converted_and_counts_its_cells_after(tmp_path):
+    shutil.copy(STORED / "dump.rdb", tmp_path)
+    server = RedisProcess(tmp_path)
+    with rt.Observer(server.url) as observer:
+        before = observer.peek(RUN, "rows", 3)
+        assert [part["name"] for part in before["parts"]] == ["prompt", "response"]
+        with rt.connect(server.url, RUN) as run:
+            table = rt.Table(run, "rows")
+            assert observer.peek(RUN, "rows", 3) == before
+            table.drop(table.rows())
+    prefix = f"rlt:{{{RUN}}}:table:rows:"
+    assert server.client.hmget(f"{prefix}state", "cells", "#bytes") == [b"0", b"0"]
+    assert not server.client.exists(*(prefix + key for key in ("rows", "records", "sources")))
+    server.kill()
+
+
 @pytest.mark.parametrize("source", ["run", "steps.parquet"])
 def test_trajectories(run, source):
     buffer = rt.TrajectoryBuffer(run, "steps" if source == "run" else "restored")

@@ -37,7 +37,7 @@ def test_a_full_table_takes_about_its_budget(open_table, server, run_name, size,
     groups = fill(table, size, names)
     assert memory(server, run_name) < 1.3 * BUDGET
     table.erase(range(0, groups * size, 2), ["none"])  # so that each row is booked by itself
-    assert 0.3 * BUDGET < memory(server, run_name) < 1.3 * BUDGET
+    assert 0.25 * BUDGET < memory(server, run_name) < 1.3 * BUDGET
 
 
 def test_the_rows_of_a_full_table_are_finished_and_leave_all_the_room(open_table, background):

@@ -115,3 +115,5 @@ METRIC_NAMES = _kind.repeatable("metric_names", "cursor").replying(replies.Metri
 METRICS = _kind.repeatable("metrics", "#skip").replying(replies.Metrics)
 FORGET = _kind.once("forget")
 LEASES = shared.LeaseScripts(_kind, replies.RowsTaken)
+for _script in WRITE, LEASES.take, LEASES.end_lease:
+    _kind.add_common_case(_script)

@@ -152,6 +152,22 @@ def table_large_groups(site: Site) -> None:
 
 
 @workload
+def table_one_row_of_each_group(site: Site) -> None:
+    """Each row that is named has to be cut out of a span that is as wide as any can be."""
+    table, rows = own_table(site, site.size // 64 * 64, TWO_STAGES, group_size=64)
+    assert len(table.rows()) == len(rows)
+    named = rows[7::64]
+    table.write(named, {"reward": list(named)})
+    check(take(table, "train", len(named), whole_groups=False), named)
+    table.complete("score", rows[9::64])
+    table.erase(rows[11::64], ["prompt"])
+    assert len(table.missing("train")) == len(rows) - len(named)
+    assert len(table.rows()) == len(rows)
+    table.drop(named)
+    check_stats(table, items=0, bytes=0)
+
+
+@workload
 def table_many_stages(site: Site) -> None:
     """The number of rows stays the same here, because each of them costs work in every stage."""
     stages = {f"stage {number}": ["prompt"] for number in range(min(site.size // 400, 64))}

@@ -14,17 +14,17 @@ local Tokens = require('table.tokens')
 local Writers = require('delivery.writers')
 local M = ...
 
-local function unit_size(job) return job.whole and limit('group_size') or 1 end
-local function units_in_a_page(job) return math.ceil(Items.page() / unit_size(job)) end
+function M.unit_size(job) return job.whole and limit('group_size') or 1 end
+local function units_in_a_page(job) return math.ceil(Items.page() / M.unit_size(job)) end
 
 -- Lists `most` units, after the `first` so many, and says how many it has found. Single rows are cut out of their
 -- spans, so those that have been listed before have one place each among the waiting. With `may_join`, a span stays as
 -- it is, and stands for as many units as it has rows.
-local function waiting_units(job, first, most, may_join)
+function M.waiting_units(job, first, most, may_join)
   local stage, units, found = job.group, {}, 0
-  local key = unit_size(job) > 1 and Rows.whole_groups(stage) or Rows.waiting_spans(stage)
+  local key = M.unit_size(job) > 1 and Rows.whole_groups(stage) or Rows.waiting_spans(stage)
   for i, padded in ipairs(call('ZRANGE', key, int(first), int(first + most - 1))) do
-    if unit_size(job) > 1 then
+    if M.unit_size(job) > 1 then
       units[i], found = {}, i
       for _, span in ipairs(Rows.spans_in(Rows.group(padded + 0))) do
         if span.stages[stage] == Rows.WAITING then table.insert(units[i], span) end
@@ -41,6 +41,18 @@ local function waiting_units(job, first, most, may_join)
   end
   return units, found
 end
+
+function M.units_ready(job)
+  return M.unit_size(job) > 1 and call('ZCARD', Rows.whole_groups(job.group)) or Items.ready(job.group)
+end
+
+-- Adds its rows to `ids`, and returns that.
+function M.lease_unit(stage, unit, ids)
+  for _, span in ipairs(unit) do Rows.set_status(span, stage, Rows.LEASED) end
+  return Rows.ids_of(unit, ids)
+end
+
+function M.must_inspect(job) return job.min_version or job.max_version or job.token_columns or job.redo end
 
 function M.reconsider_step(job)
   local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Rows.ROWS, Items.page())
@@ -73,12 +85,14 @@ local function adopt_columns(stage, columns)
   end
 end
 
+function M.note_reader(stage) call('HSET', PREFIX .. 'seat:' .. ME, 'group', stage, 'takes ' .. stage, '1') end
+
 local COPIED = {'whole', 'pad', 'balance', 'min_version', 'max_version', 'redo', 'max_tokens', 'token_columns'}
 
 function M.admit(job)
   local options = cjson.decode(job.options[1])
   for _, name in ipairs(COPIED) do job[name] = options[name] end
-  if job.most % unit_size(job) ~= 0 then return 'not_whole ' .. unit_size(job) end
+  if job.most % M.unit_size(job) ~= 0 then return 'not_whole ' .. M.unit_size(job) end
   if #Items.groups() == 0 and counter('produced') == 0 then return end -- the stages are yet to be declared
   if job.redo and not Marks.has_group(job.redo) then return 'no_redo_stage' end
   local refused = adopt_columns(job.group, options.columns)
@@ -86,12 +100,12 @@ function M.admit(job)
   if refused then return refused end
   -- Whoever takes rows may be about to write to them.
   if call('HSETNX', Writers.WRITERS, ME, 0) == 1 then Supply.forget_failures({job.group}) end
-  call('HSET', PREFIX .. 'seat:' .. ME, 'group', job.group, 'takes ' .. job.group, 1)
+  M.note_reader(job.group)
   if job.redo and job.redo ~= job.group then Supply.note_redo(job.group, job.redo) end
   Leases.end_overdue(job.group)
-  job.is_inspecting = job.min_version or job.max_version or job.token_columns or job.redo
+  job.is_inspecting = M.must_inspect(job)
   if job.is_inspecting then job.seen, job.stale, job.leased = 0, {}, {} end
-  if job.max_tokens then Tokens.begin(job, job.most / unit_size(job)) end
+  if job.max_tokens then Tokens.begin(job, job.most / M.unit_size(job)) end
 end
 
 -- Goes through the units at the front, to find the stale ones and to weigh the others. With a token budget, `count` may
@@ -99,14 +113,14 @@ end
 function M.prepare(job)
   if not job.is_inspecting then return true end
   if not Staleness.deal_with_stale(job) then return false end
-  local wanted = job.most / unit_size(job) * job.ranks - job.seen
+  local wanted = job.most / M.unit_size(job) * job.ranks - job.seen
   local most = math.min(units_in_a_page(job), wanted)
   if job.max_tokens then most = math.min(most, math.max(8 * job.ranks, math.ceil(job.seen / 2))) end
-  local units = waiting_units(job, job.seen, most)
-  Marks.spend_on(#units * unit_size(job) / 2)
+  local units = M.waiting_units(job, job.seen, most)
+  Marks.spend_on(#units * M.unit_size(job) / 2)
   local stale = Staleness.find_stale(job, units)
   if stale > 0 then
-    if unit_size(job) < limit('group_size') then -- rows that have been seen may go with their groups
+    if M.unit_size(job) < limit('group_size') then -- rows that have been seen may go with their groups
       job.seen = job.max_tokens and 0 or math.max(0, job.seen - stale * (limit('group_size') - 1))
       if job.max_tokens then Tokens.begin(job, job.most) end
     end
@@ -132,8 +146,7 @@ end
 local function plan_by_count(job, size, is_last_chance)
   local least = is_last_chance and (job.pad and 1 or job.ranks) or math.ceil(job.least / size) * job.ranks
   if state.has_partials then job.fewest = least end -- a group may be down to one row
-  local waiting = size > 1 and call('ZCARD', Rows.whole_groups(job.group)) or Items.ready(job.group)
-  local units = math.min(job.most / size * job.ranks, waiting)
+  local units = math.min(job.most / size * job.ranks, M.units_ready(job))
   if units >= least then return job.pad and units or units - units % job.ranks end
 end
 
@@ -143,8 +156,8 @@ function M.plan(job)
   if not Marks.has_group(job.group) then return end
   if job.uncountable then return nil, 'uncountable ' .. job.uncountable end
   local plan = job.max_tokens and plan_by_tokens or plan_by_count
-  local units = plan(job, unit_size(job), job.closing)
-  if not units and Supply.must_take_short(job) then units = plan(job, unit_size(job), true) end
+  local units = plan(job, M.unit_size(job), job.closing)
+  if not units and Supply.must_take_short(job) then units = plan(job, M.unit_size(job), true) end
   job.tokens = units and job.token_columns and {}
   for rank = 1, job.tokens and job.ranks or 0 do job.tokens[rank] = {} end
   return units
@@ -175,15 +188,14 @@ function M.pick(job)
   local is_balanced, left = job.ranks > 1 and #job.balance > 0 and not job.rank_of, job.units - job.dealt
   local most = math.min(left, units_in_a_page(job), is_balanced and math.ceil(128 * PAGE / job.ranks) or left)
   if most < left and most > job.ranks then most = most - most % job.ranks end
-  local shares, units, found = {}, waiting_units(job, 0, most, job.ranks == 1)
+  local shares, units, found = {}, M.waiting_units(job, 0, most, job.ranks == 1)
   if found < most then return end
   if is_balanced then balance(job, units) end
   for position, unit in ipairs(units) do
     local rank = job.rank_of and job.rank_of[job.dealt + position] or unit.rank
       or (job.dealt + position - 1) % job.ranks + 1
     if job.tokens then Tokens.weigh(unit, job.token_columns, job.tokens[rank]) end
-    shares[rank] = Rows.ids_of(unit, shares[rank] or {})
-    for _, span in ipairs(unit) do Rows.set_status(span, job.group, Rows.LEASED) end
+    shares[rank] = M.lease_unit(job.group, unit, shares[rank] or {})
   end
   return shares, most
 end

@@ -27,6 +27,15 @@ local function is_intact(kind, number, holder)
   return kind ~= 'released' and #pages_held(number, holder) > 0 and recall('restaged') < tonumber(number)
 end
 
+-- Whether that holds for all of a call's leases, so that no row need be looked at.
+function M.is_intact(guard)
+  for kind, number, holder in string.gmatch(guard, '(%a+) (%d+) (%S+) [^;]*;') do
+    spend(held[number] and 0.1 or 1)
+    if work_left <= 0 or not is_intact(kind, number, holder) then return false end
+  end
+  return true
+end
+
 local function has_lost(span, kind, number, holder, stage)
   if kind == 'released' then return span.stages[stage] == Rows.LEASED or span.stages[stage] == Rows.DONE end
   return #pages_held(number, holder) == 0 or (span.restaged and span.restaged[stage] or 0) >= tonumber(number)

@@ -61,6 +61,7 @@ local function stored_input()
 end
 
 function M.upgrade_step(job)
+  if not setting('stages') then return true end -- it is being deleted
   remember('has_long_leases', 1)
   if not job.entry_at then
     if upgrade_rows(job) then job.entry_at = 4 end

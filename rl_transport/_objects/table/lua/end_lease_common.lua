@@ -1,0 +1,15 @@
+-- The usual end of a lease: one page is acknowledged, and no writer waits.
+
+local Gate = require('run.gate')
+local Leases = require('delivery.leases')
+local Rows = require('table.rows')
+local Waiters = require('delivery.waiters')
+
+if args.action ~= 'ack' or ARGV[REST] or string.sub(ARGV[3], -2) ~= ' 0' -- rejects, which may have been sent ahead
+  or state.is_full or state.has_blocked then return end
+local pages = Leases.pages_held(args.number, args.holder)
+if #pages ~= 1 then return end
+Gate.allow_over_maxmemory()
+Leases.end_pages_step({pages = pages, holder = args.holder, action = 'ack'})
+Rows.save(Waiters.wake_if_enough)
+return 'ok'
