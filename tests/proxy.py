@@ -142,8 +142,8 @@ class Proxy:
     def _pass_replies(self, server, client, doomed):
         with contextlib.suppress(OSError):
             while data := server.recv(2**18):
-                # NOSCRIPT means that nothing has run yet; the script's text comes next.
-                if doomed.is_set() and not data.startswith(b"-NOSCRIPT"):
+                # With these nothing has been done yet, and the real call comes next.
+                if doomed.is_set() and not data.startswith((b"-NOSCRIPT", b"*1\r\n$4\r\nrare")):
                     break
                 if not self._ignores(client):
                     client.sendall(self.rewrite(data))

@@ -235,7 +235,7 @@ def test_the_loop_runs_while_the_server_is_silent(proxy, run_name):
 def test_a_cancelled_read_loses_nothing(proxy, join, phase, options, iterating):
     writer = rt.Queue(join(), "q")
     values = [bytes([number]) * 100_000 for number in range(4)]
-    gates = {"loading": lambda command: command[0] in (b"GET", b"MGET")}
+    gates = {"loading": lambda command: command[0] in (b"GETRANGE", b"MGET")}
 
     async def main():
         queue = await aio.Queue(join(proxy.url), "q", **options)
@@ -279,7 +279,7 @@ def test_a_rank_that_reads_on_before_its_cancelled_read_has_ended_skips_no_step(
         other = reader(join(), 1, rt).batches(2)
         shares = [next(other).values for _ in range(2)]
         own = (await reader(join(proxy.url), 0, aio)).batches(2)
-        gate = Gate(proxy, claims if phase == "claiming" else lambda sent: sent[0] == b"MGET")
+        gate = Gate(proxy, claims if phase == "claiming" else lambda sent: b"GET" in sent[0])
         task = asyncio.ensure_future(anext(own))
         await gate.arrival()
         task.cancel()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_transport._base.text import amount, printable
-from rl_transport._payload.writer import Destination
+from rl_transport._payload.destination import Destination
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.replies import Written
 from rl_transport._server.script import Script

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from rl_transport._base.errors import CodecError, Fenced, Full, Overdue, TransportError, Unavailable
 from rl_transport._base.fork import reset_in_children
@@ -20,6 +20,7 @@ from rl_transport._base.text import amount, log
 from rl_transport._payload import chunks
 from rl_transport._payload.backlog import MAX_BYTES, Backlog, Opening
 from rl_transport._payload.carriers import INLINE_BYTES, MAX_INLINE_BYTES, Carriers, checked_via
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import (
     BUNDLE_BYTES,
     COMMIT_ENTRIES,
@@ -35,7 +36,6 @@ from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.replies import Written
 from rl_transport._run.waiting import Signal, rounds
-from rl_transport._server.script import Script
 from rl_transport._values.codec import Frame, encode
 from rl_transport._values.codec.compression import packed
 
@@ -45,29 +45,6 @@ _EntryT = TypeVar("_EntryT", bound=Entry)
 
 ALONE = object()
 """In place of a bundle's key, for an entry that no other value may join."""
-
-
-class Destination(NamedTuple):
-    """How a kind of object takes part in a write: its script, and the hooks around that.
-
-    No hook may refer to the handle, or a dropped handle would not be collected at once.
-    """
-
-    script: Script[Written]
-    arguments: Callable[[Seat, Any], dict[str, Any]] = lambda seat, first: {}
-    """The script's own named arguments, for a call that starts with this entry."""
-    on_reply: Callable[[Any, list[Any]], None] = lambda reply, taken: None
-    """Takes note of the entries that were taken, and raises if the status is an error."""
-    on_error: Callable[[], None] = lambda: None
-    """Is called when a write ends with an exception."""
-    room_topics: Callable[[], tuple[str, ...]] = lambda: ("room",)
-    """The topics on which the server says that there may be room again."""
-    describe_wait: Callable[[Entry, str], str] | None = None
-    """Says why an entry has had no room for so long, if the usual words do not fit."""
-    is_atomic: bool = False
-    """Whether all the entries of a write must go in one commit."""
-    waits_in_line: bool = False
-    """Whether an entry that has to wait for room means that any other of its size has to."""
 
 
 class Writer(Part):
@@ -351,7 +328,12 @@ class Writer(Part):
                         _let_go(entry)
                 carriers.has_stored |= reply.taken > 0
 
-        named: dict[str, Any] = {"undo": hand_over}
+        def undo(reply: Written | None) -> None:
+            hand_over(reply)
+            if reply is not None:
+                self._destination.on_undo(reply)
+
+        named: dict[str, Any] = {"undo": undo}
         if unsent:
             named["along"] = along = chunks.commands(carriers.seat.member, unsent)
             named["sent_along"] = b" ".join(along.keys)

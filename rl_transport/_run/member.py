@@ -27,7 +27,7 @@ from rl_transport._run.waiting import GRACE_SECONDS
 from rl_transport._server import names
 from rl_transport._server.connection import as_words
 from rl_transport._server.replies import R, Reply
-from rl_transport._server.script import Script
+from rl_transport._server.script import RARE, Script
 from rl_transport._server.server import PipelinedSets, Server
 
 Undo: TypeAlias = Callable[[Any], None]
@@ -193,16 +193,16 @@ class Member:
         self, script: Script[Any], arguments: list[Any], along: PipelinedSets | None
     ) -> list[Any]:
         """Try the common script first, though less often the more of its calls have been rare."""
-        parts: list[Any] = [b"rare"]
+        parts: list[Any] = RARE
         keys = self.keys.declared
         if (common := script.common) is not None:
             key = script, arguments[0]
             rare, skips = self._rare_calls.pop(key, (0, 0))
             if skips:
                 self._rare_calls[key] = rare, skips - 1
-            elif (parts := self.server.run(common, keys, arguments, along))[0] == b"rare":
+            elif (parts := self.server.run(common, keys, arguments, along)) == RARE:
                 self._rare_calls[key] = rare + 1, 2 ** min(rare, _MOST_DOUBLINGS) - 1
-        return self.server.run(script, keys, arguments, along) if parts[0] == b"rare" else parts
+        return self.server.run(script, keys, arguments, along) if parts == RARE else parts
 
     def _end_of_patience(self) -> float:
         return max(operations.deadline(), time.monotonic() + GRACE_SECONDS)

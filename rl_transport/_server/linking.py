@@ -48,6 +48,7 @@ def _parsed(name: str, text: str) -> _Module:
     prefixes = {alias: _prefix(module) for alias, module in {**aliases, "M": name}.items()}
     use = re.compile(rf"(?<![\w.])({'|'.join(prefixes)})\.")
     module = _Module(aliases, [], {})
+    assert "require('" not in _ALIAS.sub("", text), f"{name} must give each module a local name"
     for each in filter(str.strip, _STATEMENT_START.split(_ALIAS.sub("", text))):
         flat = use.sub(lambda match: prefixes[match[1]], each)
         module.statements.append(_Statement(name, each, flat, frozenset(_NAME.findall(flat))))

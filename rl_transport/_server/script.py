@@ -22,6 +22,8 @@ _SHARED = {
     "delivery": "_delivery",
     "observe": "_tools/observe",
 }
+RARE = [b"rare"]
+"""What a common script answers if it has left the call to the whole one."""
 PRELUDES = "run.prelude", "run.whole", "run.common", "run.state"
 """Each script starts with these, but with only one of "whole" and "common"."""
 

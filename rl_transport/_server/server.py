@@ -20,7 +20,7 @@ from rl_transport._base.text import duration, log
 from rl_transport._server.address import Address, Node
 from rl_transport._server.connection import Connection, ErrorReply, login_refused, pack_words
 from rl_transport._server.durability import Durability
-from rl_transport._server.script import Script
+from rl_transport._server.script import RARE, Script
 from rl_transport._server.topology import Topology, server_info
 
 T = TypeVar("T")
@@ -249,7 +249,7 @@ class Server:
             reply = connection.receive()
             if isinstance(reply, ErrorReply) and "NOSCRIPT" in str(reply):
                 reply = connection.call(b"EVAL", script.source, len(keys), *keys, *arguments)
-            if script.stores and not isinstance(reply, ErrorReply):
+            if script.stores and not isinstance(reply, ErrorReply) and reply != RARE:
                 self.durability.wait(connection)
             return reply
 

@@ -68,10 +68,9 @@ def test_a_foreign_entry_is_rejected_and_counted(server, join, run_name, tmp_pat
         "cut frame": pack_record(Labels(), frame[:-8]),
         "cut record": pack_record(Labels(), frame)[:-8],
     }[damage]
-    (stream,) = server.client.scan_iter(f"*{run_name}*", _type="stream")
-    ((entry, fields),) = server.client.xrange(stream)
-    server.client.delete(stream)
-    server.client.xadd(stream, dict.fromkeys(fields, record), id=entry)
+    (bundles,) = server.client.keys(f"*{run_name}*:sent")
+    (field,) = [field for field in server.client.hkeys(bundles) if field.startswith(b"r")]
+    server.client.hset(bundles, field, record)
     publisher.store("good", number=1)
 
     with pytest.raises(rt.CodecError, match="episode 0"):

@@ -9,9 +9,10 @@ import pytest
 import rl_transport as rt
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.envs.mail import COLLECT, POOL, POST, message_for, open_mail
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.reader import Reading
 from rl_transport._payload.record import NO_LABELS, pack_record
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Writer
 from tests.envs.support import (
     Counter,
     Echo,

@@ -10,7 +10,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport._objects.queue.scripts import PUT
-from rl_transport._payload.sender import Backlog
+from rl_transport._payload.sender import Sender
 from rl_transport._run.scripts import RESOLVE
 from tests.payload.tools import states
 from tests.proxy import LATE, Proxy, calls
@@ -155,7 +155,7 @@ def interrupt_the_wait_for_the_sender():
 
     def is_waiting():
         stack = traceback.walk_stack(frame_of(main))
-        return any(frame.f_code is Backlog.await_sender.__code__ for frame, _ in stack)
+        return any(frame.f_code is Sender.await_sender.__code__ for frame, _ in stack)
 
     eventually(is_waiting)
     signal.pthread_kill(main, signal.SIGINT)

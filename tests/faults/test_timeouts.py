@@ -32,6 +32,7 @@ from tests.support import eventually, frame_of
 TIMEOUT = 1.0
 GRACE = 7.0  # A dataset makes two tries of 2 s. A call that ignored its timeout would wait for 10.
 PARTS = 4  # The threads of all the cases at once would starve each other on a busy machine.
+PAYLOAD_READ = [b"MGET", b"GETRANGE"]
 REPEATABLE = READS | READS_THAT_NEVER_WAIT | WRITES | OTHERS
 ALL = REPEATABLE | ONLY_ONCE | CLOSES
 
@@ -90,7 +91,7 @@ class Case:
 
     def play(self):
         if self._silent_at:
-            self._proxy.cut_once(SILENCE, lambda command: command[0] == self._silent_at)
+            self._proxy.cut_once(SILENCE, lambda command: command[0] in self._silent_at)
         else:
             self._proxy.go_silent()
         if self._stuck:
@@ -121,17 +122,17 @@ def cases():
         if name != "RemoteVectorEnv":  # Gymnasium's environments are for one thread.
             yield Case(f"{name}, behind another thread", call, stuck=call)
     for name, call in READS.items():
-        yield Case(f"{name}, while it waits", call, silent_at=b"SSUBSCRIBE", is_empty=True)
+        yield Case(f"{name}, while it waits", call, silent_at=[b"SSUBSCRIBE"], is_empty=True)
     for name, call in (READS | READS_THAT_NEVER_WAIT).items():
         if name not in ("Weights.open", "Weights.prefetch", "Weights.versions"):  # they read none
-            yield Case(f"{name}, at the payload", call, silent_at=b"MGET")
+            yield Case(f"{name}, at the payload", call, silent_at=PAYLOAD_READ)
     for name, call in WRITES.items():
-        yield Case(f"{name}, at the payload", call, silent_at=b"SET")
+        yield Case(f"{name}, at the payload", call, silent_at=[b"SET"])
     for name in ("TrainerFetcher.fetch", "TrainerFetcher.batches", "Queue.get", "Table.take"):
         rank = partial(Case, timed=READS[name], ranks=True)
         yield rank(f"{name}, of a rank")
-        yield rank(f"{name}, of a rank, at the payload", silent_at=b"MGET")
-        yield rank(f"{name}, of a rank that waits", silent_at=b"SSUBSCRIBE", is_empty=True)
+        yield rank(f"{name}, of a rank, at the payload", silent_at=PAYLOAD_READ)
+        yield rank(f"{name}, of a rank that waits", silent_at=[b"SSUBSCRIBE"], is_empty=True)
         yield rank(f"{name}, of a rank, behind another thread", stuck=READS[name])
     for kind, write in UNCONFIRMED.items():
         for name in (f"{kind}.close", "Run.close"):

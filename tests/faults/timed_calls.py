@@ -86,6 +86,13 @@ class Objects:
         return rt.Weights(self.run, via="redis")
 
     @_kept
+    def published(self):
+        weights = rt.Weights(self.run, via="redis")
+        weights.publish(VALUE)
+        self.weights.latest()
+        return weights
+
+    @_kept
     def queue(self):
         other = rt.Queue(self.run, "queue", max_attempts=1)
         if self._values:
@@ -218,6 +225,9 @@ OTHERS = {
     "RolloutPublisher.requests": ("publisher", lambda h, t: next(h.requests(t))),
     "Weights.retain": ("weights", lambda h, t: h.retain(1, timeout=t)),
     "Weights.release": ("weights", lambda h, t: h.release(1, timeout=t)),
+    "Weights.follow": ("weights", lambda h, t: next(h.follow(timeout=t))),
+    "Weights.wait_loaded": ("published", lambda h, t: h.wait_loaded(1, timeout=t)),
+    "Run.begin": ("run", lambda h, t: h.begin(timeout=t)),
     "Queue.reserve": ("queue", lambda h, t: h.reserve(timeout=t)),
     "Table.watch": ("table", lambda h, t: next(h.watch(timeout=t))),
     "TrajectoryBuffer.sample": ("trajectories", lambda h, t: h.sample(1, timeout=t)),

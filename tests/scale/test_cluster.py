@@ -36,7 +36,9 @@ def test_every_object_works_whichever_node_the_url_names(server, join, wake_up, 
 
 
 def test_chunks_spread_evenly(server, join):
-    rt.Queue(join(), "queue").put_many([episode(number, 20_000) for number in range(900)])
+    queue = rt.Queue(join(), "queue")
+    for number in range(900):
+        queue.put(episode(number, 20_000))
     counts = [len(keys) for keys in server.keys("rlt:*:chunk:*")]
     assert sum(counts) == 900
     assert all(210 < count < 390 for count in counts)  # six standard deviations of a fair draw

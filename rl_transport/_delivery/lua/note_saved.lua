@@ -1,4 +1,6 @@
 -- Notes that a snapshot is of this buffer's own contents.
 
-require('delivery.snapshots').note_held(args.fingerprint)
+local Snapshots = require('delivery.snapshots')
+
+Snapshots.note_held(args.fingerprint)
 return {'ok'}

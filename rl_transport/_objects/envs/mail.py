@@ -14,10 +14,11 @@ from rl_transport._base.operations import on_failure
 from rl_transport._objects.envs import replies
 from rl_transport._objects.envs.mail_signal import MailSignal
 from rl_transport._payload.carriers import checked_via
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, Reading
 from rl_transport._payload.record import NO_LABELS
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, ObjectType, Part, Seat
 from rl_transport._run.replies import Written
 from rl_transport._run.run import Run

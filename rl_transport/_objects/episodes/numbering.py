@@ -9,9 +9,10 @@ from rl_transport._base.text import log
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.replies import Stored
 from rl_transport._objects.episodes.scripts import padded
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Bundled, Entry
 from rl_transport._payload.record import Labels
-from rl_transport._payload.writer import ALONE, Destination, Writer
+from rl_transport._payload.writer import ALONE, Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.waiting import Signal, WaitingLock
 from rl_transport._values.codec import Frame
@@ -78,7 +79,11 @@ class Numbering:
     def destination(self) -> Destination:
         topics = "requests", f"requests:{self._worker}", f"room:{self._worker}"
         return Destination(
-            scripts.STORE, self._arguments, self._note_reply, self._note_failure, lambda: topics
+            scripts.STORE,
+            self._arguments,
+            self._note_reply,
+            self._note_failure,
+            room_topics=lambda: topics,
         )
 
     def store_next(self, writer: Writer, entry: EpisodeEntry) -> None:

@@ -1,46 +1,26 @@
 """The rollout process's end of episodes."""
 
-import functools
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._base.arguments import flag, integer
 from rl_transport._base.environment import needed_number
-from rl_transport._base.fork import PerProcess
-from rl_transport._base.operations import limit_time, operation
+from rl_transport._base.operations import limit_time, operation, pass_result_on
 from rl_transport._base.text import shown
 from rl_transport._objects.episodes import scripts
+from rl_transport._objects.episodes.claims import Claims
 from rl_transport._objects.episodes.numbering import EpisodeEntry, Numbering
-from rl_transport._objects.episodes.replies import Claimed
-from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.carriers import checked_via
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import Labels, labels_of
 from rl_transport._payload.writer import Writer
-from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import PAGE
 from rl_transport._run.waiting import rounds
 from rl_transport._server.names import checked_name, escape
 from rl_transport._values.codec import Frame
-
-_FRESH_SECONDS = 0.25
-
-
-@dataclass
-class _Claim:
-    """A number that `requests()` has handed out, and what has become of it."""
-
-    origin: bytes
-    attempt: int
-    made_at: float = 0.0
-    playing: bool = True
-    stored: bool = False
-    next: int | None = None
-    """The number that storing it has claimed, which saves `requests()` a round trip."""
 
 
 class RolloutPublisher(Handle):
@@ -77,8 +57,9 @@ class RolloutPublisher(Handle):
         flag("compress", compress)
         self._client = ObjectClient(run, name, scripts.PUBLISHER, settings, fields, reads=False)
         self._numbering = Numbering(self._client, self._worker, self._agent)
-        self._writer = Writer(self._client, self._numbering.destination, via, compress)
-        self._claims: PerProcess[dict[int, _Claim]] = PerProcess(dict)
+        self._claims = Claims(self._client, self._numbering.identity)
+        destination = self._numbering.destination._replace(on_undo=self._claims.undo_store)
+        self._writer = Writer(self._client, destination, via, compress)
         self._plain_labels = Labels(self._worker)
 
     @operation
@@ -112,6 +93,7 @@ class RolloutPublisher(Handle):
             return entry.number
         entry = self._entry_for(frame, labels, number)
         if confirm:
+            pass_result_on()  # it may claim a number, which must not be lost
             writer.write([entry])
         elif writer.backlog.join(frame, entry.labels, entry.number, entry.origin) is None:
             entry.claims = False
@@ -121,7 +103,7 @@ class RolloutPublisher(Handle):
     def _entry_for(self, frame: Frame, labels: Labels, number: int) -> EpisodeEntry:
         if not (type(number) is int and 0 <= number < 2**31):  # which is quicker to see
             number = integer("number", number)
-        self._numbering.is_outdated, claims = True, self._claims.here
+        self._numbering.is_outdated, claims = True, self._claims.held.here
         entry = EpisodeEntry(frame, labels, True)
         entry.number = number
         if claim := claims.get(number):
@@ -145,12 +127,7 @@ class RolloutPublisher(Handle):
         return self._entry_for(self._writer.encode(episode), labels, number)
 
     def _result_of_joined(self, entry: EpisodeEntry) -> int:
-        if claim := self._claims.here.get(entry.number):
-            claim.stored = True
-            if (reply := entry.claimed) is not None and reply.claimed is not None:
-                claim.next = reply.claimed
-                following = _Claim(b"c" + reply.numbering, reply.attempt, time.monotonic())
-                self._claims.here[reply.claimed] = following
+        self._claims.note_stored(entry.number, entry.claimed)
         return entry.number
 
     @operation
@@ -170,29 +147,18 @@ class RolloutPublisher(Handle):
         limit_time(timeout)
         number = self._claim()
         while number is not None:
-            claim = self._claims.here[number]
+            claim = self._claims.held.here[number]
             try:
                 yield number
             except BaseException:
-                if claim.stored:
-                    self._claims.here.pop(number, None)
-                if not self._client.is_inherited and (not claim.stored or claim.next is not None):
-                    unplayed = number if claim.next is None else claim.next
-                    give_back = functools.partial(self._give_back, unplayed, claim.stored)
-                    self._client.upkeep.do_or_defer(give_back)
+                self._claims.leave(number, claim)
                 raise
             finally:
                 claim.playing = False
-                following = None if claim.next is None else self._claims.here.get(claim.next)
-                if following is not None:
+                if (following := self._claims.following(claim)) is not None:
                     following.playing = False
             limit_time(timeout)
-            # After a while the trainer may have finished, or be served better by another number.
-            if following is not None and time.monotonic() - following.made_at < _FRESH_SECONDS:
-                if number != claim.next:  # a stale episode's number is handed out again
-                    self._claims.here.pop(number, None)
-                following.playing, number = True, claim.next
-            else:
+            if (number := self._claims.move_on(number, claim)) is None:
                 number = self._claim()
 
     @operation
@@ -216,46 +182,12 @@ class RolloutPublisher(Handle):
     def _claim(self) -> int | None:
         signal = self._client.signal("requests", f"requests:{self._worker}")
         for _ in rounds(signal, self._describe_idle):
-            done = [
-                number for number, claim in list(self._claims.here.items()) if not claim.playing
-            ]
-            self._writer.drain()  # or those that are still on their way would be given back
-            busy = [number for number in list(self._claims.here) if number not in done]
-            ask = functools.partial(self._ask, done, busy, True, False)
-            reply = self._client.with_seat(ask)
-            for number in done:
-                self._claims.here.pop(number, None)
+            reply = self._claims.ask(self._writer.drain)
             if reply.status == b"finished":
                 break
             if reply.status == b"number":
-                self._claims.here[reply.number] = _Claim(b"c" + reply.numbering, reply.attempt)
                 return reply.number
         return None
-
-    def _ask(
-        self, done: list[int], busy: list[int], takes: bool, is_unseen: bool, seat: Seat
-    ) -> Claimed:
-        def undo(reply: Claimed | None) -> None:
-            if reply and reply.status == b"number":
-                self._claims.here.pop(reply.number, None)
-                self._give_back(reply.number, True)
-
-        return self._client.call_from(
-            seat,
-            scripts.CLAIM,
-            [padded(number) for number in done + busy],
-            undo=undo if takes else None,
-            done=len(done),
-            takes=takes,
-            is_unseen=is_unseen,
-            **self._numbering.identity(seat),
-        )
-
-    @operation
-    def _give_back(self, number: int, is_unseen: bool) -> None:
-        """A number that the caller has never seen is not to blame if the worker then fails."""
-        with self._client.briefly():
-            self._client.with_seat(functools.partial(self._ask, [number], [], False, is_unseen))
 
     def _describe_idle(self, elapsed: str) -> str:
         run = shown(self._client.membership.name)

@@ -15,9 +15,10 @@ from rl_transport._delivery.limits import Limits
 from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.replies import Put, Reserved
 from rl_transport._objects.queue.slots import Slot
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import Labels
-from rl_transport._payload.writer import ALONE, Destination, Writer
+from rl_transport._payload.writer import ALONE, Writer
 from rl_transport._run.block import CUT_SHORT, Block
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.membership import ending, limit_closing

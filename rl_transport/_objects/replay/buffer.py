@@ -27,10 +27,11 @@ from rl_transport._objects.replay import scripts
 from rl_transport._objects.replay.replies import Added
 from rl_transport._objects.replay.sampling import Sample, Sampler
 from rl_transport._payload.carriers import checked_via
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.reader import Reader, reading
 from rl_transport._payload.record import NO_LABELS, Labels
-from rl_transport._payload.writer import Destination, Writer, warn_once
+from rl_transport._payload.writer import Writer, warn_once
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run

@@ -35,9 +35,10 @@ from rl_transport._objects.table.bundles import (
 )
 from rl_transport._objects.table.holds import Named
 from rl_transport._objects.table.replies import CellsWritten
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.record import NO_LABELS
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.scripts import PAGE
 from rl_transport._server.names import unescape, word

@@ -33,8 +33,9 @@ from rl_transport._objects.weights.refusals import (
 from rl_transport._objects.weights.replies import Publication
 from rl_transport._objects.weights.status import advice_on_room
 from rl_transport._objects.weights.uploading import Draft, Submission, Uploader, note_reply
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.record import NO_LABELS
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.waiting import WaitingLock
 from rl_transport._values.codec import Frame

@@ -20,11 +20,12 @@ from rl_transport._objects.weights.patches import make_patch
 from rl_transport._objects.weights.refusals import NoBase
 from rl_transport._objects.weights.replies import Uploaded
 from rl_transport._payload.carriers import MAX_INLINE_BYTES
+from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Entry
 from rl_transport._payload.payloads import Payloads
 from rl_transport._payload.record import NO_LABELS
 from rl_transport._payload.shm import finds_token
-from rl_transport._payload.writer import Destination, Writer
+from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient, Seat
 from rl_transport._run.replies import Written
 from rl_transport._run.waiting import stop_if_cancelled

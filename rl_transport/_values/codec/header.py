@@ -107,7 +107,7 @@ class HeaderReader(Builder):
         except unless_interrupt(
             ValueError, TypeError, OverflowError, msgpack.UnpackException
         ) as error:
-            if self.has_run_code:
+            if self.has_run_code and not isinstance(error, msgpack.ExtraData):
                 raise
             raise unpacking_fault(error) from None
         if self._open_tags:
