@@ -66,7 +66,9 @@ class Dataset(Queue):
     def consume(self) -> Iterator[list[Episode]]:
         from rl_transport.torch import RolloutDataset
 
-        return iter(RolloutDataset(self.reader(), self.workload.batch, collate=list))
+        dataset = RolloutDataset(self.reader(), self.workload.batch, collate=len)
+        for _ in dataset:
+            yield dataset.batch.values
 
 
 class Ranks(Queue):

@@ -14,6 +14,7 @@ import redis
 
 import rl_transport as rt
 from rl_transport import aio
+from rl_transport._server.server import Server
 from scripts.benchmarks.crowd import SMALL, item, work_of
 from scripts.benchmarks.harness import answer, child, clean_slate, redis_server
 
@@ -26,7 +27,17 @@ async def play(publisher: Any) -> None:
 def publish(pipe: Connection, url: str, workers: range, count: int) -> None:
     """The publishers of a process share its `Run`."""
 
+    broken: list[BaseException] = []
+
+    def note(server: Server, connection: Any, error: BaseException) -> None:
+        broken.append(error)
+        abandon(server, connection, error)
+
+    abandon, Server.abandon = Server.abandon, note  # type: ignore[method-assign]
+
     async def play_all() -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(pipe.fileno(), lambda: pipe.send(pipe.recv() and len(broken)))
         run = await aio.connect(url)
         publishers = [await aio.RolloutPublisher(run, worker, count) for worker in workers]
         gc.freeze()
@@ -52,17 +63,20 @@ def main() -> None:
         client, run = stack.enter_context(redis.Redis.from_url(url)), rt.connect(url)
         fetcher = stack.enter_context(rt.TrainerFetcher(stack.enter_context(run)))
         shares = (range(first, count, processes) for first in range(processes))
-        for pipe in [stack.enter_context(child(publish, url, each, count)) for each in shares]:
+        pipes = [stack.enter_context(child(publish, url, each, count)) for each in shares]
+        for pipe in pipes:
             answer(pipe, 900)
         batches = fetcher.batches(count, timeout=300)
         next(batches).ack()  # opens connections and loads scripts
         idle = work_of(client, lambda: time.sleep(options.idle_seconds))
-        seconds, busy, opened = [], [], client.info("stats")["total_connections_received"]
+        seconds, busy = [], []
         for _ in range(options.rounds):
             started = time.perf_counter()
             busy.append(work_of(client, lambda: next(batches).ack()).per(count))
             seconds.append(time.perf_counter() - started)
-        opened = client.info("stats")["total_connections_received"] - opened
+        for pipe in pipes:
+            pipe.send("how many calls have broken off?")
+        broken = sum(map(answer, pipes))
         states = [member["state"] for member in run.status()["members"]]
         assert states == ["alive"] * (processes + 1), "a member was taken for dead"
     figures = {
@@ -71,7 +85,7 @@ def main() -> None:
         "scripts per episode": statistics.median(work.scripts for work in busy),
         "idle: server us per publisher and second": idle.microseconds
         / (count * options.idle_seconds),
-        "connections opened during the rounds": opened,
+        "reconnections": broken,
     }
     print(f"\n{count:,} publishers in {processes} processes")
     for name, figure in figures.items():

@@ -14,6 +14,7 @@ from rl_transport._objects.episodes.scripts import padded
 from rl_transport._run.client import ObjectClient, Seat
 
 _FRESH_SECONDS = 0.25
+_NOTHING = -1  # as in claiming.lua
 
 
 @dataclass
@@ -27,6 +28,10 @@ class Claim:
     stored: bool = False
     next: int | None = None
     """The number that storing it has claimed, which saves `requests()` a round trip."""
+    rings: int = 0
+    """What the signal for requests had counted before it was stored."""
+    was_last: bool = False
+    """Whether storing it has found nothing more to play."""
 
 
 class Claims:
@@ -39,14 +44,15 @@ class Claims:
 
     def note_stored(self, number: int, reply: Stored | None) -> None:
         if claim := self.held.here.get(number):
-            if reply is not None and reply.claimed is not None:
+            claim.was_last = reply is not None and reply.claimed == _NOTHING
+            if reply is not None and reply.claimed is not None and not claim.was_last:
                 following = Claim(b"c" + reply.numbering, reply.attempt, time.monotonic())
                 self.held.here[reply.claimed], claim.next = following, reply.claimed
             claim.stored = True
 
     def undo_store(self, reply: Stored) -> None:
         """The caller of a store that has failed will not play the number that it has claimed."""
-        if reply.status == b"ok" and reply.claimed is not None:
+        if reply.status == b"ok" and reply.claimed is not None and reply.claimed != _NOTHING:
             self._give_back_unseen(reply.claimed)
 
     def leave(self, number: int, claim: Claim) -> None:

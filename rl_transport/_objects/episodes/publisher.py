@@ -5,7 +5,7 @@ from typing import Any
 
 from rl_transport._base.arguments import flag, integer
 from rl_transport._base.environment import needed_number
-from rl_transport._base.operations import limit_time, operation, pass_result_on
+from rl_transport._base.operations import limit_time, operation, pass_result_on, this_operation
 from rl_transport._base.text import shown
 from rl_transport._objects.episodes import scripts
 from rl_transport._objects.episodes.claims import Claims
@@ -18,7 +18,7 @@ from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.scripts import PAGE
-from rl_transport._run.waiting import rounds
+from rl_transport._run.waiting import Signal, rounds, sleep_on
 from rl_transport._server.names import checked_name, escape
 from rl_transport._values.codec import Frame
 
@@ -108,6 +108,7 @@ class RolloutPublisher(Handle):
         entry.number = number
         if claim := claims.get(number):
             entry.origin, entry.claims = claim.origin, claim.playing and len(claims) == 1
+            claim.rings = self._requested.rings
             if claim.attempt > 1:
                 entry.labels = labels._replace(attempt=claim.attempt)
         return entry
@@ -158,6 +159,8 @@ class RolloutPublisher(Handle):
                 if (following := self._claims.following(claim)) is not None:
                     following.playing = False
             limit_time(timeout)
+            if claim.was_last:
+                sleep_on(self._requested, claim.rings, this_operation().wait_deadline)
             if (number := self._claims.move_on(number, claim)) is None:
                 number = self._claim()
 
@@ -179,9 +182,12 @@ class RolloutPublisher(Handle):
                 pool[-1] if pool else last for pool, last in zip(pools, cursors, strict=True)
             ]
 
+    @property
+    def _requested(self) -> Signal:
+        return self._client.signal("requests", f"requests:{self._worker}")
+
     def _claim(self) -> int | None:
-        signal = self._client.signal("requests", f"requests:{self._worker}")
-        for _ in rounds(signal, self._describe_idle):
+        for _ in rounds(self._requested, self._describe_idle):
             reply = self._claims.ask(self._writer.drain)
             if reply.status == b"finished":
                 break

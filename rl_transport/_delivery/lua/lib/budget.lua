@@ -3,6 +3,7 @@
 -- Every object with a budget has the setting max_bytes. Its own module `items` provides:
 --   stored()   how many items are charged for bookkeeping
 --   room()     how many more items its limits allow
+--   by_urgency(blocked)  optional: the waiters, each followed by its size, in the order in which they are to get room
 --   slack()    optional: bytes that freed items still take up
 
 local Bundles = require('payload.bundles')
@@ -86,6 +87,7 @@ function M.make_room()
   local blocked = call('ZRANGE', M.BLOCKED, 0, 999, 'WITHSCORES')
   if #blocked == 0 then return remember('has_blocked', nil) end
   local items, bytes, stored = M.room()
+  if Items.by_urgency and #blocked > 2 then blocked = Items.by_urgency(blocked) end
   for i = 1, #blocked, 2 do
     local size = tonumber(blocked[i + 1])
     if items < 1 or bytes < size then break end

@@ -2,7 +2,7 @@
 -- arguments are its first number (none: the worker's next), the stride of its numbers, its origin and its steps. The
 -- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
 -- "again" means that the search for the worker's next number needs another call. With `claims`, the caller has stored
--- the only number that it was playing, and the reply has the next, if there is one.
+-- the only number that it was playing, and the reply has the next, or -1 if there is none.
 
 local Budget = require('delivery.budget')
 local Bundles = require('payload.bundles')
@@ -105,14 +105,18 @@ local function keep(numbers, stride, sizes, location, record, steps)
   end
 end
 
--- The status that ends the call for a bundle over the budget, if any, and how many of its episodes fit.
+-- The status that ends the call for a bundle over the budget, if any, and how many of its episodes may come in. Those
+-- up to the last one that a fetch waits for always may.
 local function over_budget(numbers, sizes, may_help)
   write_arrivals()
   if owed[may_help] == nil then owed[may_help] = Demand.owes(args.worker, may_help) end
   local is_needed = owed[may_help] or call('ZSCORE', Demand.AWAITED, numbers[1])
-  if #numbers == 1 and is_needed then return end
-  if #numbers == 1 and finished then return 'discard' end -- nobody will make room any more
-  if #numbers > 1 and (is_needed or finished) then return 'split', 0 end
+  if is_needed then
+    local awaited, needed = #numbers > 1 and call('ZMSCORE', Demand.AWAITED, unpack(numbers)) or {true}, 0
+    for i, owner in ipairs(awaited) do needed = owner and tonumber(owner) ~= Demand.GIVEN_UP and i or needed end
+    return needed < #numbers and 'split' or nil, needed
+  end
+  if finished then return #numbers == 1 and 'discard' or 'split', 0 end -- nobody will make room any more
   return Budget.hold_back(args.worker, sizes)
 end
 
@@ -177,8 +181,8 @@ if #highest > 0 then call('ZADD', Parts.NAMED, 'GT', unpack(highest)) end
 local claimed, attempt
 if taken > 0 then
   count('produced', produced)
-  if args.claims == 1 and is_sole_agent and not finished then claimed, attempt = Claiming.claim_lowest() end
-  Claiming.note_progress(last, produced, claimed)
+  Claiming.note_progress(last, produced)
+  if args.claims == 1 and is_sole_agent and not finished then claimed, attempt = Claiming.claim_next() end
   if not is_sole_agent then
     call('HSET', PREFIX .. 'seat:' .. ME, 'attempt', call('HGET', Workers.worker_key(args.worker), 'attempt') or 0)
   end

@@ -2,6 +2,7 @@
 
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
+local Seats = require('run.seats')
 local M = ...
 
 -- Claims the lowest number that the caller's worker may play, and returns it with its attempt. It may name up to `most`
@@ -24,12 +25,22 @@ function M.claim_lowest(busy, passed, most)
   return best, state.has_failures and Demand.failures_of(best) + 1 or 1
 end
 
--- For status: the caller has stored so many episodes up to `last`, and is now `playing` that number, if it is known.
--- Its seat keeps a moving average of how long an episode takes.
-function M.note_progress(last, episodes, playing)
+-- After a store. Returns -1 if there is nothing to play, and the caller then waits without asking again.
+function M.claim_next()
+  local seat, number, attempt = PREFIX .. 'seat:' .. ME, M.claim_lowest()
+  if number then
+    call('HSET', seat, 'playing', number, 'round', Current.round)
+    return number, attempt
+  end
+  call('HDEL', seat, 'playing')
+  Seats.note_wait('request')
+  return -1, 0
+end
+
+-- For status: the caller has stored so many episodes up to `last`. Its seat keeps a moving average of their times.
+function M.note_progress(last, episodes)
   local seat = PREFIX .. 'seat:' .. ME
   local before = call('HMGET', seat, 'began', 'usual')
   local took = math.max(0, now() - (before[1] or args.opened)) / episodes
   call('HSET', seat, 'last', last, 'began', int(now()), 'usual', int((3 * (before[2] or took) + took) / 4))
-  if playing then call('HSET', seat, 'playing', playing, 'round', Current.round) end
 end
