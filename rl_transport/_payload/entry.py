@@ -99,6 +99,7 @@ class Entry:
         _, _, other.labels, other.number, other.author = items[0]
         other.frame = Frame(parts, size := items[-1][0], [], size)
         other.items, other.home, other.staged = items if len(items) > 1 else None, None, None
+        other.splits_at = 0.0
         return other
 
     def split(self, first: int) -> None:
