@@ -17,6 +17,7 @@ from rl_transport._objects.envs import EnvPool, Step, serve_env
 from rl_transport._objects.episodes import RolloutPublisher, TrainerFetcher
 from rl_transport._objects.queue import Queue
 from rl_transport._objects.replay import ReplayBuffer
+from rl_transport._objects.service import Request, Requests, Service
 from rl_transport._objects.table import Table
 from rl_transport._objects.trajectories import TrajectoryBuffer
 from rl_transport._objects.weights import Weights
@@ -43,8 +44,11 @@ __all__ = [
     "Packed",
     "Queue",
     "ReplayBuffer",
+    "Request",
+    "Requests",
     "RolloutPublisher",
     "Run",
+    "Service",
     "Step",
     "Table",
     "Timeout",

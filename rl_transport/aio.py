@@ -52,8 +52,11 @@ __all__ = [
     "LeaseLost",
     "Queue",
     "ReplayBuffer",
+    "Request",
+    "Requests",
     "RolloutPublisher",
     "Run",
+    "Service",
     "Step",
     "Table",
     "Timeout",
@@ -291,7 +294,7 @@ class _Wrapper:
 
     async def __aenter__(self) -> Any:
         await self._open()
-        if isinstance(held := self._opened.result(), rt.Batch | Block):
+        if isinstance(held := self._opened.result(), rt.Batch | rt.Requests | Block):
             loop, cancel = asyncio.get_running_loop(), asyncio.CancelledError
             leave = functools.partial(held.__exit__, cancel, cancel(), None)
             self._loop_state = state_of(loop)
@@ -354,6 +357,23 @@ class ReplayBuffer(_Wrapper, wraps=rt.ReplayBuffer, joins="add"):
 
 class TrajectoryBuffer(_Wrapper, wraps=rt.TrajectoryBuffer):
     pass
+
+
+class Service(_Wrapper, wraps=rt.Service):
+    pass
+
+
+class Request(_Wrapper, wraps=rt.Request):
+    pass
+
+
+class Requests(_Wrapper, Sequence[Request], wraps=rt.Requests, plain=("stack", "count", "index")):
+    def __getitem__(self, index: Any) -> Any:
+        found = self._opened.result()[index]
+        return list(map(_wrapped, found)) if isinstance(index, slice) else _wrapped(found)
+
+    def __len__(self) -> int:
+        return len(self._opened.result())
 
 
 class _TrajectoryWriter(_Wrapper, wraps=TrajectoryWriter):

@@ -27,6 +27,7 @@ NO_OPERATIONS = {
     # These only make an iterator, which gets each item from an operation.
     "Queue.batches",
     "ReplayBuffer.batches",
+    "Service.batches",
     "Table.batches",
     "Table.watch",
     "TrainerFetcher.batches",

@@ -20,6 +20,7 @@ _SHARED = {
     "run": "_run",
     "payload": "_payload",
     "delivery": "_delivery",
+    "channel": "_channel",
     "observe": "_tools/observe",
 }
 RARE = [b"rare"]

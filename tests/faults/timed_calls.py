@@ -143,6 +143,10 @@ class Objects:
                 return envs
 
     @_kept
+    def service(self):
+        return rt.Service(self.run, "service", via="redis")
+
+    @_kept
     def observer(self):
         return rt.Observer(self.url, timeout=self.timeout)
 
@@ -248,6 +252,8 @@ ONLY_ONCE = {
     "EnvPool.receive, with none due": ("pool", lambda h, t: h.receive(timeout=t)),
     "RemoteVectorEnv, in a step": ("envs", lambda h, t: h.step([0, 0])),
     "Queue.reserve, then put": ("slot", lambda h, t: h.put(VALUE, timeout=t)),
+    "Service.call": ("service", lambda h, t: h.call(VALUE, timeout=t)),
+    "Service.batches": ("service", lambda h, t: next(h.batches(1, timeout=t))),
     "Observer, for the status": ("observer", lambda h, t: h.status()),
 }
 CLOSES = {
@@ -262,6 +268,7 @@ CLOSES = {
         "ReplayBuffer": "replay",
         "TrajectoryBuffer": "trajectories",
         "EnvPool": "pool",
+        "Service": "service",
     }.items()
 }
 CLOSES["RemoteVectorEnv.close_extras"] = ("envs", lambda h, t: h.close_extras(t))

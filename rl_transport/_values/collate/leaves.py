@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from rl_transport._values.collate.structure import contains_itself, zip_leaves
-from rl_transport._values.containers import Path, is_jax_array, is_tensor
+from rl_transport._values.containers import (
+    Path,
+    fields_of,
+    is_jax_array,
+    is_tensor,
+    rebuild,
+    tensor_dict_in,
+)
 from rl_transport._values.paths import shown_path
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -16,6 +23,20 @@ NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 def stack(values: Sequence[Any]) -> Any:
     return zip_leaves(values, stack_leaves)
+
+
+def unstack(value: Any, count: int, path: Path = ()) -> list[Any]:
+    """The reverse of `stack`. The rows of arrays and tensors are views."""
+    is_whole = isinstance(value, np.ndarray) or tensor_dict_in(value) is not None
+    if not is_whole and (fields := fields_of(value)) is not None:
+        columns = [unstack(child, count, (*path, name)) for name, child in fields.items()]
+        rows = zip(*columns, strict=True) if columns else [()] * count
+        return [rebuild(value, dict(zip(fields, row, strict=True))) for row in rows]
+    shape = (len(value),) if isinstance(value, list) else tuple(getattr(value, "shape", ()))
+    if shape[:1] != (count,):
+        found = f"has {shape[0]} rows" if shape else "has no first axis"
+        raise ValueError(f"{shown_path(path)} {found}, and must have {count}")
+    return list(np.asarray(value) if is_jax_array(value) else value)
 
 
 def library(array: Any) -> Any:

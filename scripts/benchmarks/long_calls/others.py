@@ -1,6 +1,8 @@
 """Workloads of weights, of environments, and of runs with many members and handles."""
 
+import asyncio
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import redis
 
 import rl_transport as rt
+from rl_transport import aio
 from rl_transport._run.member import Member
 from rl_transport._run.run import membership_of
 from rl_transport._run.scripts import JOIN
@@ -114,6 +117,28 @@ def envs_many_ids(site: Site) -> None:
         assert [entry["kind"] for entry in site.run.status()["objects"]] == ["envs"]
     with rt.Observer(site.url) as observer, raises(rt.Gone):
         observer.peek(site.run.name, "envs")
+
+
+@workload
+def service_many_keys_and_callers(site: Site) -> None:
+    def serve(server: rt.Service) -> None:
+        for requests in server.batches(site.size):
+            requests.reply([request.key for request in requests])
+
+    async def call_with_many_keys() -> None:
+        async with aio.Service(site.run, "service") as client:
+            calls = [client.call(None, key=key, timeout=PATIENCE) for key in range(site.many)]
+            replies = await asyncio.gather(*calls)
+        assert [reply.value for reply in replies] == list(range(site.many))
+
+    with rt.Service(site.run, "service") as first, rt.Service(site.run, "service") as second:
+        for server in first, second:
+            threading.Thread(target=serve, args=(server,), daemon=True).start()
+        asyncio.run(call_with_many_keys())
+        for idle in [rt.Service(site.run, "service") for _ in range(site.many)]:
+            idle.close()
+    with rt.Observer(site.url) as observer, raises(rt.Gone):
+        observer.peek(site.run.name, "service")
 
 
 def produce_with_many_handles(run: rt.Run, count: int) -> None:

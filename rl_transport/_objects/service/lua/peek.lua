@@ -1,0 +1,3 @@
+-- A request is not stored, so there is nothing to show.
+
+return {'ok'}
