@@ -123,6 +123,7 @@ def test_a_dead_servers_request_goes_to_another(service, spawn, server, run_name
         eventually(lambda: client.stats()["servers"] == 2)
         first.kill()
         assert (reply.result(PATIENCE).value, reply.result().attempt) == ("again", 2)
+        eventually(lambda: client.stats()["servers"] == 1)
     client.close()
     eventually(lambda: not lists(server, run_name))
 

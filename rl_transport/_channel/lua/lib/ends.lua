@@ -29,6 +29,7 @@ function M.end_left(id)
   if call('HDEL', M.SERVERS, id) == 1 then announce_change() end
   for _, server in ipairs(call('HRANDFIELD', M.SERVERS, PAGE / 2)) do
     call('RPUSH', OBJECT .. 'requests:' .. server, id .. ' ' .. GONE)
+    call('EXPIRE', OBJECT .. 'requests:' .. server, 600) -- as in inbox.py
     spend(1)
   end
 end
