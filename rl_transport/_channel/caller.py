@@ -14,6 +14,7 @@ from rl_transport._channel.inbox import RedisLink
 from rl_transport._channel.links import Link
 from rl_transport._channel.packets import (
     LACKING,
+    NO_VERSION,
     REQUEST,
     WANTED,
     Message,
@@ -109,7 +110,7 @@ class Caller(End):
         call.link, call.number, link.calls[number] = link, number, call
         self._sent_calls += 1
         self._sent_bytes += call.frame.size
-        link.send(REQUEST, number, call.frame, call.key, -1)
+        link.send(REQUEST, number, call.frame, call.key, NO_VERSION)
         return True
 
     def _send_unsent(self, *, overtakes: bool = False) -> None:
@@ -173,10 +174,10 @@ class Caller(End):
     def _move(self, calls: list[Call]) -> None:
         """Send those again that have no outcome, ahead of all that have not been sent yet."""
         calls = sorted((call for call in calls if call.outcome is None), key=lambda c: c.number)
+        self.unsent = dict.fromkeys([*calls, *self.unsent])  # first, so that no interrupt loses one
         for call in calls:
             if (link := self._take_back(call)) is not None:
                 link.withdraw(call.number)
-        self.unsent = dict.fromkeys([*calls, *self.unsent])
         self._send_unsent(overtakes=True)
 
     def _on_closed(self, link: Link) -> None:

@@ -8,9 +8,16 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from rl_transport._base.errors import Closed, ConnectionLost, Fenced, TransportError, Unavailable
-from rl_transport._base.interrupts import Wakeup, ignoring, start_thread, unless_interrupt
-from rl_transport._base.operations import operation
+from rl_transport._base.errors import (
+    Closed,
+    ConnectionLost,
+    Fenced,
+    Full,
+    TransportError,
+    Unavailable,
+)
+from rl_transport._base.interrupts import Wakeup, start_thread, unless_interrupt
+from rl_transport._base.operations import dismiss, on_failure, operation
 from rl_transport._base.text import log
 from rl_transport._channel.inbox import Inbox, RedisLink, Sending
 from rl_transport._channel.links import RECEIVED_BYTES, Link, SocketLink
@@ -62,7 +69,9 @@ class End(ABC):
         self._upkeep = Wakeup()
         self._has_news = True
         self._threads: dict[int, object] = {}
-        self.pump = Pump(self._before_sleep)
+        self._received = memoryview(bytearray(RECEIVED_BYTES))
+        self.is_started = False
+        self.pump = Pump()
 
     @abstractmethod
     def _on_message(self, link: Link, message: Message) -> None:
@@ -91,8 +100,11 @@ class End(ABC):
 
     def _link_by_socket(self, peer: str, opened: socket.socket) -> SocketLink:
         link = SocketLink(peer, opened, self._arena, self._watch_backlog)
+        # Nobody would ever read a link that is half made. If it is closed, its caller comes again.
+        on_failure(link, functools.partial(self._close_link, link))
         self._links.add(link)
-        self.pump.selector.register(opened, READ, functools.partial(self._read_socket, link))
+        self.pump.watch(opened, functools.partial(self._read_socket, link))
+        dismiss(link)
         return link
 
     def _link_by_redis(self, peer: str) -> RedisLink:
@@ -105,16 +117,18 @@ class End(ABC):
         return link
 
     def _close_link(self, link: Link) -> None:
-        """With the lock."""
-        if isinstance(link, SocketLink):
-            with ignoring(KeyError, ValueError):
-                self.pump.selector.unregister(link.socket)
-        elif self._redis_links.get(link.peer.encode()) is link:
-            del self._redis_links[link.peer.encode()]
-        link.close()
-        self.pump.backlogs.discard(link)
-        self._on_closed(link)
-        self._links.discard(link)
+        """It is repeated after an interrupt, or calls would wait on a link that nobody reads."""
+        on_failure(link, functools.partial(self._close_link, link))
+        with self._lock:
+            if isinstance(link, SocketLink):
+                self.pump.unwatch(link.socket)
+            elif self._redis_links.get(link.peer.encode()) is link:
+                del self._redis_links[link.peer.encode()]
+            link.close()
+            self.pump.backlogs.discard(link)
+            self._on_closed(link)
+            self._links.discard(link)
+        dismiss(link)
 
     def _bury(self, link: Link) -> None:
         """Close a link whose other end has ended."""
@@ -122,14 +136,9 @@ class End(ABC):
         if isinstance(link, RedisLink):
             link.delete_list()
 
-    def _watch(self, link: SocketLink, events: int) -> None:
-        selector = self.pump.selector
-        with ignoring(KeyError, ValueError):
-            selector.modify(link.socket, events, selector.get_key(link.socket).data)
-
     def _watch_backlog(self, link: SocketLink) -> None:
         if link not in self.pump.backlogs:
-            self._watch(link, READ | WRITE)
+            self.pump.watch_for(link.socket, READ | WRITE)
             self.pump.backlogs.add(link)
             self.pump.call_for_help()
 
@@ -146,14 +155,14 @@ class End(ABC):
                 link.flush()
                 if not link.outbox:
                     self.pump.backlogs.discard(link)
-                    self._watch(link, READ)
+                    self.pump.watch_for(link.socket, READ)
             try:
-                packet = link.socket.recv(RECEIVED_BYTES)
+                size = link.socket.recv_into(self._received)
             except unless_interrupt(OSError):  # a reset comes ahead of what is still to be read
                 return
-            if not packet:
+            if not size:
                 self._close_link(link)
-            elif (message := link.read(packet)) is not None:
+            elif (message := link.read(self._received[:size])) is not None:
                 self._on_message(link, message)
             if self._sending.links:
                 self._sending.flush()
@@ -230,6 +239,7 @@ class End(ABC):
         if not self._threads:
             start_thread("channel", functools.partial(self._run, token := object()))
             self._threads.setdefault(0, token)
+        self.is_started = True
 
     def _ask_for_upkeep(self) -> None:
         self._upkeep.wake()
@@ -251,9 +261,10 @@ class End(ABC):
             except Exception as error:
                 if not isinstance(error, TransportError | Closed) and self.failure is None:
                     log.exception("the upkeep of %s has failed", self.client.title)
-                if isinstance(error, Unavailable) or self._sending.refusal is error:
+                if isinstance(error, Unavailable | Full):
                     self._sending.refusal = None
                     self._on_error(error)
+                    time.sleep(_RECONNECT_SECONDS)  # what is unsent asks for upkeep again at once
                 else:
                     self.stop(error)
             self._upkeep.sleep(POLL_SECONDS * self._server.crowd_factor)
@@ -263,7 +274,8 @@ class End(ABC):
     def _do_upkeep(self) -> None:
         has_news, self._has_news = self._has_news, False
         if (seat := self.client.seat()) is not self._seat:
-            self._start_over(seat)
+            with self._lock:
+                self._start_over(seat)
             has_news = True
         with self._lock:
             self._sending.check()
@@ -274,15 +286,14 @@ class End(ABC):
         self._arena.trim()
 
     def _start_over(self, seat: Seat) -> None:
-        """Others take a process that has been fenced for dead, so its links count for nothing."""
+        """With the lock. Others take a fenced process for dead, so its links count for nothing."""
         self._drop_inbox(self._inbox)
-        with self._lock:
-            before, self._seat = self._seat, seat
-            for link in list(self._links):
-                self._close_link(link)
-            if before is not None:
-                self._arena.retire()
-            self._arena: Arena = Arena(seat.member)
+        before, self._seat = self._seat, seat
+        for link in list(self._links):
+            self._close_link(link)
+        if before is not None:
+            self._arena.retire()
+        self._arena: Arena = Arena(seat.member)
 
     def _needs_inbox(self) -> bool:
         return bool(self._redis_links)
@@ -292,7 +303,17 @@ class End(ABC):
         server = self._server
         return server.retrying(lambda timeout: server.take(server.topology.node_for(key), timeout))
 
+    def _leave_former_master(self) -> None:
+        """After a failover it may still answer, or be silent, while the peers use the new one."""
+        master = self._server.topology.node_for(self.client.membership.keys.declared[0])
+        with self._lock:
+            if self._inbox is not None and self._inbox.connection.node != master:
+                self._drop_inbox(self._inbox)
+            if self._sending.connection is not None and self._sending.connection.node != master:
+                self._sending.close()
+
     def _connect(self, seat: Seat) -> None:
+        self._leave_former_master()
         inbox = self._inbox
         if inbox is not None and inbox.is_deaf:
             self.catch_up()  # its answer may only be unread
@@ -308,8 +329,8 @@ class End(ABC):
             with self._lock:
                 if self.failure is not None:
                     return self._server.discard(inbox.connection)
-                self.pump.selector.register(inbox.connection, READ, lambda events: read())
-                self._inbox = inbox
+                self.pump.watch(inbox.connection, lambda events: read())
+                self._inbox, self.pump.before_sleep = inbox, self._before_sleep
             self.pump.nudge()
         if self._sending.connection is None and (self._sending.links or self._redis_links):
             connection = self._open_connection()
@@ -324,8 +345,7 @@ class End(ABC):
         with self._lock:
             if inbox is not None and self._inbox is inbox:
                 self._inbox = None
-                with ignoring(KeyError, ValueError):
-                    self.pump.selector.unregister(inbox.connection)
+                self.pump.unwatch(inbox.connection)
                 self._server.discard(inbox.connection)
 
     @abstractmethod

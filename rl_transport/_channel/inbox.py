@@ -162,9 +162,11 @@ class Inbox:
 
     def answer(self) -> list[bytes]:
         """Once the connection is readable."""
-        asked_at, self.is_midway = self.asked_at, True
+        if (asked_at := self.asked_at) is None:
+            raise ConnectionLost("the server closed the connection")
+        self.is_midway = True
         popped = self._checked(self.connection.receive())
-        return self._note(popped[1] if popped else [], asked_at or 0.0)
+        return self._note(popped[1] if popped else [], asked_at)
 
     def pop_now(self) -> list[bytes]:
         self.is_midway, asked_at = True, time.monotonic()

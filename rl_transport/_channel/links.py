@@ -15,6 +15,7 @@ from rl_transport._channel.packets import (
     FRAGMENT,
     HEAD,
     IN_SLOT,
+    NO_VERSION,
     WHOLE,
     Assembly,
     Message,
@@ -92,7 +93,7 @@ class Link(ABC):
             whole = parse_location(body.decode())
         elif form == FRAGMENT and (whole := self._assembly.add(number, body)) is None:
             return None
-        return _new(Message, (kind, number, None if version < 0 else version, key, whole))
+        return _new(Message, (kind, number, None if version == NO_VERSION else version, key, whole))
 
     def close(self) -> None:
         self.is_open = False
@@ -138,6 +139,7 @@ class SocketLink(Link):
                 return
 
     def _fill_slot(self, number: int, frame: Frame) -> bytes | None:
+        self.free_slot(number)  # of an attempt that was interrupted
         try:
             held = self._arena.take(frame.size, "", lambda: None)
         except NoSlot:

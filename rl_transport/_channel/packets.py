@@ -13,7 +13,8 @@ responder forgets the others, and answers with LACKING if some of those have nev
 comes through Redis, and says that the other end has ended."""
 
 WHOLE, IN_SLOT, FRAGMENT = range(3)
-HEAD = struct.Struct("<BBHQq")  # kind, form, length of the key, the call's number, version or -1
+HEAD = struct.Struct("<BBHQq")  # kind, form, length of the key, the call's number, version
+NO_VERSION = -(2**63)
 _EXTENT = struct.Struct("<QQ")  # where a fragment starts, and the size of the whole
 
 
@@ -33,7 +34,7 @@ def numbers_in(body: bytearray | Location) -> set[int]:
 
 
 def pack_numbers(kind: int, number: int, numbers: Iterable[int]) -> bytes:
-    return HEAD.pack(kind, WHOLE, 0, number, -1) + array("Q", numbers).tobytes()
+    return HEAD.pack(kind, WHOLE, 0, number, NO_VERSION) + array("Q", numbers).tobytes()
 
 
 def fragments(head: bytes, body: bytes, size: int) -> Iterator[bytes]:

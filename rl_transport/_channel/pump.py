@@ -6,30 +6,40 @@ pump's own reads for those who cannot: awaited calls, and threads that found the
 
 import contextlib
 import functools
-import selectors
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from rl_transport._base.interrupts import Wakeup, ignoring, start_thread
-from rl_transport._base.operations import on_failure, this_operation
+from rl_transport._base.operations import current, on_failure
 from rl_transport._run.waiting import POLL_SECONDS, Signal, Waiter, cancellation
 
-READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+READ, WRITE = select.POLLIN, select.POLLOUT
+
+# The `selectors` module is written in Python, so an interrupt can make it lose a socket.
+_Poller, _TICKS_A_SECOND = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
+
+
+class _Source(Protocol):
+    """A socket, or a connection to Redis."""
+
+    def fileno(self) -> int: ...
 
 
 class Pump:
-    """Calls each watched socket's handler when it is ready, and `before_sleep` before it blocks."""
+    """Calls each watched socket's handler, with the events, when it is ready."""
 
-    def __init__(self, before_sleep: Callable[[], None]) -> None:
-        self.selector = selectors.DefaultSelector()
+    def __init__(self) -> None:
+        self.before_sleep: Callable[[], None] | None = None
         self.backlogs: set[object] = set()
         """The links that wait to write. The pump's thread serves them if nobody else does."""
         self.sleepers: dict[object, tuple[Signal, int]] = {}
         self.has_read = False
-        self._before_sleep = before_sleep
+        self._poller: Any = _Poller()
+        self._handlers: dict[int, Callable[[int], object]] = {}
         self._turn: dict[int, list[int]] = {}
         """Under 0, a token of the call that is reading, which holds its thread's id."""
         self._bell = socket.socketpair()
@@ -38,7 +48,21 @@ class Pump:
         self._is_stopped = False
         for each in self._bell:
             each.setblocking(False)
-        self.selector.register(self._bell[0], READ, self._hear_bell)
+        self.watch(self._bell[0], self._hear_bell)
+
+    def watch(self, source: _Source, handler: Callable[[int], object]) -> None:
+        self._handlers[source.fileno()] = handler
+        self._poller.register(source.fileno(), READ)
+
+    def watch_for(self, source: _Source, events: int) -> None:
+        with ignoring(OSError, ValueError):  # it has been closed
+            self._poller.modify(source.fileno(), events)
+
+    def unwatch(self, source: _Source) -> None:
+        """Before it is closed. Safe to repeat."""
+        with ignoring(OSError, KeyError, ValueError):
+            self._poller.unregister(source.fileno())
+        self._handlers.pop(source.fileno(), None)
 
     def _hear_bell(self, events: int) -> None:
         with ignoring(OSError):
@@ -55,44 +79,40 @@ class Pump:
 
     def with_turn(self, action: Callable[..., Any], *arguments: Any) -> bool:
         """Returns False at once if another thread is reading."""
-        me = [threading.get_ident()]
-        on_failure(self, functools.partial(self._pass_on, me))
-        if self._turn.setdefault(0, me) is not me:
-            return False
+        me, turn = [threading.get_ident()], self._turn
         try:
+            if turn.setdefault(0, me) is not me:
+                return False
             if not self._is_stopped:
                 action(*arguments)
+            return True
         finally:
-            self._pass_on(me)
-        return True
+            # No call comes before the turn is given up, so no interrupt can keep it. If the call
+            # for help is cut short, the sleepers repeat it when they poll.
+            if 0 in turn and turn[0] is me:
+                del turn[0]
+                if self.sleepers or self.backlogs:
+                    self.call_for_help()
 
-    def _pass_on(self, token: list[int]) -> None:
-        if self._turn.get(0) is token:
-            del self._turn[0]
-        if self.sleepers or self.backlogs:
-            self.call_for_help()
-
-    def read(self, timeout: float, signal: Signal | None = None, seen: int = 0) -> bool:
-        """With the turn. Returns whether anything was ready. It does not wait if `signal` rang."""
+    def read(self, timeout: float, is_wanted: Callable[[], object] | None = None) -> bool:
+        """With the turn. Returns whether anything was ready."""
         self.has_read = True
-        if timeout:
-            self._before_sleep()
-            if signal is not None and signal.rings != seen:
-                return False
-        ready = self.selector.select(timeout)
-        for key, events in ready:
-            key.data(events)
+        if timeout and self.before_sleep is not None:
+            self.before_sleep()
+        if is_wanted is not None and not is_wanted():
+            return False
+        ready = self._poller.poll(timeout * _TICKS_A_SECOND)
+        for descriptor, events in ready:
+            if (handler := self._handlers.get(descriptor)) is not None:
+                handler(events)
         return bool(ready)
 
     def read_once(self, is_wanted: Callable[[], object]) -> None:
         """A blocked caller's first wait, which is usually its last. It costs no signal."""
-        if cancellation.get() is None:
-            self.with_turn(self._read_if, is_wanted)
-
-    def _read_if(self, is_wanted: Callable[[], object]) -> None:
-        if is_wanted():
-            left = this_operation().wait_deadline - time.monotonic()
-            self.read(POLL_SECONDS if left > POLL_SECONDS else max(0, left))
+        if cancellation.get() is None and (this := current.operation) is not None:
+            left = this.wait_deadline - time.monotonic()
+            timeout = POLL_SECONDS if left > POLL_SECONDS else max(0, left)
+            self.with_turn(self.read, timeout, is_wanted)
 
     def _is_needed(self) -> bool:
         waits = list(self.sleepers.values())
@@ -124,8 +144,8 @@ class Pump:
     def close(self) -> None:
         """Harmless in a forked child, since it changes nothing that the parent shares."""
         self._is_stopped = True
-        for each in self.selector, *self._bell:
-            with contextlib.suppress(OSError):
+        for each in self._poller, *self._bell:
+            with contextlib.suppress(OSError, AttributeError):  # `poll` has nothing to close
                 each.close()
 
 
@@ -136,6 +156,9 @@ class PumpSignal(Signal):
         super().__init__()
         self._pump = pump
 
+    ring_with_turn = Signal.ring
+    """The thread that reads need not be made to look up."""
+
     def ring(self) -> None:
         super().ring()
         self._pump.nudge()
@@ -143,7 +166,7 @@ class PumpSignal(Signal):
     def wait(self, seen: int, timeout: float, waiter: Waiter | None = None) -> None:
         pump, token = self._pump, object()
         is_blocked = waiter is None and cancellation.get() is None
-        if is_blocked and pump.with_turn(pump.read, timeout, self, seen):
+        if is_blocked and pump.with_turn(pump.read, timeout, lambda: self.rings == seen):
             return
         on_failure((pump, self), functools.partial(pump.sleepers.pop, token, None))
         pump.sleepers[token] = self, seen

@@ -18,15 +18,16 @@ from rl_transport._channel.links import Link
 from rl_transport._channel.packets import (
     FAILURE,
     LACKING,
+    NO_VERSION,
     REPLY,
     REQUEST,
     Message,
     numbers_in,
     pack_numbers,
 )
-from rl_transport._channel.pump import READ, PumpSignal
+from rl_transport._channel.pump import PumpSignal
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import rounds, sleep_on
+from rl_transport._run.waiting import rounds, sleep_on, stop_if_cancelled
 from rl_transport._server import names
 from rl_transport._values.codec import Frame
 
@@ -85,6 +86,7 @@ class Responder(End):
             until = min(time.monotonic() + linger, operations.this_operation().wait_deadline)
             while 0 < len(self.waiting) < most and time.monotonic() < until and not self.failure:
                 sleep_on(self.signal, seen, until)
+                stop_if_cancelled()
                 seen = self.signal.rings
                 self.catch_up()
         taken: list[Incoming] = []
@@ -111,11 +113,11 @@ class Responder(End):
             self._forget(request.link, request.message.number)
 
     def reply(self, answers: Iterable[tuple[Incoming, Frame]], version: int | None) -> None:
-        self._answer(REPLY, answers, -1 if version is None else version, "consumed")
+        self._answer(REPLY, answers, NO_VERSION if version is None else version, "consumed")
 
     def fail(self, requests: Iterable[Incoming], text: str) -> None:
         frame = Frame.of(text.encode(errors="backslashreplace")[-links.PACKET_BYTES :])
-        self._answer(FAILURE, [(each, frame) for each in requests], -1, "failed")
+        self._answer(FAILURE, [(each, frame) for each in requests], NO_VERSION, "failed")
 
     def _answer(
         self, kind: int, answers: Iterable[tuple[Incoming, Frame]], version: int, outcome: str
@@ -136,7 +138,7 @@ class Responder(End):
         if message.kind == REQUEST:
             self.waiting[request := Incoming(link, message)] = None
             link.calls[message.number] = weakref.ref(request)
-            self.signal.ring()
+            self.signal.ring_with_turn()
             return
         wanted = numbers_in(message.body)
         for number in {*link.calls, *link.slots, *(number for number, _ in link.outbox)} - wanted:
@@ -144,7 +146,7 @@ class Responder(End):
                 self._forget(link, number)
         for number in wanted & link.calls.keys():
             if link.calls[number]() is None:
-                link.send(FAILURE, number, _DROPPED, b"", -1)
+                link.send(FAILURE, number, _DROPPED, b"", NO_VERSION)
                 del link.calls[number]
                 self.counts["failed"] += 1
         if lacking := wanted - link.calls.keys():  # the caller knows which it has had a reply to
@@ -185,10 +187,10 @@ class Responder(End):
         super()._start_over(seat)
         self.counts.clear()
         file = f"{seat.member.id}-{next(seat.member.serials)}"
-        with self._lock, ignoring(OSError):  # callers then come through Redis
+        with ignoring(OSError):  # callers then come through Redis
             if self._uses_sockets and self.failure is None:
                 self._listening = links.listen(names.file_path(seat.member.epoch, file))
-                self.pump.selector.register(self._listening, READ, self._accept)
+                self.pump.watch(self._listening, self._accept)
                 self._file = file
 
     def _accept(self, events: int) -> None:
@@ -209,8 +211,7 @@ class Responder(End):
             listening, self._listening, file, self._file = self._listening, None, self._file, "-"
             if listening is not None and self._seat is not None:
                 names.remove_files(self._seat.member.epoch, [file])
-                with ignoring(KeyError, ValueError):
-                    self.pump.selector.unregister(listening)
+                self.pump.unwatch(listening)
                 listening.close()
 
     def part(self) -> None:

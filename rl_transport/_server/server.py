@@ -82,6 +82,11 @@ class Server:
         """Changes when Redis is restarted, or another server takes over."""
         return self.topology.info.get("run_id")
 
+    @property
+    def is_away(self) -> bool:
+        """Whether the latest try to reach it has failed."""
+        return self._away_since is not None
+
     def retrying(self, action: Callable[[float], T], patience: float | None = None) -> T:
         """Repeat `action(socket timeout)` while it raises ConnectionLost and time is left."""
         patience = self.reconnect_timeout if patience is None else patience

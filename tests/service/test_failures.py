@@ -375,3 +375,15 @@ def test_only_the_servers_user_can_reach_its_socket(join, spawn, shm):
         assert spawn(connect_as_another_user, str(path)).receive() == 13  # permission denied
     server.close()
     assert not path.exists()
+
+
+def test_a_list_is_removed_when_the_last_to_push_to_it_has_died(join, spawn, server, run_name):
+    """A server may answer a caller that has left, and die before it hears of that."""
+    holder, client = spawn(hold, server.url, run_name), rt.Service(join(), "echo", via="redis")
+    replies = client._client.channel(f"replies:{client._client.seat().id}")
+    eventually(lambda: client.stats()["servers"])
+    client.close()
+    server.client.rpush(replies, b"a late reply")
+    holder.kill()
+    watcher = rt.Service(join(), "echo")
+    eventually(lambda: not watcher.stats()["servers"] and not lists(server, run_name))

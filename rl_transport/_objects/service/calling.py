@@ -108,6 +108,9 @@ class ServiceCaller(Caller):
 
     def describe(self, call: Call, elapsed: str) -> str:
         title, link = self.client.title, call.link
+        if self._server.is_away and (link is None or link.via == "redis"):
+            where = self._server.address
+            return f"a call of {title} has waited for {elapsed}, and cannot reach Redis at {where}"
         if link is not None:
             why = "has not answered it"
             if link.peer in self._silent:
@@ -115,6 +118,8 @@ class ServiceCaller(Caller):
             return f"a call of {title} has waited for {elapsed}, and its server {why}"
         if not self._servers:
             return f"nobody serves {title} after {elapsed}: no handle has called batches()"
+        if self._has_room_for(call):
+            return f"a call of {title} has not been sent in {elapsed}: its server is being found"
         return (
             f"a call of {title} has not been sent in {elapsed}. A handle has at most "
             f"{MOST_CALLS:,} calls and {amount(MOST_BYTES)} with its servers, and those have yet "

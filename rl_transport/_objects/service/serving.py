@@ -34,8 +34,10 @@ class ServiceResponder(Responder):
 
     def report(self) -> None:
         """Bring the counters up to date now."""
-        if self._seat is not None and self.failure is None:
-            self._announce(self._seat, self._file)
+        with self._lock:  # or it might be listed without the socket that it is just opening
+            seat, file = self._seat, self._file
+        if seat is not None and self.failure is None:
+            self._announce(seat, file)
 
     def part(self) -> None:
         super().part()

@@ -5,6 +5,7 @@ local M = ...
 M.SERVERS = OBJECT .. 'servers' -- a responder's seat -> the file of its socket, or "-"
 M.SILENT = OBJECT .. 'silent' -- those that run but send no heartbeats
 
+local FORMER, MOST_FORMER = OBJECT .. 'former_ends', 32 -- the seats that have left last
 local GONE = '\5' -- the kind of packet, as in packets.py
 
 local function announce_change()
@@ -21,10 +22,22 @@ function M.enlist(file)
   return not before
 end
 
+-- The seat may have pushed to the list of one that left shortly before it, and not have lived to hear of that.
+local function remove_lists(id)
+  call('LPUSH', FORMER, id)
+  call('LTRIM', FORMER, 0, MOST_FORMER - 1)
+  local lists = {}
+  for i, seat in ipairs(call('LRANGE', FORMER, 0, -1)) do
+    lists[2 * i - 1], lists[2 * i] = OBJECT .. 'requests:' .. seat, OBJECT .. 'replies:' .. seat
+  end
+  call('UNLINK', unpack(lists))
+  spend(4)
+end
+
 -- Any seat may have been a caller, so responders are told to forget its requests. The notice follows those in their
 -- lists. In an object with more responders than one script can tell, the others may still answer them.
 function M.end_left(id)
-  call('UNLINK', OBJECT .. 'requests:' .. id, OBJECT .. 'replies:' .. id)
+  remove_lists(id)
   call('SREM', M.SILENT, id)
   if call('HDEL', M.SERVERS, id) == 1 then announce_change() end
   for _, server in ipairs(call('HRANDFIELD', M.SERVERS, PAGE / 2)) do

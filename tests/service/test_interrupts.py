@@ -1,0 +1,88 @@
+"""An interrupt at the worst moments, which one that comes by a timer seldom meets."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import rl_transport as rt
+from rl_transport import aio
+from rl_transport._channel.caller import Caller
+from rl_transport._channel.links import SocketLink
+from rl_transport._channel.pump import Pump
+from rl_transport._payload.arena import Arena
+from tests.service.support import PATIENCE, announce, serving
+from tests.service.test_calls import waiting
+from tests.support import eventually
+
+
+@pytest.fixture
+def interrupt_once(monkeypatch):
+    """The method's next call ends as if by Ctrl-C, before it has done anything."""
+
+    def arm(owner, name):
+        intact = getattr(owner, name)
+
+        def interrupted(*_):
+            monkeypatch.setattr(owner, name, intact)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(owner, name, interrupted)
+
+    return arm
+
+
+def test_a_caller_whose_arrival_was_interrupted_is_served(join, background, interrupt_once):
+    server, client = announce(rt.Service(join(), "echo")), rt.Service(join(), "echo")
+    reply = background(client.call, 1, timeout=PATIENCE)
+    eventually(lambda: any(end._sent_calls for end in list(client._ends._ends.values())))
+    interrupt_once(Pump, "watch")
+    with pytest.raises(KeyboardInterrupt):
+        next(server.batches(1, timeout=PATIENCE))
+    with serving(server):
+        assert reply.result(PATIENCE).value == 1
+
+
+@pytest.mark.parametrize("moment", [(SocketLink, "close"), (Caller, "_take_back")])
+def test_a_caller_that_is_interrupted_as_its_server_goes_leaves_it(join, interrupt_once, moment):
+    server, client = rt.Service(join(), "echo"), rt.Service(join(), "echo")
+    with serving(server):
+        client.call(0, timeout=PATIENCE)
+        (end,) = client._ends._ends.values()
+        (link,) = end.links.values()
+        link.end()
+        interrupt_once(*moment)
+        with pytest.raises(KeyboardInterrupt):
+            client.call(1, timeout=PATIENCE)
+        assert client.call(2, timeout=PATIENCE).value == 2
+
+
+def test_a_reply_that_is_given_again_leaves_no_slot(join, background, interrupt_once, shm):
+    server, large = rt.Service(join(), "echo"), np.ones(10**5)
+    reply = background(rt.Service(join(), "echo").call, 1, timeout=PATIENCE)
+    (request,) = next(server.batches(1, timeout=PATIENCE))
+    interrupt_once(Arena, "write")
+    with pytest.raises(KeyboardInterrupt):
+        request.reply(large)
+    request.reply(large)
+    assert reply.result(PATIENCE).value.all()
+    server.close()
+    assert sum(each.stat().st_size for each in shm.iterdir()) < large.nbytes
+
+
+def test_a_cancelled_server_stops_lingering(join, background):
+    server = announce(rt.Service(join(), "echo"))
+    reply = background(rt.Service(join(), "echo").call, 1, timeout=PATIENCE)
+    waiting(server, 1)
+    (end,) = server._ends._ends.values()
+
+    async def main():
+        lingering = asyncio.ensure_future(anext(aio.wrap(server).batches(2, linger=600)))
+        await asyncio.to_thread(eventually, lambda: end.pump.sleepers)
+        lingering.cancel()
+        await asyncio.wait([lingering])
+
+    asyncio.run(main())
+    eventually(lambda: not end.pump.sleepers)
+    next(server.batches(1, timeout=PATIENCE)).reply([2], version=-1)
+    assert (reply.result(PATIENCE).value, reply.result().version) == (2, -1)
