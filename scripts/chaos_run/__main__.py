@@ -18,7 +18,7 @@ from scripts.chaos_run.checker import check
 from scripts.chaos_run.client import DRAINING, STOPPING, Client
 from scripts.chaos_run.crew import Clock, Crew, Setup
 from scripts.chaos_run.faults import Faults
-from scripts.chaos_run.history import History, Journal, read_journals
+from scripts.chaos_run.history import OTHER_HOST, History, Journal, read_journals
 from scripts.chaos_run.report import report
 from scripts.chaos_run.roles import open_objects
 from scripts.chaos_run.server import RUN, Server
@@ -109,6 +109,7 @@ def main() -> int:
     if (directory := options.inside) is None:
         directory = Path(tempfile.mkdtemp(prefix="rlt-chaos-"))
         (directory / "shm").mkdir()
+        (directory / OTHER_HOST).mkdir()
         start_again_with_tmpfs(directory)
     os.environ["RL_TRANSPORT_SHM_DIR"] = str(directory / "shm")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

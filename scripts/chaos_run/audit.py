@@ -1,15 +1,17 @@
 """What the drained run says of itself, and what it leaves behind."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from unittest import mock
 
 import rl_transport as rt
 from scripts.chaos_run import deltas, trajectories
 from scripts.chaos_run.client import Client
 from scripts.chaos_run.crew import Clock
-from scripts.chaos_run.history import History
+from scripts.chaos_run.history import OTHER_HOST, SERVICE, History
 from scripts.chaos_run.roles import open_objects, publish, read_weights
 from scripts.chaos_run.server import LAUNCHED_RUN, RUN, Server
 
@@ -19,6 +21,7 @@ _SWEEP_SECONDS = 20.0
 _HOLDS_SOMETHING = re.compile(
     r":chunk:|:holds:|:(payloads|areas|garbage|doomed|leases|marks|facts|index|pins|limbo|reads)$"
     r"|:draft:|:(uploads|upload_uses|open_drafts)$|:table:[^:]*:(versions|redone|leased_at:.*)$"
+    r"|:service:[^:]*:(requests:.*|replies:.*|servers|silent)$"
 )
 
 
@@ -53,6 +56,12 @@ def audit(server: Server, shm: Path, client: Client, clock: Clock, history: Hist
         trajectories.read(client, handles[trajectories.NAME])
         handles[trajectories.NAME].clear()
         history.stats = {stream: handle.stats() for stream, handle in handles.items()}
+        history.stats[SERVICE] = rt.Service(run, SERVICE).stats()
+    # What the killed leave on a host is removed by the next process there.
+    remote = shm.parent / OTHER_HOST
+    with mock.patch.dict(os.environ, RL_TRANSPORT_SHM_DIR=str(remote)), rt.connect(server.url, RUN):
+        left = _once_gone(clock, lambda: os.listdir(remote))
+        history.leftovers += [f"on the other host: {name}" for name in left]
     with rt.connect(server.url, RUN) as run:  # a member that holds nothing itself
         left = _once_gone(clock, lambda: [*filter(_HOLDS_SOMETHING.search, keys()), *files()])
         history.leftovers += [f"after draining: {name}" for name in left]

@@ -13,11 +13,13 @@ from scripts.chaos_run.history import (
     LAUNCHES,
     OK,
     REFUSED,
+    SERVICE,
     UNKNOWN,
     Call,
     History,
 )
 from scripts.chaos_run.launch_checker import check_launches
+from scripts.chaos_run.service_checker import check_calls
 
 REJOINED = "rejoined as a new member"
 WEIGHTS = ("weights", "deltas")
@@ -66,6 +68,11 @@ def check(history: History) -> list[Finding]:
     for stream in streams_of(history):
         if stream.name == LAUNCHES:
             findings += _launches(stream)
+            continue
+        if stream.name == SERVICE:
+            calls = [*itertools.chain(*stream.calls.values())]
+            for finding in check_calls(calls, history.stats.get(SERVICE)):
+                findings += stream.found(*finding)
             continue
         findings += _integrity(stream)
         unseen = 0

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import rl_transport as rt
 from scripts.chaos_run import sabotage
 from scripts.chaos_run.client import Board, Client, patiently
-from scripts.chaos_run.history import Journal
+from scripts.chaos_run.history import OTHER_HOST, Journal
 from scripts.chaos_run.roles import ROLES, Role
 
 HEARTBEAT_SECONDS = 2.0
@@ -69,6 +69,8 @@ def _live(setup: Setup, board: Board, post: Post, life: int) -> None:
     faulthandler.register(signal.SIGUSR1)
     journal = Journal(setup.logs / f"{post.name}.jsonl")
     logging.getLogger().addHandler(journal)
+    if post.role.is_remote:
+        os.environ["RL_TRANSPORT_SHM_DIR"] = str(setup.logs / OTHER_HOST)
     if setup.without:
         sabotage.take_out(setup.without)
     client = Client(journal, board, post.slot, life, setup.seed)

@@ -17,6 +17,11 @@ DAMAGE = "piece of weights damaged"
 """The fault that explains one such note."""
 LAUNCHES = "launches"
 """The stream whose calls are a trainer's begin, publish and take, and a worker's load."""
+SERVICE = "service"
+DROPPED = "dropped"
+"""The `error` of a call whose server is said to have dropped it without an answer."""
+OTHER_HOST = "other-host"
+"""Beside the journals, the shared-memory directory of the clients that stand for another host."""
 
 
 @dataclass

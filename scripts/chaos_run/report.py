@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from scripts.chaos_run.checker import REJOINED, Finding, Stream, streams_of
-from scripts.chaos_run.history import LAUNCHES, OK, History
+from scripts.chaos_run.history import LAUNCHES, OK, SERVICE, History
 
 _MOST_FINDINGS = 30
 
@@ -24,12 +24,24 @@ def _launches(stream: Stream) -> str:
     )
 
 
+def _calls(stream: Stream) -> str:
+    calls, forked = stream.calls["call"], stream.calls["forked call"]
+    vias = sum((Counter(call.vias) for call in calls + forked), Counter[str]())
+    return (
+        f"  {stream.name:<10}{len(calls + forked):>10,} calls, {len(forked):,} of them in forked "
+        f"children. Answered via {_listed(dict(sorted(vias.items())))}"
+    )
+
+
 def report(history: History, findings: list[Finding], seconds: float) -> Iterator[str]:
     yield f"{sum(history.faults.values()):,} faults in {seconds:.0f} s: {_listed(history.faults)}"
     total = 0
     for stream in streams_of(history):
         if stream.name == LAUNCHES:
             yield _launches(stream)
+            continue
+        if stream.name == SERVICE:
+            yield _calls(stream)
             continue
         vias = sum((Counter(read.vias) for read in stream.reads), Counter[str]())
         yield (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rl_transport as rt
-from scripts.chaos_run import deltas, environments, groups, launches, others, trajectories
+from scripts.chaos_run import deltas, environments, groups, launches, others, services, trajectories
 from scripts.chaos_run.client import (
     DRAINING,
     EXPECTED,
@@ -235,6 +235,8 @@ class Role(NamedTuple):
     """Whether it goes on until its object is empty."""
     takes_leases: bool = False
     run: str = RUN
+    is_remote: bool = False
+    """Whether it has a shared-memory directory of its own, as on another host."""
 
 
 ROLES = (
@@ -262,6 +264,11 @@ ROLES = (
     Role("env-pool", environments.pool, 1),
     Role("awaited-writer", others.writer, 1),
     Role("deleter", others.deleter, 1),
+    Role("server", services.server, 1, drains=True, takes_leases=True),
+    Role("remote-server", services.server, 1, drains=True, takes_leases=True, is_remote=True),
+    Role("caller", services.caller, 1),
+    Role("remote-caller", services.caller, 1, is_remote=True),
+    Role("awaiting-caller", services.awaiting_caller, 1),
     Role("launch-trainer", launches.trainer, 2, run=LAUNCHED_RUN),
     Role("launch-worker", launches.worker, 3, run=LAUNCHED_RUN),
 )
