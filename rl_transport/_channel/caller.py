@@ -8,21 +8,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_transport._base.errors import TransportError
+from rl_transport._base.interrupts import unless_interrupt
+from rl_transport._base.operations import current
 from rl_transport._channel import links
 from rl_transport._channel.end import End
 from rl_transport._channel.inbox import RedisLink
-from rl_transport._channel.links import Link
+from rl_transport._channel.links import Link, SocketLink
 from rl_transport._channel.packets import (
+    HEAD,
     LACKING,
     NO_VERSION,
+    REPLY,
     REQUEST,
     WANTED,
+    WHOLE,
     Message,
     numbers_in,
     pack_numbers,
 )
+from rl_transport._channel.pump import TICKS_A_SECOND
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import Signal
+from rl_transport._run.waiting import POLL_SECONDS, Signal, cancellation
 from rl_transport._server import names
 from rl_transport._values.codec import Frame
 
@@ -30,6 +36,7 @@ MOST_CALLS = 4096
 MOST_BYTES = 64 * 2**20
 """What one caller may have on its way or with responders. Further calls wait where they are."""
 _FIRST_CHECK_SECONDS, _LAST_CHECK_SECONDS = 0.5, 8.0
+_HEAD_SIZE = HEAD.size
 _CHECK = 0
 """The number under which a WANTED is put on a link, so that the next can replace it."""
 
@@ -97,6 +104,51 @@ class Caller(End):
         if call.link is None:
             self.start()
             self._ask_for_upkeep()
+
+    def exchange(self, call: Call) -> tuple[bytearray, int] | None:
+        """`send`, and a blocked thread's first wait, which is usually its last.
+
+        If a whole reply comes first, by a socket, this finishes the call and returns the reply's
+        frame and version. That is the usual call, and it has a short way because its process wakes
+        with cold caches, where each further function costs about a microsecond.
+        """
+        self.send(call)
+        pump, link, this = self.pump, call.link, current.operation
+        if (
+            type(link) is not SocketLink
+            or pump.before_sleep is not None
+            or cancellation.get() is not None
+            or this is None
+            or this.wait_deadline < time.monotonic() + POLL_SECONDS
+        ):
+            pump.read_once(call.is_under_way)
+            return None
+        found: list[tuple[bytearray, int]] = []
+        pump.with_turn(self._read_reply, call, link, found)
+        return found[0] if found else None
+
+    def _read_reply(self, call: Call, link: SocketLink, found: list[tuple[bytearray, int]]) -> None:
+        if call.outcome is not None or call.link is not link:
+            return
+        self.pump.has_read = True
+        if (ready := self.pump.poll(POLL_SECONDS * TICKS_A_SECOND)) != link.alone_ready:
+            self.pump.dispatch(ready)
+            return
+        with self._lock:
+            try:
+                size = link.socket.recv_into(packet := self._received)
+            except unless_interrupt(OSError):
+                return
+            if not size:  # the next read finds that too, and closes the link
+                return
+            kind, form, _, number, version = HEAD.unpack_from(packet)
+            is_own = number == call.number and call.link is link and call.outcome is None
+            if is_own and kind == REPLY and form == WHOLE and not self.unsent:
+                self._take_back(call)
+                found.append((bytearray(packet[_HEAD_SIZE:size]), version))
+            elif (message := link.read(packet[:size])) is not None:
+                self._on_message(link, message)
+                self._flush()
 
     def _has_room_for(self, call: Call) -> bool:
         calls, size = self._sent_calls, self._sent_bytes + call.frame.size

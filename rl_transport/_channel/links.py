@@ -1,6 +1,7 @@
 """The way from one end of a channel to another. A link keeps order, and never blocks its sender."""
 
 import os
+import select
 import socket
 import struct
 from abc import ABC, abstractmethod
@@ -116,6 +117,8 @@ class SocketLink(Link):
     ) -> None:
         super().__init__(peer)
         self.socket = opened
+        self.alone_ready = [(opened.fileno(), select.POLLIN)]
+        """What a poll finds if a packet has come here, and nothing else has happened."""
         self._arena = arena
         self._on_backlog = on_backlog
 

@@ -20,7 +20,7 @@ from rl_transport._run.waiting import POLL_SECONDS, Signal, Waiter, cancellation
 READ, WRITE = select.POLLIN, select.POLLOUT
 
 # The `selectors` module is written in Python, so an interrupt can make it lose a socket.
-_Poller, _TICKS_A_SECOND = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
+_Poller, TICKS_A_SECOND = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
 
 
 class _Source(Protocol):
@@ -39,6 +39,8 @@ class Pump:
         self.sleepers: dict[object, tuple[Signal, int]] = {}
         self.has_read = False
         self._poller: Any = _Poller()
+        self.poll: Callable[[float], list[tuple[int, int]]] = self._poller.poll
+        """With the turn. What it finds ready goes to `dispatch`."""
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._turn: dict[int, list[int]] = {}
         """Under 0, a token of the call that is reading, which holds its thread's id."""
@@ -101,7 +103,9 @@ class Pump:
             self.before_sleep()
         if is_wanted is not None and not is_wanted():
             return False
-        ready = self._poller.poll(timeout * _TICKS_A_SECOND)
+        return self.dispatch(self.poll(timeout * TICKS_A_SECOND))
+
+    def dispatch(self, ready: list[tuple[int, int]]) -> bool:
         for descriptor, events in ready:
             if (handler := self._handlers.get(descriptor)) is not None:
                 handler(events)

@@ -1,6 +1,5 @@
 """The handle of a service, for callers and for servers."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from rl_transport._base.operations import limit_time, on_failure, operation
 from rl_transport._base.text import printable
 from rl_transport._channel.end import OUT_OF_REACH
 from rl_transport._channel.ends import Ends
-from rl_transport._channel.packets import FAILURE, Message
+from rl_transport._channel.packets import FAILURE, NO_VERSION, Message
 from rl_transport._channel.pump import PumpSignal
 from rl_transport._channel.responder import Incoming
 from rl_transport._objects.service import scripts
@@ -27,7 +26,7 @@ from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 from rl_transport._run.waiting import rounds
-from rl_transport._values.codec import encode
+from rl_transport._values.codec import decode, encode
 from rl_transport._values.items import Item
 
 _MOST_KEY_BYTES = 4096
@@ -70,13 +69,14 @@ class Service(Handle):
         if timeout is not None:
             limit_time(timeout)
         how = _USUAL if copy is True and device is None else reading(copy, device)
-        caller = self._ends.open(ServiceCaller)
-        frame = encode(request, self._client.membership.allow_pickle)
-        call = ServiceCall(frame, b"" if key is None else _packed_key(key))
+        caller, allow_pickle = self._ends.open(ServiceCaller), self._client.membership.allow_pickle
+        call = ServiceCall(encode(request, allow_pickle), b"" if key is None else _packed_key(key))
         on_failure(call, functools.partial(caller.finish, call))
-        caller.send(call)
+        if usual := caller.exchange(call):
+            version = None if usual[1] == NO_VERSION else usual[1]
+            value = decode(usual[0], allow_pickle=allow_pickle, device=how.device)
+            return Item(value, key, None, version, None, 1, "shm")
         while True:
-            caller.pump.read_once(call.is_under_way)
             if call.outcome is None:
                 call.signal = PumpSignal(caller.pump)
                 for _ in rounds(call.signal, functools.partial(caller.describe, call)):
@@ -119,9 +119,10 @@ class Service(Handle):
     def _next_batch(
         self, most: int, linger: float, timeout: float | None, how: Reading
     ) -> Requests | None:
-        limit_time(timeout)
+        if timeout is not None:
+            limit_time(timeout)
         requests: list[Request] = []
-        with contextlib.suppress(Closed):
+        try:
             responder = self._ends.open(ServiceResponder)
             while not requests:
                 responder.waits_since = operations.this_operation().started
@@ -130,9 +131,10 @@ class Service(Handle):
                 finally:
                     responder.waits_since = None
                 requests = [found for each in taken if (found := _decoded(responder, each, how))]
-            responder.counts["batches"] += 1
-            return Requests(requests, responder)
-        return None
+        except Closed:
+            return None
+        responder.counts["batches"] += 1
+        return Requests(requests, responder)
 
     @operation
     def stats(self) -> dict[str, Any]:

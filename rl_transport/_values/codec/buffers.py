@@ -57,11 +57,11 @@ def _sort_returned() -> None:
     idle = sum(capacity * len(blocks) for capacity, blocks in list(_idle.items()))
     now = time.monotonic()
     try:
-        while True:
+        while _returned:
             block = _returned.popleft()
             if (idle := idle + len(block)) <= MAX_IDLE_BYTES:
                 _idle[len(block)].append((now, block))
-    except unless_interrupt(IndexError):
+    except unless_interrupt(IndexError):  # another thread has taken the last
         return
 
 
