@@ -43,7 +43,7 @@ def test_a_caller_whose_arrival_was_interrupted_is_served(join, background, inte
         assert reply.result(PATIENCE).value == 1
 
 
-@pytest.mark.parametrize("moment", [(SocketLink, "close"), (Caller, "_take_back")])
+@pytest.mark.parametrize("moment", [(SocketLink, "close"), (Caller, "_on_closed")])
 def test_a_caller_that_is_interrupted_as_its_server_goes_leaves_it(join, interrupt_once, moment):
     server, client = rt.Service(join(), "echo"), rt.Service(join(), "echo")
     with serving(server):

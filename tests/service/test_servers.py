@@ -56,10 +56,10 @@ def test_a_call_names_an_outage_and_nothing_spins_in_it(server, join):
         with serving(rt.Service(join(), "echo")):
             assert echoes(client)
             proxy.go_down()
-            with pytest.raises(rt.TransportError, match="reach Redis"):
-                client.call(0, timeout=0.3)
             with pytest.raises(rt.Unavailable, match="reach Redis"):
                 client.call(0, timeout=PATIENCE)
+            with pytest.raises(rt.TransportError, match="reach Redis"):
+                client.call(0, timeout=0)
             (end,), rounds = client._ends._ends.values(), []
             do_upkeep = end._do_upkeep
             end._do_upkeep = lambda: (rounds.append(time.monotonic()), do_upkeep())
