@@ -43,7 +43,8 @@ class Sending:
             return self._on_fault()
         links, self.links, commands = self.links, {}, []
         for link in links:
-            commands += [command for _, command in link.outbox]
+            for _, command in link.outbox:
+                commands.append(command)
             commands.append(link.expiry)
             link.outbox.clear()
         try:
@@ -96,6 +97,8 @@ class RedisLink(Link):
         self.pushed: dict[int, list[bytes]] | None = None
         """What `withdraw` may have to take out of the list. Only a caller keeps it."""
         self._key, self._own_key = key, own_key
+        self._push = b"*3\r\n$5\r\nRPUSH\r\n$%d\r\n%b\r\n$" % (len(key), key)
+        """The command up to the length of its element, since it is sent for every call."""
         self._sender = own.encode() + b" "
         self._sending = sending
         self._compress = compress
@@ -105,12 +108,14 @@ class RedisLink(Link):
             frame = packed(frame)
         super().send(kind, number, frame, key, version)
 
-    def _queue(self, number: int, *command: bytes) -> None:
+    def _queue(self, *command: bytes) -> None:
         self._sending.links[self] = None
-        self.outbox.append((number, pack_words([*command])))
+        self.outbox.append((-1, pack_words([*command])))
 
     def put(self, number: int, packet: bytes) -> None:
-        self._queue(number, b"RPUSH", self._key, element := self._sender + packet)
+        element = self._sender + packet
+        self._sending.links[self] = None
+        self.outbox.append((number, b"%b%d\r\n%b\r\n" % (self._push, len(element), element)))
         if self.pushed is not None:
             self.pushed.setdefault(number, []).append(element)
 
@@ -119,16 +124,16 @@ class RedisLink(Link):
         super().withdraw(number)
         elements = self.pushed.pop(number, ()) if self.pushed else ()
         for element in elements if waiting == len(self.outbox) else ():
-            self._queue(-1, b"LREM", self._key, b"-1", element)
+            self._queue(b"LREM", self._key, b"-1", element)
 
     def end(self) -> None:
         notice = self.peer.encode() + b" " + pack_numbers(GONE, 0, ())
-        self._queue(-1, b"RPUSH", self._own_key, notice)
-        self._queue(-1, b"EXPIRE", self._own_key, _EXPIRY_SECONDS)
+        self._queue(b"RPUSH", self._own_key, notice)
+        self._queue(b"EXPIRE", self._own_key, _EXPIRY_SECONDS)
 
     def delete_list(self) -> None:
         """The other end has ended, and this one may have pushed to its list since."""
-        self._queue(-1, b"UNLINK", self._key)
+        self._queue(b"UNLINK", self._key)
 
 
 class Inbox:
@@ -165,18 +170,21 @@ class Inbox:
         if (asked_at := self.asked_at) is None:
             raise ConnectionLost("the server closed the connection")
         self.is_midway = True
-        popped = self._checked(self.connection.receive())
+        if type(popped := self.connection.receive()) is ErrorReply:
+            self._raise_for(popped)
         return self._note(popped[1] if popped else [], asked_at)
 
     def pop_now(self) -> list[bytes]:
         self.is_midway, asked_at = True, time.monotonic()
         self.connection.send(self._pop)
-        return self._note(self._checked(self.connection.receive()) or [], asked_at)
+        if type(popped := self.connection.receive()) is ErrorReply:
+            self._raise_for(popped)
+        return self._note(popped or [], asked_at)
 
-    def _checked(self, reply: Any) -> Any:
-        if type(reply) is ErrorReply and str(reply).startswith("UNBLOCKED"):  # by a failover
+    def _raise_for(self, reply: Any) -> None:
+        if str(reply).startswith("UNBLOCKED"):  # by a failover
             raise ConnectionLost(str(reply))
-        return self._server.checked(reply, self.connection.node)
+        self._server.checked(reply, self.connection.node)
 
     def _note(self, elements: list[bytes], asked_at: float) -> list[bytes]:
         if len(elements) < PAGE:
