@@ -318,7 +318,7 @@ class _Wrapper:
         return f"<aio {self._opened.result()!r}>" if is_open else f"<aio {type(self).__name__}>"
 
 
-class Batch(_Wrapper, Sequence[rt.Item], wraps=rt.Batch, plain=("stack", "count", "index")):
+class Batch(_Wrapper, Sequence[rt.Item], wraps=rt.Batch, plain=("stack", "pack", "count", "index")):
     def __getitem__(self, index: Any) -> Any:
         return self._opened.result()[index]
 

@@ -31,6 +31,15 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{round(seconds, 1):g} s"
 
 
+def short_duration(seconds: float) -> str:
+    """For times that may be far below a second."""
+    return duration(seconds) if seconds >= 1 else f"{float(f'{seconds * 1000:.2g}'):g} ms"
+
+
+def per_second(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 1}f}"
+
+
 def spans(numbers: Sequence[int]) -> list[list[int]]:
     """Each run of consecutive numbers as its first and last."""
     runs: list[list[int]] = []

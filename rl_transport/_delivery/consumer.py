@@ -21,6 +21,7 @@ from rl_transport._base.operations import (
 from rl_transport._base.text import duration, log
 from rl_transport._delivery.lease import NO_LEASE, Lease, LeasedBatch
 from rl_transport._delivery.limits import Limits
+from rl_transport._delivery.pacing import Version, label_now, line_of
 from rl_transport._delivery.replies import LeaseEnded, Taken
 from rl_transport._delivery.scripts import LeaseScripts
 from rl_transport._delivery.team import Ranks, Team, outcome_of
@@ -54,6 +55,8 @@ class Order(Generic[OptionsT]):
     least: int
     options: OptionsT
     how: Reading
+    version: Version = None
+    """If there is one at the time of a try, it follows the options."""
 
 
 def amounts(count: int, at_least: int | None) -> tuple[int, int]:
@@ -126,10 +129,10 @@ class Consumer(Generic[OptionsT]):
         signal = self._client.signal("data", f"data:{order.group}", counter="reader_wait_us")
         describe = functools.partial(self._describe_wait, order)
 
-        line = order.most, order.least, *order.options.arguments
+        line = order.most, order.least, line_of(order.version), *order.options.arguments
 
         def ask(give_up: bool) -> Taken:
-            action = functools.partial(self._ask, order, team, give_up)
+            action = functools.partial(self._ask, order, label_now(order.version), team, give_up)
             while (reply := self._client.with_seat(action)).status == b"spent":
                 self._source.report_spent(reply.count)
             return reply
@@ -158,13 +161,21 @@ class Consumer(Generic[OptionsT]):
                     remaining=reply.remaining,
                     common_note=reply.common_note,
                     own_note=reply.own_note,
+                    lengths_by_rank=None if self.ranks.world_size > 1 and reply.widest else [],
                 )
                 if (batch := self._read_lease(order, team, lease, reply.details)) is not None:
                     self._source.annotate(order, lease, batch)
                     stop_if_cancelled()  # before the next read gets its turn
                     return batch
 
-    def _ask(self, order: Order[OptionsT], team: Team | None, give_up: bool, seat: Seat) -> Taken:
+    def _ask(
+        self,
+        order: Order[OptionsT],
+        version: int | None,
+        team: Team | None,
+        give_up: bool,
+        seat: Seat,
+    ) -> Taken:
         """The script's reply, with the `holder` of its lease."""
         holder = seat.id if team is None else team.holder
         token, step = (None, 0) if team is None else (team.token, team.step)
@@ -180,7 +191,7 @@ class Consumer(Generic[OptionsT]):
         reply = self._client.call_from(
             seat,
             self.scripts.take,
-            order.options.arguments,
+            order.options.arguments if version is None else (*order.options.arguments, version),
             undo=undo if self.ranks.places == 1 else None,
             group=order.group,
             most=order.most,
@@ -254,6 +265,7 @@ class Consumer(Generic[OptionsT]):
             release=functools.partial(self._release, lease, "release"),
             abandon=functools.partial(self._release, lease, "abandon"),
             put_back=functools.partial(self._put_back, lease, team, step),
+            renew=functools.partial(self._renew, lease),
             upkeep=self._client.upkeep,
         )
 
@@ -276,7 +288,7 @@ class Consumer(Generic[OptionsT]):
                 lease.note_end(reply.status)
 
         if lease.outcome is None and lease.number != NO_LEASE:
-            lease.is_given_back = action != "ack"
+            lease.is_given_back = action not in ("ack", "trim")
             on_failure(lease, functools.partial(self.end, lease, action), self._client.upkeep)
             note(self._call_on(lease, action, undo=note))
         lease.note_end(b"ok")
@@ -297,8 +309,12 @@ class Consumer(Generic[OptionsT]):
             with self._client.briefly():
                 self._call_on(lease, "unseen")
 
-    def acknowledge(self, lease: Lease) -> None:
-        if not self.end(lease, "ack"):
+    def acknowledge(self, lease: Lease, action: str = "ack") -> None:
+        if not self.end(lease, action):
+            raise self._client.error(b"lost")
+
+    def _renew(self, lease: Lease) -> None:
+        if lease.number != NO_LEASE and self._call_on(lease, "renew").status != b"ok":
             raise self._client.error(b"lost")
 
     def _release(self, lease: Lease, action: str) -> None:

@@ -34,6 +34,8 @@ class Lease:
     common_note: bytes = b"-"
     own_note: bytes = b"-"
     """What the object's choose.lua has said about the whole step, and about this rank's share."""
+    lengths_by_rank: list[bytes] | None = None
+    """The tokens of each rank's rows, joined by dots. Empty for one rank, and None if unknown."""
     outcome: bytes | None = None
     """Once this reader has tried to end it: "ok", or "lost" if it no longer held it."""
     on_end: Callable[[], None] = lambda: None
@@ -94,6 +96,7 @@ class LeasedBatch(GuardedBatch):
         release: Callable[[], object],
         abandon: Callable[[], object],
         put_back: Callable[[], object],
+        renew: Callable[[], object],
         upkeep: Upkeep,
     ) -> None:
         super().__init__(items, ack, release, put_back, upkeep)
@@ -102,6 +105,7 @@ class LeasedBatch(GuardedBatch):
         self._title = title
         self._has_peers = has_peers
         self._abandon = abandon
+        self._renew = renew
         self._turns = WaitingLock("ending a batch")
 
     @operation
@@ -109,6 +113,17 @@ class LeasedBatch(GuardedBatch):
         # When one rank is pre-empted, the others fail in their next collective call.
         is_cut_short = error is None or is_interrupt(error) or self._has_peers
         self._end_once(self._abandon if is_cut_short else self._release)
+
+    def _lengths_by_rank(self) -> list[list[int]]:
+        if self._lease.lengths_by_rank is None:
+            raise ValueError(
+                "ranks can agree on a number of micro-batches only for a table's batch that was "
+                "taken with token_columns, and has at most 32,768 rows on all ranks together. "
+                "rt.pack(batch.values) packs this rank's share by itself"
+            )
+        return [
+            list(map(int, filter(None, each.split(b".")))) for each in self._lease.lengths_by_rank
+        ]
 
     @property
     def keys(self) -> list[Any]:

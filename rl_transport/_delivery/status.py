@@ -28,6 +28,9 @@ class BacklogStatus(ObjectStatus):
         return bool(wait["for"] != "items" or self.backlog().get(wait["name"], 0) < wait["number"])
 
     def clauses(self) -> Iterator[Clause]:
+        if any(wait["for"] == "pace" for wait in self.entry["waits"]):
+            paced = f"workers are held back by the pacing of {self.title}"
+            yield Topic.READERS_WAIT, f"{paced} until the trainer moves on"
         if not self.stats.get("blocked_writers"):
             return
         held = f"{counted(self.stats['items'], 'item')}, {amount(self.stats['bytes'])}"
@@ -44,11 +47,11 @@ class BacklogStatus(ObjectStatus):
                 "OBJECT": f"  {shown(part)}",
                 "KIND": self.part_noun,
                 "DEPTH": f"{backlog[part]:,}",
-                "NOTE": ", ".join(self.notes_on(part)),
+                **self.cells_of(part),
             }
 
-    def notes_on(self, part: str) -> list[str]:
-        return []
+    def cells_of(self, part: str) -> Row:
+        return {}
 
 
 class BufferStatus(ObjectStatus):

@@ -76,12 +76,11 @@ def _stats(flat: list[bytes]) -> Data:
     }
     for name, value in counters.items():
         measure, _, part = name.partition(":")  # of one group or stage
-        if part:
-            stats[f"{measure}:{unescape(part)}"] = value
-        elif name.endswith("_us"):
-            stats[name.removesuffix("us") + "seconds"] = value / 1e6
-        else:
-            stats[name] = value
+        is_time = measure.endswith("_us")
+        measure = measure.removesuffix("us") + "seconds" if is_time else measure
+        stats[f"{measure}:{unescape(part)}" if part else measure] = (
+            value / 1e6 if is_time else value
+        )
     return stats
 
 

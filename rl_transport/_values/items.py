@@ -11,7 +11,8 @@ from typing import Any, TypeVar, overload
 from rl_transport._base.errors import TransportError
 from rl_transport._base.operations import operation
 from rl_transport._base.text import log
-from rl_transport._values.collate import stack
+from rl_transport._values.collate import Packed, stack
+from rl_transport._values.collate.packing import pack_like
 
 _BatchT = TypeVar("_BatchT", bound="Batch")
 
@@ -22,7 +23,8 @@ class Item:
 
     `key` is the episode number, row or entry id. `attempt` counts from 1. `via` names the carrier
     that brought the bytes: "inline", "redis", "shm" or "cuda". `age` counts how often a table's
-    row has come back as partial.
+    row has come back as partial, and `waited` is the seconds for which it was ready before it was
+    taken.
     """
 
     value: Any = field(repr=False)
@@ -33,6 +35,7 @@ class Item:
     attempt: int = 1
     via: str = "inline"
     age: int = 0
+    waited: float | None = None
 
     @property
     def is_filler(self) -> bool:
@@ -54,6 +57,7 @@ class Batch(Sequence[Item]):
     """From a table: the summed lengths of each of the `token_columns`, without fillers."""
     total_tokens: Mapping[str, int] = MappingProxyType({})
     """The same over all ranks."""
+    _renew: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -80,6 +84,30 @@ class Batch(Sequence[Item]):
     def stack(self) -> Any:
         """The values as one value of the same structure, each leaf with a new first axis."""
         return stack(self.values)
+
+    def pack(self, max_tokens: int, **options: Any) -> list[Packed]:
+        """`rt.pack` of the values without fillers, in as many micro-batches as every other rank.
+
+        Ranks must have taken the batch from a table with `token_columns`, and pass the same
+        arguments. One that has too few rows also gets micro-batches that are only padding.
+        """
+        values = [item.value for item in self._items]
+        fillers = sum(item.is_filler for item in self._items)
+        return pack_like(self._lengths_by_rank(), values, fillers, max_tokens=max_tokens, **options)
+
+    def _lengths_by_rank(self) -> list[list[int]]:
+        return []
+
+    @operation
+    def renew(self) -> None:
+        """Restart the batch's `lease_timeout`. Raises `LeaseLost` if that is too late.
+
+        It does nothing once the batch has been acknowledged or released.
+        """
+        if self._renew is not None and self._pid == os.getpid():
+            with self._ending():
+                if self._ack is not None:
+                    self._renew()
 
     @operation
     def ack(self) -> None:

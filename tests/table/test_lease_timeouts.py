@@ -69,7 +69,7 @@ def test_status_names_the_holder_of_the_oldest_lease_and_stages_without_a_reader
     held = [first.take("rollout", 2), second.take("rollout", 1)]
     status = watcher.status()
     stages = status["objects"][0]["stages"]
-    assert stages["train"] == {"readers": 0, "oldest_lease": None}
+    assert (stages["train"]["readers"], stages["train"]["oldest_lease"]) == (0, None)
     assert "stage train of table samples has no reader for its 3 rows" in status["diagnosis"]
     lease = stages["rollout"]["oldest_lease"]
     assert (lease["role"], lease["pid"], lease["rows"], lease["first_row"]) == (

@@ -2,8 +2,9 @@
 
 import functools
 
-from rl_transport._base.arguments import byte_size, choice, integer
+from rl_transport._base.arguments import byte_size, choice
 from rl_transport._base.errors import CodecError
+from rl_transport._delivery import pacing
 from rl_transport._delivery import scripts as shared
 from rl_transport._objects.queue import replies
 from rl_transport._run.client import ObjectType
@@ -19,8 +20,7 @@ _SETTINGS = {
         "wait", functools.partial(choice, options=("wait", "drop_oldest", "raise"))
     ),
     "max_attempts": Setting(5, optional(positive)),
-    "max_lag": Setting(None, optional(functools.partial(integer, high=1000))),
-    "per_version": Setting(None, optional(positive)),
+    **pacing.SETTINGS,
     "producers": Setting(None, optional(positive)),
 }
 

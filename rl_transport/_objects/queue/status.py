@@ -27,9 +27,6 @@ class QueueStatus(BacklogStatus, kind="queue"):
                 who = "a reader" if group == "default" else f"group {shown(group)}"
                 has = f"which has {self.backlog().get(group, 0)}{missing_writers(self)}"
                 yield Topic.READERS_WAIT, f"{who} waits for {items} of {self.title}, {has}"
-            elif wait["for"] == "pace":
-                held = f"workers are held back by the pacing of {self.title}"
-                yield Topic.READERS_WAIT, f"{held} until the trainer moves on"
 
     def cells(self) -> Row:
         depth, age = self.stats.get("depth", 0), self.stats.get("oldest_age_seconds")

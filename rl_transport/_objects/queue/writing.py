@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_transport._base.arguments import version_label
 from rl_transport._base.errors import Closed, Outdated, TransportError
 from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import on_failure
 from rl_transport._delivery.limits import Limits
+from rl_transport._delivery.pacing import Version, held_back, label_now, line_of
 from rl_transport._objects.queue import scripts
 from rl_transport._objects.queue.replies import Put, Reserved
 from rl_transport._objects.queue.slots import Slot
@@ -112,7 +112,7 @@ class Producer:
         self._writer.write(entries, lists_unconfirmed=True)
         return sum(map(_pushed_out, entries))
 
-    def reserve(self, version: int | Callable[[], int | None] | None) -> Slot:
+    def reserve(self, version: Version) -> Slot:
         self._client.as_writer()
         serial, label, current = next(self._counts.here.slots), None, 0
 
@@ -128,17 +128,11 @@ class Producer:
             return reservation, reply
 
         def describe(elapsed: str) -> str:
-            played = current if label is None else label
-            return (
-                f"{self._title} has admitted no rollout of v{played} for {elapsed}: the trainer is "
-                f"at v{current}, and has all that it can train on within max_lag. Newer weights "
-                "are needed"
-            )
+            return held_back(self._title, current if label is None else label, current, elapsed)
 
         signal = self._client.signal("pace", "room", counter="pace_wait_us")
-        line = (getattr(version, "__code__", None) or getattr(version, "__name__", id(version)),)
-        for _ in rounds(signal, describe, line if callable(version) else (version,)):
-            label = version_label(version() if callable(version) else version)
+        for _ in rounds(signal, describe, (line_of(version),)):
+            label = label_now(version)
             reservation, reply = self._client.with_seat(ask)
             if reply.status == b"ok":
                 break

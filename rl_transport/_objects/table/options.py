@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rl_transport._base.arguments import integer, version_label
+from rl_transport._delivery.pacing import Version
 from rl_transport._objects.table.scripts import column_words
 from rl_transport._server.names import word
 
@@ -24,6 +25,7 @@ class TakeOptions(NamedTuple):
 
 def take_options(
     *,
+    version: Version,
     min_version: int | None,
     max_version: int | None,
     redo: str | None,
@@ -34,6 +36,8 @@ def take_options(
     max_tokens: int | None,
     token_columns: Iterable[str],
 ) -> TakeOptions:
+    if version is not None and not whole_groups:
+        raise ValueError("pacing counts groups, so version cannot go with whole_groups=False")
     lowest = version_label(min_version, "min_version")
     highest = version_label(max_version, "max_version")
     if lowest is not None and highest is not None and lowest > highest:
@@ -56,6 +60,7 @@ def take_options(
         "redo": None if redo is None else word("redo", redo),
         "max_tokens": max_tokens,
         "token_columns": counted or None,
+        "can_update": callable(version) or None,
     }
     text = json.dumps({name: value for name, value in options.items() if value is not None})
     return TakeOptions(options["pad"], options["redo"], max_tokens, counted, (text,))

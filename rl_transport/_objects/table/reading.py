@@ -12,6 +12,7 @@ from rl_transport._base.text import listing, log
 from rl_transport._delivery.consumer import Order, Rejects
 from rl_transport._delivery.lease import Lease
 from rl_transport._delivery.limits import Limits
+from rl_transport._delivery.pacing import held_back, label_now
 from rl_transport._objects.table import scripts
 from rl_transport._objects.table.bundles import part_of
 from rl_transport._objects.table.holds import Holds
@@ -25,7 +26,7 @@ from rl_transport._server.names import unescape
 from rl_transport._values.items import Batch, Item
 
 
-class _Cells(NamedTuple):
+class Listing(NamedTuple):
     """The result of `cells_for` in reading.lua, which describes each field."""
 
     columns: bytes
@@ -79,7 +80,7 @@ class _Unpacking:
 
     def add(self, stretch: bytes, columns: dict[bytes, str]) -> None:
         head, *parts = stretch.split(b",")
-        first, count, version, age, attempt = head.split()
+        first, count, version, age, attempt, waited = head.split()
         keys = _range(first, count)
         listed = {words[0]: words[1:] for words in map(bytes.split, parts)}
         values: list[dict[str, Any]] = [{} for _ in keys]
@@ -102,13 +103,15 @@ class _Unpacking:
                     vias[at] = found.via
         label = None if version == b"-" else int(version)
         tries, turns = int(attempt), int(age)
+        seconds = None if waited == b"-" else int(waited) / 1000
         for at, key in enumerate(keys):
             if at in faults:
                 reason, cause = faults[at]
                 self.rejects.append((key, reason))
                 log.warning("row %d of %s is dropped with its group: %s", key, self._title, cause)
             else:
-                self.items.append(Item(values[at], key, None, label, None, tries, vias[at], turns))
+                item = Item(values[at], key, None, label, None, tries, vias[at], turns, seconds)
+                self.items.append(item)
 
 
 class TableSource:
@@ -135,7 +138,7 @@ class TableSource:
                 page = numbers[len(items) : len(items) + PAGE]
                 if (reply := self._read_cells(page, words, "", partial)).status != b"ok":
                     break
-                if (found := self._rows(_Cells(*reply.cells), how)) is None:
+                if (found := self.rows_in(Listing(*reply.cells), how)) is None:
                     continue
                 rows, rejects = found
                 for row, outcome in rejects:
@@ -175,7 +178,7 @@ class TableSource:
         named = {"columns": columns, "stage": stage, "partial": partial, "opened": opened}
         return self._client.call(scripts.READ, rows, **named)
 
-    def _rows(self, listed: _Cells, how: Reading) -> tuple[list[Item], Rejects] | None:
+    def rows_in(self, listed: Listing, how: Reading) -> tuple[list[Item], Rejects] | None:
         """The rows in a script's list. None if a cell was replaced or freed while being read."""
         records, names = listed.records, listed.sources.split()
         unread = names[len(records) :]
@@ -199,15 +202,15 @@ class TableSource:
         items: list[Item] = []
         rejects: Rejects = []
         for page in pages:
-            listed = _Cells(*page)
+            listed = Listing(*page)
             rows, columns = listed.numbers(), listed.columns
             covered = len(rows)
             while rows:
-                if (found := self._rows(listed, order.how)) is not None:
+                if (found := self.rows_in(listed, order.how)) is not None:
                     items, rejects, rows = items + found[0], rejects + found[1], rows[covered:]
                 if rows:
                     reply = self._read_cells(rows, columns, order.group, True)
-                    listed, covered = _Cells(*reply.cells), reply.covered
+                    listed, covered = Listing(*reply.cells), reply.covered
         if items and order.options.pad:
             filler = dataclasses.replace(items[-1], key=None)
             items = [] if lease.is_borrowed else items
@@ -223,10 +226,12 @@ class TableSource:
             return dict(zip(names, numbers, strict=False))
 
         batch.tokens = sums(lease.own_note if len(batch) else b"-")
-        batch.total_tokens = sums(lease.common_note)
+        totals, *lengths = lease.common_note.split(b"/")
+        batch.total_tokens = sums(totals)
+        lease.lengths_by_rank = lengths or lease.lengths_by_rank
 
     def report_spent(self, count: int) -> None:
-        """A table's rows never run out of attempts."""
+        """A table drops such groups by name, and tells no reader."""
 
     def recent_drops(self) -> list[dict[str, Any]]:
         reply, drops = self._client.call(scripts.DROPS), []
@@ -253,6 +258,11 @@ class TableSource:
             "column": lambda: unescape(reply.column),
             "cell": cell,
             "count": order.most,
+            "least": order.least,
+            "other": lambda: unescape(reply.other),
+            "held_back": lambda: held_back(
+                self._title, label_now(order.version) or 0, reply.version, "now"
+            ),
         }
 
     def describe_wait(self, order: Order[TakeOptions], need: int, elapsed: str) -> str:
@@ -268,6 +278,10 @@ class TableSource:
             f"after {elapsed}",
             "The table has finished, but rows may still come back to this stage" * is_held,
             _in_words(self.missing(order.group, pages=10)),
+            f"Pacing has admitted {stats['reserved']} groups that have yet to reach the trainer, "
+            f"which is at v{stats['version']}. Newer weights make room for more"
+            if order.version is not None and "version" in stats
+            else "",
             "" if stats["produced"] else "Nobody has ever written a row",
             f"{stats['dropped_stale']} rows were dropped as stale"
             if stats["dropped_stale"]

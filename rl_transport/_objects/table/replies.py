@@ -12,10 +12,28 @@ class CellsWritten(Written, gone="taken row", ok="taken added"):
     added: bytes
 
 
-class RowsTaken(Taken, not_needed="column", not_whole="group_size", uncountable="cell"):
+class RowsTaken(
+    Taken,
+    not_needed="column",
+    not_whole="group_size",
+    uncountable="cell",
+    outdated="version",
+    other_trainer="other",
+):
     column: bytes
     group_size: int
     cell: bytes
+    version: int
+    other: bytes
+
+
+class Unarchived(Reply, ok="first stored is_over group_size entries", other_stage="other"):
+    first: int
+    stored: int
+    is_over: bool
+    group_size: int
+    entries: list[bytes]
+    other: bytes
 
 
 class CellsRead(Reply, ok="cells covered", waiting="missing", gone="row", workers_failed="notes"):

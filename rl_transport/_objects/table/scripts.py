@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import byte_size, integer, seconds
-from rl_transport._base.errors import Gone, LeaseLost
+from rl_transport._base.errors import Gone, LeaseLost, Outdated
+from rl_transport._delivery import pacing
 from rl_transport._delivery import scripts as shared
 from rl_transport._objects.table import replies
 from rl_transport._run.client import ObjectType
@@ -52,6 +53,8 @@ _SETTINGS = {
     "max_rows": Setting(None, optional(positive)),
     "max_bytes": Setting(2 * 2**30, byte_size),
     "lease_timeout": Setting(None, optional(_lease_timeout)),
+    "max_attempts": Setting(None, optional(positive)),
+    **pacing.SETTINGS,
 }
 
 _REFUSALS = {
@@ -84,6 +87,23 @@ _REFUSALS = {
         "count must be a multiple of group_size, {reply.group_size}, not {count}; or pass "
         "whole_groups=False",
     ),
+    b"outdated": Refusal(Outdated, "{held_back}"),
+    b"overdrawn": Refusal(
+        ValueError,
+        "pacing of {title} will not admit the groups for {least} more rows at this version: take "
+        "per_version groups in all, and then take with the next",
+    ),
+    b"other_trainer": Refusal(
+        ValueError,
+        "stage {other!r} of {title} already takes with the trainer's version, so {stage!r} cannot. "
+        "Only two stages pass a version: the trainer, and the one that generates, whose rows must "
+        "have no version yet",
+    ),
+    b"other_stage": Refusal(
+        ValueError,
+        "{title} is archived at stage {other!r}, and has only one archive. To end that, run "
+        "`rl-transport archive` for that stage with --drain --leave",
+    ),
     b"uncountable": Refusal(
         ValueError,
         "cannot count the tokens in {cell} of {title}, so nothing was taken. A cell of "
@@ -105,6 +125,9 @@ ALLOCATE = _kind.once("allocate", "#amount").replying(replies.Allocated)
 DROP = _kind.job("drop", "outcome guard")
 REISSUE = _kind.job("reissue", "stage guard").replying(replies.Reissued)
 DROPS = _kind.repeatable("drops").replying(replies.Drops)
+ARCHIVE = _kind.repeatable("archive", "action stage token #written #most_bytes").replying(
+    replies.Unarchived
+)
 CLEAR = _kind.once("clear")
 SURVEY = _kind.repeatable("survey", "#since cursor #watching").replying(replies.Surveyed)
 CLAIM = _kind.job("claim", "stage #below").replying(replies.Claimed)

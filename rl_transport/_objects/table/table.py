@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_transport._base.arguments import STORED, flag, integer, integers, seconds
@@ -53,6 +53,8 @@ class Table(LeasingHandle):
     `g * group_size` onwards form group `g`. A row is freed when every stage is done with it. A
     batch that is held for `lease_timeout` seconds, which may differ by stage, is offered again.
     A handle that has lost its lease on rows gets `LeaseLost` from any call that would change them.
+    A group that has failed `max_attempts` times at one stage is dropped. `max_lag` and
+    `per_version` turn on pacing as on `Queue`, counted in groups.
 
     `reader`, `rank` and `world_size` work as on `Queue`. The `replica_size` processes of one rank,
     numbered by `replica_rank`, get the same rows, which are done when all have acknowledged them.
@@ -69,6 +71,9 @@ class Table(LeasingHandle):
         max_rows: int | None = STORED,
         max_bytes: int | str = STORED,
         lease_timeout: float | Mapping[str, float | None] | None = STORED,
+        max_attempts: int | None = STORED,
+        max_lag: int | None = STORED,
+        per_version: int | None = STORED,
         reader: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -83,6 +88,9 @@ class Table(LeasingHandle):
             "max_rows": max_rows,
             "max_bytes": max_bytes,
             "lease_timeout": lease_timeout,
+            "max_attempts": max_attempts,
+            "max_lag": max_lag,
+            "per_version": per_version,
         }
         ranks = Ranks.checked(rank, world_size, replica_rank, replica_size)
         fields = seat_fields("table", reader, ranks)
@@ -133,6 +141,7 @@ class Table(LeasingHandle):
         shared: Mapping[str, Iterable[Any]] | None = None,
         partial: bool | Iterable[bool] = False,
         completes: Batch | None = None,
+        trim: bool = False,
         version: int | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -141,13 +150,16 @@ class Table(LeasingHandle):
         `shared` has one cell per group, in the order in which `rows` come to the groups. The
         rows of a batch share one copy of it.
         `completes` is acknowledged in the same step. With or without it, nothing is stored if this
-        handle has lost its lease on one of the rows.
+        handle has lost its lease on one of the rows, and otherwise that lease is renewed.
+        With `trim`, the rows of `completes` that it has not written leave their groups.
         `partial`, for all rows or for each, offers the rows again to the stage that wrote them.
         A filler, whose key is None, is passed over, and so is a freed row among living ones.
         """
         limit_time(timeout)
+        if flag("trim", trim) and completes is None:
+            raise ValueError("trim needs completes, the batch whose unwritten rows are to go")
         named = self._holds.here.named(rows, fillers=True, completes=completes)
-        self._cells.write(named, columns, shared, partial, completes, version)
+        self._cells.write(named, columns, shared, partial, completes, trim, version)
 
     @operation
     def take(
@@ -156,6 +168,7 @@ class Table(LeasingHandle):
         count: int,
         *,
         at_least: int | None = None,
+        version: int | Callable[[], int | None] | None = None,
         min_version: int | None = None,
         max_version: int | None = None,
         redo: str | None = None,
@@ -175,6 +188,10 @@ class Table(LeasingHandle):
         that the stage has left. A group with a row outside `min_version..max_version` is dropped
         and counted or, with `redo`, goes back to that stage.
 
+        With pacing, the trainer and the stage that generates both pass their `version`. The latter
+        gets only groups that can be trained on in time, so maybe fewer than `count` rows. It may
+        pass a function that loads the newest weights and returns their version.
+
         With `max_tokens`, each rank gets the groups that fit that budget, counted over
         `token_columns`, and `count` is only an upper limit. Each such cell must be one sequence.
 
@@ -182,6 +199,7 @@ class Table(LeasingHandle):
         that do not divide evenly are taken too, and short shares are filled up with fillers.
         """
         options = take_options(
+            version=version,
             min_version=min_version,
             max_version=max_version,
             redo=redo,
@@ -197,7 +215,7 @@ class Table(LeasingHandle):
         self._holds.here.sweep()
         name = word("stage", stage)
         most, least = amounts(count, at_least)
-        order = Order(group=name, most=most, least=least, options=options, how=how)
+        order = Order(group=name, most=most, least=least, options=options, how=how, version=version)
         return self._consumer.take(order)
 
     def batches(self, stage: str, size: int, **options: Any) -> Iterator[Batch]:

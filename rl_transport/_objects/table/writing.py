@@ -111,6 +111,7 @@ class CellWriter:
         shared: Mapping[str, Iterable[Any]] | None,
         partial: bool | Iterable[bool],
         completes: Batch | None,
+        trim: bool,
         version: int | None,
     ) -> None:
         numbers = rows.numbers
@@ -120,7 +121,7 @@ class CellWriter:
         kinds = ["partial" if flag else "whole" for flag in flags or [partial] * len(numbers)]
         size = self._group_size() if shared else 1
         entries = self._entries(numbers, kinds, columns, shared, size)
-        store = functools.partial(self._store, rows, entries, version_label(version))
+        store = functools.partial(self._store, rows, entries, version_label(version), trim)
         if completes is None:
             store(None)
         elif not is_from(completes, self._client.title):
@@ -218,10 +219,17 @@ class CellWriter:
         return CellsEntry(frame, NO_LABELS, column, _in_runs(cells, words))
 
     def _store(
-        self, rows: Named, entries: list[CellsEntry], version: int | None, lease: Lease | None
+        self,
+        rows: Named,
+        entries: list[CellsEntry],
+        version: int | None,
+        trim: bool,
+        lease: Lease | None,
     ) -> None:
+        # A rank that has only fillers holds another rank's rows, which are not its own to trim.
+        action = "trim" if trim and lease is not None and not lease.is_borrowed else "ack"
         if entries:
-            held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder}"
+            held = "- -" if lease is None else f"{lease.number.decode()} {lease.holder} {action}"
             _set_context(first := entries[0], version, held, rows.guard(changes_cells=True))
 
             def note_end() -> None:
@@ -235,7 +243,7 @@ class CellWriter:
                 raise rows.explained(error) from None
             note_end()
         elif lease is not None:
-            self._consumer.acknowledge(lease)
+            self._consumer.acknowledge(lease, action)
 
 
 def _in_runs(cells: Cells, words: list[str]) -> str:

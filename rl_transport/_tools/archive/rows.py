@@ -13,6 +13,8 @@ from rl_transport._values.items import Item
 FORMAT = 1
 BATCH_ITEMS = 1000
 BATCH_BYTES = 16 * 2**20
+IDLE_SECONDS = 0.1
+"""Slept with `time.sleep`, since `stop.wait` takes a lock that a signal handler may need."""
 
 T = TypeVar("T")
 

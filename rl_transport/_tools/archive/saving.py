@@ -1,4 +1,4 @@
-"""From a queue or a buffer to an archive."""
+"""From a queue, a table or a buffer to an archive."""
 
 import contextlib
 import math
@@ -11,23 +11,24 @@ from rl_transport._base.errors import Finished, LeaseLost, WorkerFailed
 from rl_transport._base.text import log
 from rl_transport._objects.queue import Queue
 from rl_transport._objects.replay import ReplayBuffer
+from rl_transport._objects.table import Table
 from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
 from rl_transport._run.handle import client_of
 from rl_transport._server.names import checked_name
-from rl_transport._tools.archive import trajectories
+from rl_transport._tools.archive import tables, trajectories
 from rl_transport._tools.archive.lineage import Lineage
 from rl_transport._tools.archive.places import Place, open_queue_sink, open_snapshot_sink
-from rl_transport._tools.archive.rows import BATCH_BYTES, BATCH_ITEMS, QueueSink, Row
+from rl_transport._tools.archive.rows import BATCH_BYTES, BATCH_ITEMS, IDLE_SECONDS, QueueSink, Row
 from rl_transport._tools.archive.verbatim import VerbatimBuffer, VerbatimQueue, check, origin_of
 
 _PREFIX = "archive"
-_IDLE_SECONDS = 0.1
 
 
 def archive(
-    source: Queue | ReplayBuffer | TrajectoryBuffer,
+    source: Queue | Table | ReplayBuffer | TrajectoryBuffer,
     target: Place,
     *,
+    stage: str | None = None,
     group: str = "archive",
     drain: bool = False,
     consume: bool = False,
@@ -40,10 +41,21 @@ def archive(
     While only archives read the queue, its items stay stored for a trainer that is yet to come,
     unless `consume` says that none will.
 
+    A table's rows are saved as `stage` consumes them, from the first call on, and so are the groups
+    that are dropped. `drain` and `stop` work as for a queue.
+
     A buffer is saved with its settings as a snapshot, which replaces its earlier one in `target`,
     or the one that it was loaded from. That of a `TrajectoryBuffer` must be Parquet, and counts
     steps.
     """
+    if isinstance(source, Table):
+        if stage is None:
+            raise ValueError("a table's archive needs stage, the stage whose rows it is to save")
+        if group != _PREFIX or consume:
+            raise ValueError("group and consume are for queues. A table has one archive")
+        return tables.follow(source, target, stage, drain, stop or threading.Event())
+    if stage is not None:
+        raise ValueError(f"stage is for tables, not for a {type(source).__name__}")
     if isinstance(source, TrajectoryBuffer):
         return trajectories.save(source, target, stop)
     if isinstance(source, ReplayBuffer):
@@ -58,7 +70,7 @@ def archive(
             return sink.replace(origin_of(buffer), settings, rows, lineage.loaded_from())
     if not isinstance(source, Queue):
         raise TypeError(
-            "source must be a Queue, a ReplayBuffer or a TrajectoryBuffer, "
+            "source must be a Queue, a Table, a ReplayBuffer or a TrajectoryBuffer, "
             f"not {type(source).__name__}"
         )
     if not checked_name("group", group).startswith(_PREFIX):
@@ -115,7 +127,7 @@ class _Follower:
                 if not count:
                     break
             elif not count:
-                time.sleep(_IDLE_SECONDS)  # stop.wait takes a lock that a signal handler may need
+                time.sleep(IDLE_SECONDS)
         return self._written
 
     def _copy_batch(self) -> int:

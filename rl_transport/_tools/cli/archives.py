@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import rl_transport as rt
+from rl_transport._tools.archive import tables
 from rl_transport._tools.archive.trajectories import holds_steps
 from rl_transport._tools.cli.common import Mistake, connect, run_option, url_option
 
@@ -67,7 +68,9 @@ def _kinds_named(name: str, status: dict[str, Any]) -> set[str]:
     return {entry["kind"] for entry in status["objects"] if entry["name"] == name}
 
 
-def _kind_to_archive(url: str | None, run_name: str, name: str, replay: bool) -> str:
+def _kind_to_archive(
+    url: str | None, run_name: str, name: str, replay: bool, stage: str | None
+) -> str:
     """Looks from outside, since joining would create a run whose name is mistyped."""
     noun = "replay buffer" if replay else "queue"
     try:
@@ -76,6 +79,12 @@ def _kind_to_archive(url: str | None, run_name: str, name: str, replay: bool) ->
     except (rt.Gone, ValueError) as error:
         raise Mistake(str(error)) from None
     kinds = _kinds_named(name, status)
+    if stage is not None:
+        if replay:
+            raise Mistake("give either --stage, for a table, or --replay")
+        if "table" not in kinds:
+            raise Mistake(f"--stage is for tables, and run {run_name!r} has no table {name!r}")
+        return "table"
     fitting = kinds & ({"replay", "trajectories"} if replay else {"queue"})
     if len(fitting) > 1:
         raise Mistake(f"two kinds of buffer are named {name!r}; save one with rt.archive in Python")
@@ -83,6 +92,8 @@ def _kind_to_archive(url: str | None, run_name: str, name: str, replay: bool) ->
         return fitting.pop()
     if kinds & _HANDLES.keys():
         raise Mistake(f"{name!r} is not a {noun}; {'leave out' if replay else 'add'} --replay")
+    if "table" in kinds:
+        raise Mistake(f"{name!r} is a table; add --stage, the stage whose rows are to be saved")
     if kinds:
         raise Mistake(f"{name!r} is no queue or buffer; its kind is {min(kinds)}")
     others = sorted({entry["name"] for entry in status["objects"] if entry["kind"] in _HANDLES})
@@ -106,7 +117,8 @@ def _kind_to_load(run: rt.Run, name: str, source: str, replay: bool) -> str:
 
 
 def _counted(count: int, kind: str) -> str:
-    return f"{count} {'step' if kind == 'trajectories' else 'item'}{'s' * (count != 1)}"
+    noun = {"trajectories": "step", "table": "row"}.get(kind, "item")
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 @click.command("archive")
@@ -115,6 +127,9 @@ def _counted(count: int, kind: str) -> str:
 @url_option()
 @run_option()
 @_replay_option
+@click.option(
+    "--stage", metavar="STAGE", help="NAME is a table: save the rows that this stage consumes."
+)
 @click.option("--drain", is_flag=True, help="End when all that waits now is written.")
 @click.option("--consume", is_flag=True, help="Free archived items even if no trainer has come.")
 @click.option("--leave", is_flag=True, help="At the end, stop keeping items for this archive.")
@@ -128,21 +143,23 @@ def _counted(count: int, kind: str) -> str:
 def run_archive(
     name: str, url: str | None, run_name: str, replay: bool, leave: bool, group: str, **options: Any
 ) -> None:
-    """Write the items of queue NAME to TARGET, until the queue finishes.
+    """Write the items of queue or table NAME to TARGET, until that finishes.
 
     TARGET is a .jsonl, .parquet or .sqlite path, or an SQLAlchemy URL. Started again after any kind
     of end, it goes on without writing an item twice. A buffer is saved as a snapshot.
     """
-    kind = _kind_to_archive(url, run_name, name, replay)
+    kind = _kind_to_archive(url, run_name, name, replay, options["stage"])
     with connect(url, run_name) as run, _stoppable() as stop:
-        source = _HANDLES[kind](run, name)
+        source = _HANDLES.get(kind, rt.Table)(run, name)
         count = rt.archive(source, group=group, stop=stop, **options)
         click.echo(f"Archived {_counted(count, kind)}.")
-        if leave and not replay:
+        if leave and kind == "table":
+            tables.leave(source, options["stage"])
+        elif leave and not replay:
             source.remove_group(group)
         elif not replay and not source.stats()["finished"]:
             click.echo(
-                "The queue keeps new items for this archive, and can fill up. To end that, run "
+                f"The {kind} keeps new items for this archive, and can fill up. To end that, run "
                 "it again with --drain --leave.",
                 err=True,
             )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from rl_transport._base.text import amount, duration, printable, shown
+from rl_transport._base.text import amount, duration, printable, short_duration, shown
 from rl_transport._run.conditions import Data, is_silent
 from rl_transport._run.object_status import ObjectStatus, Row, objects_in
 from rl_transport._tools.cli.common import plain
@@ -44,6 +44,8 @@ _OBJECT_COLUMNS = (
     Column("PRODUCED", 11, numeric=True),
     Column("CONSUMED", 10, numeric=True),
     Column("LAG", 6, numeric=True),
+    Column("WAIT", 6, numeric=True),
+    Column("WORK", 6, numeric=True),
     Column("DROPPED", 3, shortest=12),
     Column("VIA", 7),
     Column("NOTE", 8, shortest=20),
@@ -156,8 +158,7 @@ def _worker_row(worker: Data, member: Data | None, several: bool) -> Row:
         episode = "one episode" if which in (None, worker.get("last")) else f"episode {which}"
         notes.append(f"in {episode} for {duration(worker['busy_for'])}")
     if worker["episode_seconds"] is not None and activity in ("stuck", "slow", "advancing"):
-        pace = worker["episode_seconds"]
-        took = duration(pace) if pace >= 1 else f"{float(f'{pace * 1000:.2g}'):g} ms"
+        took = short_duration(worker["episode_seconds"])
         notes.append(f"usually {took}" if activity == "stuck" else f"{took} an episode")
     which = f" ({shown(worker['episodes'])}, {shown(worker['agent'])})" if several else ""
     return {

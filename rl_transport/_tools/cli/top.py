@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 import rl_transport as rt
+from rl_transport._base.text import per_second
 from rl_transport._run.conditions import Data
 from rl_transport._run.object_status import ObjectStatus, Row, objects_in
 from rl_transport._tools.cli import common, report
@@ -42,7 +43,7 @@ class _Rates:
             rates = [pair[side] for pair in self._history]
             recent = rates[-_RATE_SAMPLES:]
             rate = sum(recent) / max(1, len(recent))
-            cells[f"{title}/S"] = f"{rate:,.{0 if rate >= 100 else 1}f}" if rates else "-"
+            cells[f"{title}/S"] = per_second(rate) if rates else "-"
             cells[title] = _sparkline(rates[-length:], bars).rjust(length)
         return cells
 

@@ -160,6 +160,9 @@ def _dataclass_form(cls: Any) -> Form:
     known = set(names)
     required = {field.name for field in dataclasses.fields(cls) if field.init}
     slots = slots_of(cls)
+    # An earlier release has stored the library's own classes without their newer fields.
+    own = dataclasses.fields(cls) if cls.__module__.startswith("rl_transport.") else ()
+    defaults = {each.name: each.default for each in own if each.default is not dataclasses.MISSING}
 
     def split(instance: Any) -> tuple[Any, Any]:
         attributes = attributes_of(instance) if slots else vars(instance)
@@ -172,6 +175,8 @@ def _dataclass_form(cls: Any) -> Form:
         return fields, others or None
 
     def join(fields: Any, others: Any) -> Any:
+        if defaults:
+            fields = defaults | fields
         if not required <= fields.keys() <= known:
             raise other_fields(fields, names)
         attributes = fields if others is None else {**fields, **others}

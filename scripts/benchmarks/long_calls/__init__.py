@@ -6,6 +6,7 @@ scripts loses, repeats or reorders something.
 """
 
 from scripts.benchmarks.long_calls import (
+    agents,
     episodes,
     launches,
     others,
@@ -19,6 +20,7 @@ from scripts.benchmarks.long_calls.site import WORKLOADS, Site
 __all__ = [
     "WORKLOADS",
     "Site",
+    "agents",
     "episodes",
     "launches",
     "others",

@@ -91,6 +91,7 @@ end
 
 local function parse_page(name, text) return with_ids(parse_briefly(name, text)) end
 
+function M.group_of(name) return string.match(call('HGET', M.LEASES, name) or '', '^%S+') end
 function M.number_of(page_name) return string.match(page_name, '^%d+') end
 function M.brief_page_of(name) return parse_briefly(name, call('HGET', M.LEASES, name)) end
 function M.page_of(name) return with_ids(M.brief_page_of(name)) end
@@ -109,13 +110,14 @@ local function overdue_page(group)
 end
 
 local function is_overdue(name)
-  local group = string.match(call('HGET', M.LEASES, name), '^%S+')
+  local group = M.group_of(name)
   local seconds = Items.lease_timeout(group)
   local since = seconds and call('ZSCORE', times(group), name)
   return since and tonumber(since) <= now() - seconds * 1e6
 end
 
--- A rank's share is set aside when the first rank takes the step, but its time runs from when that rank gets it.
+-- For a renewal, and for a rank's share. That is set aside when the first rank takes the step, but its time runs from
+-- when its own rank gets it.
 function M.restart_clock(group, number)
   for _, name in ipairs(Items.lease_timeout and M.page_names(number) or {}) do
     call('ZADD', times(group), 'XX', int(now()), name)
@@ -197,7 +199,7 @@ function M.give_back(page, failed)
   Waiters.note_arrival(page.group)
 end
 
-local function acknowledge(page, holder)
+function M.acknowledge(page, holder)
   if page.range and Items.is_done_with(page.group, page.range) then
     Items.consume(page.range)
     Waiters.note_change()
@@ -225,8 +227,9 @@ end
 function M.end_pages_step(job)
   job.ended = (job.ended or 0) + 1
   local page = job.pages[job.ended] and M.brief_page_of(job.pages[job.ended])
-  if page and job.action == 'ack' then
-    acknowledge(page, job.holder)
+  if page and (job.action == 'ack' or job.action == 'trim') then
+    if job.action == 'trim' then Items.trim(page) end
+    M.acknowledge(page, job.holder)
   elseif page then
     -- A named reader is to resume exactly, so being cut short costs its items nothing, as with its death.
     local is_cut_short = job.action == 'abandon' and not Teams.is_named(page.team)

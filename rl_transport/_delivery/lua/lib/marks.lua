@@ -14,6 +14,8 @@
 --   is_done_with(group, range)    whether acknowledging a range of items only frees them; needed if it leases ranges
 --   consume(range)                frees such a range
 --   finishing(page, ids)          those of the acknowledged items that the group is really done with
+--   trim(page)                    is called before a page is acknowledged with the action "trim"
+--   will_free_room()              whether room will come although no reader takes anything
 --   suppliers(group)              the `supplies` function for Writers.failures_since
 --   stranded_by(group, opened)    the note of a failure after which some items can never reach the group, or nil
 --   may_return(group)             whether items that the group is done with may yet come back to it

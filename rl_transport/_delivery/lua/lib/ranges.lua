@@ -33,6 +33,15 @@ function M.mark_freed(first, last)
   M.looked_from = math.huge
 end
 
+-- Takes back a part of one freed range.
+function M.unmark_freed(first, last)
+  if not M.freed_until(first) then return end
+  call('ZREM', M.FREED, pad(M.range_first))
+  if M.range_first < first then call('ZADD', M.FREED, int(first - 1), pad(M.range_first)) end
+  if M.range_last > last then call('ZADD', M.FREED, int(M.range_last), pad(last + 1)) end
+  M.looked_from = math.huge
+end
+
 -- The numbers are ascending and distinct.
 function M.mark_all_freed(numbers)
   local first = 1

@@ -3,7 +3,8 @@
 --   admit(job)            begins a take, or returns the status that refuses it
 --   prepare(job)          does one page of dropping stale items and the like; returns whether it is done
 --   has_plenty(job)       whether the take gets the same even if no more items can come
---   plan(job)             how many units the take gets; or nil, and maybe a status
+--   plan(job)             how many units the take gets; or nil, and maybe a status. It sets `is_held_back` if only
+--                         pacing keeps the take waiting.
 --   pick(job)             takes out the next page: each rank's ids, or a range for a lone reader, and how many units
 --   notes(job)            nil, or a word for each rank and, under `common`, one that all ranks are told
 --   deliver(group, ids)   what a reader needs of items, as a list
@@ -55,19 +56,21 @@ local function without_items(job)
   local group = job.group
   -- Items that other readers hold may still be released, so the take waits for them before it reports the end. It does
   -- not wait if the caller holds items too, since two such readers would wait for each other for ever.
-  if job.closing and (job.team or recall('leased ' .. group) == 0 or call('EXISTS', Leases.holds(ME)) == 1)
+  if job.closing and not job.is_held_back
+    and (job.team or recall('leased ' .. group) == 0 or call('EXISTS', Leases.holds(ME)) == 1)
     and not (job.complete and Items.may_return and Items.may_return(group)) then
     if job.complete and Items.note_end then Items.note_end(group) end
     return (job.complete and 'finished ' or 'workers_failed ') .. Items.ready(group)
   end
   if job.least == 0 then return {status = 'ok', widest = 0, leases = no_leases(job.ranks), notes = {}} end
   local need, ready = job.needs or job.least * job.ranks, Items.ready(group)
-  if not job.closing and ready < need
-    and (need > Items.most_ready() or (state.is_full and ready == counter('items'))) then return 'full' end
+  local stays_full = state.is_full and ready == counter('items')
+    and not (Items.will_free_room and Items.will_free_room())
+  if not job.closing and ready < need and (need > Items.most_ready() or stays_full) then return 'full' end
   if job.give_up then return 'timeout' end
   need = job.fewest or need
   Waiters.wake_at(group, need)
-  Seats.note_wait('items ' .. int(need) .. ' ' .. group)
+  Seats.note_wait(job.is_held_back and 'pace' or 'items ' .. int(need) .. ' ' .. group)
   return 'waiting'
 end
 

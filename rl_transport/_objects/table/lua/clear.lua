@@ -1,10 +1,12 @@
 -- Drops every row, lease and metric, and a finish. Row numbers that have been handed out so far cannot be used again.
 
+local Archiving = require('table.archiving')
 local ByNumber = require('table.by_number')
 local Cells = require('table.cells')
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
+local Pacing = require('delivery.pacing')
 local Ranges = require('delivery.ranges')
 local Revisions = require('table.revisions')
 local Rows = require('table.rows')
@@ -13,9 +15,11 @@ local Supply = require('table.supply')
 Leases.clear_all()
 Supply.forget_failures(Items.groups())
 Rows.forget_all()
+Archiving.clear()
+Pacing.clear()
 local size = limit('group_size')
 remember('next', math.ceil(recall('next') / size) * size)
-for _, field in ipairs({'has_rows', 'redo_takers', 'redo_targets'}) do remember(field, nil) end
+for _, field in ipairs({'has_rows', 'redo_takers', 'redo_targets', 'generator', 'trainer'}) do remember(field, nil) end
 if state.numbering ~= 'indexed' then
   call('UNLINK', Ranges.FREED)
   if recall('next') > 0 then Ranges.mark_freed(0, recall('next') - 1) end

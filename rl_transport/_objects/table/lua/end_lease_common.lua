@@ -1,4 +1,4 @@
--- The usual end of a lease: one page is acknowledged, and no writer waits.
+-- The usual end of a lease: one page is acknowledged, no writer waits, and there is no pacing.
 
 local Gate = require('run.gate')
 local Leases = require('delivery.leases')
@@ -6,10 +6,10 @@ local Rows = require('table.rows')
 local Waiters = require('delivery.waiters')
 
 if args.action ~= 'ack' or ARGV[REST] or string.sub(ARGV[3], -2) ~= ' 0' -- rejects, which may have been sent ahead
-  or state.is_full or state.has_blocked then return end
+  or state.is_full or state.has_blocked or state.generator then return end
 local pages = Leases.pages_held(args.number, args.holder)
 if #pages ~= 1 then return end
 Gate.allow_over_maxmemory()
-Leases.end_pages_step({pages = pages, holder = args.holder, action = 'ack'})
+Leases.acknowledge(Leases.brief_page_of(pages[1]), args.holder)
 Rows.save(Waiters.wake_if_enough)
 return 'ok'

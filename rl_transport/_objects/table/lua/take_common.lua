@@ -1,5 +1,5 @@
 -- The usual take: a lone reader that has read this stage before gets all that it asks for, in one page, whatever the
--- rows' versions and sizes. Leases cannot time out.
+-- rows' versions and sizes. Leases cannot time out, and there is no pacing.
 
 local Choose = require('table.choose')
 local Gate = require('run.gate')
@@ -10,6 +10,7 @@ local Waiters = require('delivery.waiters')
 
 local stage, job = args.group, cjson.decode(ARGV[REST])
 if args.ticket ~= '' or job.columns or Choose.must_inspect(job) or state.is_full or Items.has_lease_timeout()
+  or ARGV[REST + 1] or state.generator
   or call('HEXISTS', PREFIX .. 'seat:' .. ME, 'takes ' .. stage) == 0 then return end
 job.group = stage
 local units = args.most / Choose.unit_size(job)

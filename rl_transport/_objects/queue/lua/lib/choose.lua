@@ -4,7 +4,8 @@ local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
 local Items = require('queue.items')
 local Marks = require('delivery.marks')
-local Pacing = require('queue.pacing')
+local Pacing = require('delivery.pacing')
+local Reservations = require('queue.reservations')
 local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 local M = ...
@@ -15,9 +16,10 @@ local VERSION, MIN_VERSION = 1, 2
 
 function M.admit(job)
   Groups.add_group(job.group)
-  job.is_paced = job.options[VERSION] ~= '' and Stream.is_paced() ~= nil
+  job.is_paced = job.options[VERSION] ~= '' and Pacing.is_paced() ~= nil
   if not job.is_paced then return end
   job.has_gone_back = Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]), tonumber(job.opened))
+  if job.has_gone_back then remember('gone_back_after', recall('last')) end
   if job.options[MIN_VERSION] == '' then job.options[MIN_VERSION] = int(job.options[VERSION] - limit('max_lag')) end
 end
 
@@ -26,7 +28,7 @@ local function keep_fresh(job, ids)
   local min_version, stale = tonumber(job.options[MIN_VERSION]), {}
   for _, id in ipairs(min_version and Items.present(ids) or {}) do
     local version = Stream.version_of(id)
-    if version and (version < min_version or (job.is_paced and Pacing.is_abandoned_item(id, version))) then
+    if version and (version < min_version or (job.is_paced and Reservations.is_abandoned_item(id, version))) then
       stale[#stale + 1] = id
     end
   end
@@ -40,7 +42,7 @@ end
 -- Drops the stale ones among one page of the most urgent items, which are those with the oldest versions. An item that
 -- is listed as due may no longer be waiting, and is then taken off that list.
 local function check_due(job, most)
-  local ids, listed = {}, call('ZRANGE', Stream.DUE, job.urgent, job.urgent + most - 1)
+  local ids, listed = {}, call('ZRANGE', Pacing.DUE, job.urgent, job.urgent + most - 1)
   for _, padded in ipairs(listed) do
     local id = int(tonumber(padded))
     local behind = math.min(tonumber(id) - recall('pulled ' .. job.group), Items.page())
@@ -51,7 +53,7 @@ local function check_due(job, most)
       if tonumber(id) > recall('pulled ' .. job.group) then return end
     end
     local is_waiting = call('ZSCORE', Groups.waiting_set(job.group), id)
-    if is_waiting then ids[#ids + 1] = id else call('ZREM', Stream.DUE, padded) end
+    if is_waiting then ids[#ids + 1] = id else call('ZREM', Pacing.DUE, padded) end
   end
   spend((#listed - #ids) / 2)
   job.urgent = job.urgent + keep_fresh(job, ids)
@@ -63,7 +65,7 @@ local function drop_stale(job)
   local need = job.most * job.ranks
   job.urgent, job.fresh = job.urgent or 0, job.fresh or 0
   -- After the trainer has gone back, all abandoned rollouts go at once, since they take up the room for new ones.
-  if job.has_gone_back and not Pacing.abandon_reservations() then return false end
+  if job.has_gone_back and not Reservations.abandon_reservations() then return false end
   local unchecked = job.has_gone_back and math.huge or need - job.urgent
   if job.is_paced and not job.is_due_checked and unchecked > 0 then
     check_due(job, math.min(Items.page(), unchecked))
@@ -92,10 +94,7 @@ function M.plan(job)
   local each = math.min(job.most, math.floor(Items.ready(job.group) / job.ranks))
   local version = job.is_paced and not job.closing and tonumber(job.options[VERSION])
   if each < (job.closing and 1 or job.least) then
-    -- The read asks for more than pacing will ever admit at this version, so waiting would be a deadlock.
-    local is_overdrawn = version
-      and job.least * job.ranks > math.max(Pacing.capacity(version, version), (Pacing.outstanding(Pacing.ANY_VERSION)))
-    return nil, is_overdrawn and 'overdrawn' or nil
+    return nil, version and Pacing.is_overdrawn(job.least * job.ranks, version) and 'overdrawn' or nil
   end
   if not version then return each * job.ranks end
   if not Pacing.crowds_out_reservation(each * job.ranks, version) then return each * job.ranks end
@@ -104,15 +103,15 @@ end
 -- Takes the most urgent items first, and then the oldest. Each rank gets a consecutive part of them.
 function M.pick(job)
   local group, most, ids = job.group, math.min(Items.page(), job.units - job.dealt), {}
-  local range = not job.team and not Stream.is_paced() and Groups.next_range(group, most)
+  local range = not job.team and not Pacing.is_paced() and Groups.next_range(group, most)
   if range then
     Groups.pull_range(group, range)
     return {range}, most
   end
-  local urgent = job.is_paced and call('ZRANGE', Stream.DUE, 0, most - 1) or {}
+  local urgent = job.is_paced and call('ZRANGE', Pacing.DUE, 0, most - 1) or {}
   if #urgent > 0 then
     local oldest_on_time = int(job.options[VERSION] - limit('max_lag'))
-    count('late', math.min(most, call('ZCOUNT', Stream.DUE, '-inf', '(' .. oldest_on_time)))
+    count('late', math.min(most, call('ZCOUNT', Pacing.DUE, '-inf', '(' .. oldest_on_time)))
   end
   for i, padded in ipairs(urgent) do ids[i] = int(tonumber(padded)) end
   Groups.leave_waiting(group, ids)
@@ -122,7 +121,7 @@ function M.pick(job)
   Groups.add_waiting(group, -most)
   if state.trainer == group then
     Stream.forget_due(ids)
-    remember('used', recall('used') + #ids)
+    Pacing.note_taken(#ids)
   end
   if #ids < most then -- entries have been deleted from outside
     remember('waiting ' .. group, 0)

@@ -5,6 +5,7 @@
 local Items = require('queue.items')
 local Jobs = require('run.jobs')
 local Marks = require('delivery.marks')
+local Pacing = require('delivery.pacing')
 local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 local Waiters = require('delivery.waiters')
@@ -68,10 +69,10 @@ function M.wait_again(group, ids)
   M.add_waiting(group, #ids)
   Waiters.note_arrival(group)
   local due = {}
-  for _, id in ipairs(state.trainer == group and Stream.is_paced() and ids or {}) do
+  for _, id in ipairs(state.trainer == group and Pacing.is_paced() and ids or {}) do
     if Stream.version_of(id) then due[#due + 1], due[#due + 2] = int(Stream.version_of(id)), pad(id) end
   end
-  in_pieces('ZADD', Stream.DUE, due)
+  in_pieces('ZADD', Pacing.DUE, due)
 end
 
 -- A new group has yet to read the items in Marks.RETAINED, so they count as ordinary items again. A stored job names

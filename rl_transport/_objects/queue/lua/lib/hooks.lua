@@ -4,8 +4,9 @@ local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
 local Items = require('queue.items')
 local Leases = require('delivery.leases')
-local Pacing = require('queue.pacing')
+local Pacing = require('delivery.pacing')
 local Putting = require('queue.putting')
+local Reservations = require('queue.reservations')
 local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
 local Taking = require('delivery.taking')
@@ -18,13 +19,11 @@ M.on_configure, M.undo_launch = Writers.forget_waits, Writers.undo_launch
 M.on_former_writer_failed = Writers.former_writer_failed
 
 function M.upgrade() return Upgrading.upgrade_step() end
-function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Pacing, Putting} end
+function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Reservations, Putting} end
 
 function M.expected_producers() return limit('producers') end
 
-function M.conflict(value)
-  return (not value('max_lag')) ~= (not value('per_version')) and 'pacing needs both max_lag and per_version'
-end
+function M.conflict(value) return Pacing.conflict(value) end
 
 function M.on_open(seat, previous, forked)
   if previous == '' then
@@ -37,13 +36,13 @@ end
 function M.on_left(id, seat)
   Leases.reader_left(id, seat)
   Writers.writer_left(id, seat)
-  Pacing.cancel_reservations(id, seat)
+  Reservations.cancel_reservations(id, seat)
 end
 
 function M.on_silence(id, seat, is_silent_now)
   if not is_silent_now then return end
   Leases.reader_fell_silent(id)
-  Pacing.cancel_reservations(id, seat)
+  Reservations.cancel_reservations(id, seat)
 end
 
 function M.stats()

@@ -3,6 +3,7 @@
 local DeadLetters = require('queue.dead_letters')
 local Groups = require('queue.groups')
 local Marks = require('delivery.marks')
+local Pacing = require('delivery.pacing')
 local Payloads = require('payload.payloads')
 local Stream = require('queue.stream')
 local Suspects = require('queue.suspects')
@@ -91,7 +92,7 @@ function M.offer(group, ids, failed)
   Suspects.add(group, fates.suspect)
   DeadLetters.dead_letter(group, fates.spent)
   if #fates.spent > 0 then remember('spent ' .. group, recall('spent ' .. group) + #fates.spent) end
-  if state.trainer == group then remember('used', math.max(0, recall('used') - #ids)) end
+  if state.trainer == group then Pacing.note_taken(-#ids) end
 end
 
 function M.tell_of_spent(group)

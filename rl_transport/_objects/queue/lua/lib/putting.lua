@@ -6,8 +6,9 @@ local Bundles = require('payload.bundles')
 local Items = require('queue.items')
 local Jobs = require('run.jobs')
 local Overflow = require('queue.overflow')
-local Pacing = require('queue.pacing')
+local Pacing = require('delivery.pacing')
 local Payloads = require('payload.payloads')
+local Reservations = require('queue.reservations')
 local Stream = require('queue.stream')
 local Waiters = require('delivery.waiters')
 local Writers = require('delivery.writers')
@@ -31,7 +32,7 @@ end
 local function note_due(items, version)
   local due = {}
   for i = 1, items do due[2 * i - 1], due[2 * i] = version, pad(recall('last') - items + i) end
-  in_pieces('ZADD', Stream.DUE, due)
+  in_pieces('ZADD', Pacing.DUE, due)
 end
 
 local pushed, hopeless_size -- in this call: the items dropped for room, and the least size that found none
@@ -66,7 +67,7 @@ local function fate_of(job, sizes, location, version, reservation)
   local items, bytes = Bundles.measure(sizes)
   local fits = Budget.has_room(items, bytes) and not job.way
   if reservation ~= '' or state.gone_back_to then
-    if location ~= Payloads.ASKING and Pacing.is_abandoned_put(version, reservation) then
+    if location ~= Payloads.ASKING and Reservations.is_abandoned_put(version, reservation) then
       return 'drop', 'dropped_stale'
     end
     fits = fits or (bytes <= limit('max_bytes') and call('ZSCORE', Pacing.RESERVED, reservation))
@@ -86,7 +87,7 @@ function M.put_step(job)
     local items = Bundles.measure(sizes)
     if fate == 'store' then
       M.store(sizes, location, words[at + 2], version, Waiters.note_arrival)
-      if version ~= '-' and Stream.is_paced() then note_due(items, version) end
+      if version ~= '-' and Pacing.is_paced() then note_due(items, version) end
       hopeless_size = math.huge
     elseif fate == 'drop' then
       Payloads.free(Payloads.adopt(location, nil, items))

@@ -2,14 +2,12 @@
 -- half of its id is the id of the last of them. It is deleted when all of them have been freed.
 
 local Bundles = require('payload.bundles')
+local Pacing = require('delivery.pacing')
 local Payloads = require('payload.payloads')
 local M = ...
 
 M.STREAM = OBJECT .. 'log' -- the field "f" has "sizes payload version time", and "r" the record
 M.MASKS = OBJECT .. 'masks' -- for a bundle that is partly freed: its last id -> a digit for each item, 0 if it is freed
-M.DUE = OBJECT .. 'due' -- with pacing: each waiting item's padded id -> its version
-
-function M.is_paced() return limit('max_lag') and limit('per_version') end
 
 function M.append(last, sizes, payload, version, time, record)
   call('XADD', M.STREAM, int(last) .. '-0', 'f', sizes .. ' ' .. payload .. ' ' .. version .. ' ' .. time, 'r', record)
@@ -186,6 +184,6 @@ end
 
 function M.forget_due(ids)
   local padded = {}
-  for i, id in ipairs(M.is_paced() and ids or {}) do padded[i] = pad(id) end
-  in_pieces('ZREM', M.DUE, padded)
+  for i, id in ipairs(Pacing.is_paced() and ids or {}) do padded[i] = pad(id) end
+  in_pieces('ZREM', Pacing.DUE, padded)
 end

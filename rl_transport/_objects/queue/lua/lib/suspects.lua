@@ -7,7 +7,7 @@
 -- so they get several times as many attempts.
 
 local Groups = require('queue.groups')
-local Stream = require('queue.stream')
+local Pacing = require('delivery.pacing')
 local M = ...
 
 local ATTEMPTS_WITHOUT_TRIAL = 3 -- times max_attempts
@@ -29,7 +29,7 @@ function M.verdict(group, id, attempt)
   if not most then return 'again' end
   if attempt >= (is_on_trial and most or ATTEMPTS_WITHOUT_TRIAL * most) then return 'spent' end
   -- Pacing has promised to hand its items out in time, so it cannot pass any over.
-  return attempt >= math.min(2, most) and not (state.trainer == group and Stream.is_paced()) and 'suspect' or 'again'
+  return attempt >= math.min(2, most) and not (state.trainer == group and Pacing.is_paced()) and 'suspect' or 'again'
 end
 
 -- `scored` is each item's next attempt, and then its id.

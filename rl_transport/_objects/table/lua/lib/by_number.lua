@@ -9,6 +9,7 @@ local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
 local Ranges = require('delivery.ranges')
 local Rows = require('table.rows')
+local Trimming = require('table.trimming')
 local M = ...
 
 local function next_rows(job)
@@ -124,11 +125,14 @@ M.restage_step = Guard.guarded(function(job)
     Marks.mark(stage, Marks.still_open(stage, ids), 'consumed')
   else
     Marks.mark(stage, ids, nil)
+    local restored = {}
     for _, span in ipairs(spans) do
+      Trimming.restore(span.group, stage, restored)
       span.tries[stage], Rows.changed[span] = nil, true
       Rows.set_status(span, stage, Rows.UNREADY)
       Rows.reconsider(span, stage)
     end
+    for _, span in ipairs(restored) do Rows.reconsider_everywhere(span) end
   end
   return is_last and {'ok'}
 end)

@@ -43,9 +43,10 @@ function M.stored() return recall('cells') + M.added end
 
 local released -- source -> how many of its cells have gone in this script
 
-function M.release(words)
-  released = released or {}
-  for source in M.sources_in(words) do released[source], M.added = (released[source] or 0) + 1, M.added - 1 end
+-- With -1 as `times`, it keeps the cells' records until they have been released once more.
+function M.release(words, times)
+  released, times = released or {}, times or 1
+  for source in M.sources_in(words) do released[source], M.added = (released[source] or 0) + times, M.added - times end
 end
 
 -- Frees what a span or a group has in a column.

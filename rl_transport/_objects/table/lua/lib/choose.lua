@@ -1,11 +1,12 @@
 -- Which rows a stage gets, and how they are shared out. A unit is a whole group or a single row, as a list of
 -- spans.
--- A take has one option, as JSON: `columns`, and those that `admit` copies into the job.
+-- A take's first option is JSON: `columns`, and those that `admit` copies into the job. A version may follow.
 
 local Items = require('table.items')
 local Jobs = require('run.jobs')
 local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
+local Paced = require('table.paced')
 local Reading = require('table.reading')
 local Rows = require('table.rows')
 local Staleness = require('table.staleness')
@@ -87,7 +88,8 @@ end
 
 function M.note_reader(stage) call('HSET', PREFIX .. 'seat:' .. ME, 'group', stage, 'takes ' .. stage, '1') end
 
-local COPIED = {'whole', 'pad', 'balance', 'min_version', 'max_version', 'redo', 'max_tokens', 'token_columns'}
+local COPIED = {'whole', 'pad', 'balance', 'min_version', 'max_version', 'redo', 'max_tokens', 'token_columns',
+  'can_update'}
 
 function M.admit(job)
   local options = cjson.decode(job.options[1])
@@ -103,6 +105,9 @@ function M.admit(job)
   M.note_reader(job.group)
   if job.redo and job.redo ~= job.group then Supply.note_redo(job.group, job.redo) end
   Leases.end_overdue(job.group)
+  job.version = job.options[2]
+  refused = Paced.admit(job)
+  if refused then return refused end
   job.is_inspecting = M.must_inspect(job)
   if job.is_inspecting then job.seen, job.stale, job.leased = 0, {}, {} end
   if job.max_tokens then Tokens.begin(job, job.most / M.unit_size(job)) end
@@ -111,7 +116,8 @@ end
 -- Goes through the units at the front, to find the stale ones and to weigh the others. With a token budget, `count` may
 -- be far more than fits, so it looks at a few units first and then at more and more.
 function M.prepare(job)
-  if not job.is_inspecting then return true end
+  if not Paced.prepare(job) then return false end
+  if not job.is_inspecting or job.is_refused then return true end
   if not Staleness.deal_with_stale(job) then return false end
   local wanted = job.most / M.unit_size(job) * job.ranks - job.seen
   local most = math.min(units_in_a_page(job), wanted)
@@ -146,6 +152,7 @@ end
 local function plan_by_count(job, size, is_last_chance)
   local least = is_last_chance and (job.pad and 1 or job.ranks) or math.ceil(job.least / size) * job.ranks
   if state.has_partials then job.fewest = least end -- a group may be down to one row
+  if state.generator and not job.role then job.fewest = 1 end -- any group may be the last that pacing admits
   local units = math.min(job.most / size * job.ranks, M.units_ready(job))
   if units >= least then return job.pad and units or units - units % job.ranks end
 end
@@ -155,12 +162,19 @@ function M.has_plenty() return false end
 function M.plan(job)
   if not Marks.has_group(job.group) then return end
   if job.uncountable then return nil, 'uncountable ' .. job.uncountable end
+  if job.is_refused then
+    job.is_held_back, job.fewest = M.units_ready(job) > 0, Items.ready(job.group) + 1
+    local is_hopeless = job.is_held_back and job.outdated_by and not job.can_update and job.least > 0
+    return nil, is_hopeless and 'outdated ' .. job.outdated_by or nil
+  end
+  if state.generator then Paced.settle() end
   local plan = job.max_tokens and plan_by_tokens or plan_by_count
   local units = plan(job, M.unit_size(job), job.closing)
-  if not units and Supply.must_take_short(job) then units = plan(job, M.unit_size(job), true) end
-  job.tokens = units and job.token_columns and {}
-  for rank = 1, job.tokens and job.ranks or 0 do job.tokens[rank] = {} end
-  return units
+  if not units and (Supply.must_take_short(job) or Paced.is_exhausted(job)) then
+    units = plan(job, M.unit_size(job), true)
+  end
+  if units and job.token_columns then Tokens.begin_notes(job, units * M.unit_size(job)) end
+  return Paced.check_plan(job, units)
 end
 
 -- Gives each unit its rank: heaviest first, each to the lightest share that is not full.
@@ -194,24 +208,14 @@ function M.pick(job)
   for position, unit in ipairs(units) do
     local rank = job.rank_of and job.rank_of[job.dealt + position] or unit.rank
       or (job.dealt + position - 1) % job.ranks + 1
-    if job.tokens then Tokens.weigh(unit, job.token_columns, job.tokens[rank]) end
+    if job.tokens then Tokens.note_unit(job, rank, unit) end
+    if state.generator then Paced.note_leased(job, unit[1].group) end
     shares[rank] = M.lease_unit(job.group, unit, shares[rank] or {})
   end
   return shares, most
 end
 
--- The tokens of each column, for all ranks together and then for each.
-function M.notes(job)
-  if not job.tokens then return end
-  local notes, totals = {}, {}
-  for rank, sums in ipairs(job.tokens) do
-    local words = {}
-    for i = 1, #job.token_columns do words[i], totals[i] = int(sums[i] or 0), int((totals[i] or 0) + (sums[i] or 0)) end
-    notes[rank] = table.concat(words, ':')
-  end
-  notes.common = table.concat(totals, ':')
-  return notes
-end
+function M.notes(job) return job.tokens and Tokens.notes(job) end
 
 function M.deliver(stage, ids)
   return Reading.cells_for(ids, cjson.decode(ARGV[REST]).columns or Rows.needs(stage) or {}, stage)

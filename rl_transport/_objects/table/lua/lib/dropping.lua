@@ -1,5 +1,7 @@
 -- Freeing a group, in whichever stage it is.
 
+local Archiving = require('table.archiving')
+local Jobs = require('run.jobs')
 local Marks = require('delivery.marks')
 local Ranges = require('delivery.ranges')
 local Rows = require('table.rows')
@@ -11,7 +13,7 @@ local function note_drop(spans, ids, outcome)
   local words = {outcome}
   for i, is_retained in ipairs(in_pieces('SMISMEMBER', Marks.RETAINED, ids)) do
     for _, id in ipairs(is_retained == 0 and Rows.ids_of({spans[i]}, {}) or {}) do
-      words[#words + 1] = id .. ' ' .. (spans[i].version or '-')
+      words[#words + 1] = id .. ' ' .. (Rows.version_of(spans[i]) or '-')
     end
   end
   if #words == 1 then return end
@@ -31,6 +33,7 @@ function M.drop_group(number, outcome)
     local spans, ids = Rows.spans_in(group), {}
     for i, span in ipairs(spans) do ids[i] = span.id end
     note_drop(spans, ids, outcome)
+    if state.archived then Archiving.note_dropped(spans, ids, outcome) end
     Marks.discard(ids, outcome)
   else
     Ranges.mark_freed(first, last)
@@ -38,3 +41,11 @@ function M.drop_group(number, outcome)
   if not has_woken then wake('cells') end
   has_woken = true
 end
+
+function M.drop_failed_step(job)
+  M.drop_group(Rows.number_of(table.remove(job.names)), 'dropped_failed')
+  return #job.names == 0
+end
+
+-- Drops the groups with these names, which have used up their attempts.
+function M.drop_failed(names) Jobs.start_job('drop_failed', M.drop_failed_step, {names = names}) end

@@ -22,6 +22,16 @@ local function pages_held(number, holder)
   return held[number]
 end
 
+-- Restarts the time of the leases that this script has found to be held.
+function M.renew()
+  for number, pages in pairs(Items.has_lease_timeout() and held or {}) do
+    local stage = pages[1] and not pages.is_renewed and Leases.group_of(pages[1])
+    if stage then Leases.restart_clock(stage, number) end
+    spend(stage and #pages or 0)
+    pages.is_renewed = true
+  end
+end
+
 -- Whether the caller holds a lease with all the rows that it began with.
 local function is_intact(kind, number, holder)
   return kind ~= 'released' and #pages_held(number, holder) > 0 and recall('restaged') < tonumber(number)
@@ -74,10 +84,12 @@ local function check(job)
   return 'held'
 end
 
--- A job's step that is only taken once the check has passed.
+-- A job's step that is only taken once the check has passed. A job that `renews` also restarts its leases' time.
 function M.guarded(step)
   return function(job)
+    local renews = job.renews and job.guard
     local verdict = check(job)
+    if renews and verdict ~= 'lost' then M.renew() end
     if verdict == 'held' then return step(job) end
     return verdict and {'lost', 0}
   end

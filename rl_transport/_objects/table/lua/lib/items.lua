@@ -1,11 +1,13 @@
 -- A table as the shared modules see it. marks.lua and budget.lua say what each function must do.
 
+local Archiving = require('table.archiving')
 local Cells = require('table.cells')
 local Dropping = require('table.dropping')
 local Leases = require('delivery.leases')
 local Ranges = require('delivery.ranges')
 local Rows = require('table.rows')
 local Supply = require('table.supply')
+local Trimming = require('table.trimming')
 local M = ...
 
 function M.groups() return Rows.stages() end
@@ -86,14 +88,28 @@ function M.remove(ids)
 end
 
 function M.close(stage, ids)
-  for _, span in ipairs(Rows.spans_of(ids)) do Rows.set_status(span, stage, Rows.DONE) end
+  for _, span in ipairs(Rows.spans_of(ids)) do
+    Rows.set_status(span, stage, Rows.DONE)
+    if state.archived == stage then Archiving.note_consumed(span) end
+  end
 end
 
+function M.will_free_room() return counter('unarchived') > 0 end
+
+function M.trim(page) Trimming.trim(page) end
+
+-- A row that has used up its attempts stays as it is, so that nobody can take it before its group is dropped.
 function M.offer(stage, ids, failed)
+  local spent = {}
   for _, span in ipairs(Rows.spans_of(ids)) do
     if failed then span.tries[stage], Rows.changed[span] = (span.tries[stage] or 0) + 1, true end
-    Rows.set_status(span, stage, Rows.WAITING)
+    if failed and span.tries[stage] >= (limit('max_attempts') or math.huge) then
+      spent[#spent + 1] = span.group.id
+    else
+      Rows.set_status(span, stage, Rows.WAITING)
+    end
   end
+  if #spent > 0 then Dropping.drop_failed(spent) end
 end
 
 function M.reject(_, id, outcome)
@@ -105,12 +121,10 @@ end
 function M.finishing(page, ids)
   local spans, ended = Rows.spans_of(ids), {}
   for _, span in ipairs(spans) do
-    local again = false
-    for _, cells in pairs(span.cells) do again = again or cells[Cells.UNFINISHED] == page.group end
+    local again = Rows.is_left_partial(span, page.group)
     if again then
       span.age = span.age + 1
-      if not state.has_partials then wake('data') end
-      remember('has_partials', 1)
+      Supply.note_small_groups()
       in_pieces('ZREM', Leases.uncommitted(page.team), Rows.ids_of({span}, {}))
     else
       ended[#ended + 1] = span

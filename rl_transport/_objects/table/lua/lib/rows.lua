@@ -7,18 +7,21 @@
 -- A span is stored under its first row as {rows, cells, stages, tries, age, version}. `cells` is by column; see
 -- cells.lua. `stages` has its status for each stage: UNREADY, WAITING, LEASED or DONE. `tries` counts each stage's
 -- failed attempts, and `age` how often it has come back with a partial cell. `version` is the lowest that it was given.
--- If it was given several, `newest` is the highest. While loaded, it also has its `first` row, `id` and `group`.
+-- If it was given several, `newest` is the highest. `filled` has the stages that have written to it under their
+-- present leases, and flow.lua describes `times`. While loaded, it also has its `first` row, `id` and `group`.
 --
 -- A group is stored under "g<number>" as {map, cells, living, age, waiting, absent}. `map` has a character for each
 -- row: "[" if a span begins or began there, or else "-". The others are its shared cells, how many of its rows are
 -- stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED. Once it has them,
 -- `top` is the highest version of its rows, and `taken` and `ended` say what the last source was when each stage first
 -- took the group and when it finished it. `repeats` has the stages that `redo` has made do it again. While loaded, it
--- also has its `number` and its name as `id`.
+-- also has its `number` and its name as `id`. trimming.lua and paced.lua describe the fields that they add.
 
 local Cells = require('table.cells')
 local Ending = require('delivery.ending')
+local Flow = require('table.flow')
 local Marks = require('delivery.marks')
+local Paced = require('table.paced')
 local Revisions = require('table.revisions')
 local Supply = require('table.supply')
 local Waiters = require('delivery.waiters')
@@ -65,6 +68,12 @@ function M.group(number)
   return group
 end
 
+-- The entry with the rows that have been trimmed off a group.
+function M.trimmed_off(group)
+  group.trimmed = group.trimmed or (group.is_trimmed and load('u' .. group.id)) or {id = 'u' .. group.id, spans = {}}
+  return group.trimmed
+end
+
 local function span_from(group, first)
   local span = M.spans[first]
   if span == nil then
@@ -103,7 +112,7 @@ function M.ids_of(spans, ids)
   return ids
 end
 
-local function add_span(span, group, first, rows)
+function M.add_span(span, group, first, rows)
   span.id, span.group, span.first, span.rows = int(first), group, first, rows
   M.spans[first], M.changed[span], M.changed[group] = span, true, true
   return span
@@ -118,7 +127,7 @@ function M.add_group(number, born)
   for offset = 0, size - 1, WIDEST do
     local rows = math.min(WIDEST, size - offset)
     group.map = group.map .. '[' .. string.rep('-', rows - 1)
-    add_span({cells = {}, stages = {}, tries = {}, age = 0, is_written = true}, group, number * size + offset, rows)
+    M.add_span({cells = {}, stages = {}, tries = {}, age = 0, is_written = true}, group, number * size + offset, rows)
   end
 end
 
@@ -131,9 +140,9 @@ end
 -- Keeps the first `rows` of a span, and returns the new span that has the others.
 function M.cut(span, rows)
   local group, others = span.group, copy_of(span)
-  add_span(others, group, span.first + rows, span.rows - rows)
+  M.add_span(others, group, span.first + rows, span.rows - rows)
   others.cells, others.stages, others.tries = {}, copy_of(span.stages), copy_of(span.tries)
-  others.restaged = span.restaged and copy_of(span.restaged)
+  for _, field in ipairs({'restaged', 'filled', 'times'}) do others[field] = span[field] and copy_of(span[field]) end
   for column, cells in pairs(span.cells) do others.cells[column] = Cells.cut(cells, rows) end
   span.rows, M.changed[span] = rows, true
   local offset = others.first % #group.map
@@ -207,6 +216,13 @@ function M.lacks(span, column, stage)
   return not cells or (cells[Cells.UNFINISHED] ~= '' and cells[Cells.UNFINISHED] ~= stage)
 end
 
+function M.is_left_partial(span, stage)
+  for _, cells in pairs(span.cells) do
+    if cells[Cells.UNFINISHED] == stage then return true end
+  end
+  return false
+end
+
 function M.rows_in(stage, status)
   return recall((status or 'u') .. ' ' .. stage) + (M.tallied[stage] and M.tallied[stage][status or 'u'] or 0)
 end
@@ -215,26 +231,38 @@ function M.add_rows(stage, status, amount)
   M.tallied[stage], added[status or 'u'] = added, added[status or 'u'] + amount
 end
 
-function M.note_version(span, version)
-  if span.version == version then return end
-  local group, newest = span.group, span.newest or span.version
-  if newest then span.newest = tonumber(newest) > tonumber(version) and newest or version end
-  if not span.version or tonumber(version) < tonumber(span.version) then span.version = version end
-  M.changed[span] = true
+function M.raise_top(group, version)
   if not group.top or (group.top ~= version and tonumber(group.top) < tonumber(version)) then
     group.top, M.changed[group] = version, true
     call('ZADD', M.VERSIONS, version, group.id)
   end
 end
 
+function M.note_version(span, version)
+  if span.version == version then return end
+  local newest = span.newest or span.version
+  if newest then span.newest = tonumber(newest) > tonumber(version) and newest or version end
+  if not span.version or tonumber(version) < tonumber(span.version) then span.version = version end
+  M.changed[span] = true
+  M.raise_top(span.group, version)
+end
+
+function M.version_of(span) return span.version or span.group.admitted end
+
 function M.has_finished(group, stage) return group.absent[stage] == 0 and group.waiting[stage] == 0 end
 
-local function rank_of(entry) return entry.age == 0 and '0' or int(-entry.age) end
+-- Groups that pacing has admitted go first, by version, with ranks below this. Then come the oldest partial rows.
+M.AFTER_ADMITTED = '-1e15'
+function M.rank_of(entry, group)
+  return group.admitted and int(group.admitted - 2e15) or entry.age == 0 and '0' or int(-entry.age)
+end
 
 function M.set_status(span, stage, status)
   local before, group, rows = span.stages[stage], span.group, span.rows
   if before == status then return end
   span.stages[stage], M.changed[span], M.changed[group] = status, true, true
+  if span.filled then span.filled[stage] = nil end
+  Flow.note_status(span, stage, status)
   M.add_rows(stage, before, -rows)
   M.add_rows(stage, status, rows)
   local absent, waiting = group.absent[stage] or #group.map, group.waiting[stage] or 0
@@ -247,7 +275,7 @@ function M.set_status(span, stage, status)
   end
   if status == M.WAITING then
     waiting = waiting + rows
-    call('ZADD', M.waiting_spans(stage), rank_of(span), pad(span.first))
+    call('ZADD', M.waiting_spans(stage), M.rank_of(span, group), pad(span.first))
   elseif status ~= M.DONE then
     absent = absent + rows
   end
@@ -259,7 +287,7 @@ function M.set_status(span, stage, status)
   end
   if #group.map == 1 then return end
   if absent == 0 and waiting > 0 then
-    call('ZADD', M.whole_groups(stage), rank_of(group), pad(group.number))
+    call('ZADD', M.whole_groups(stage), M.rank_of(group, group), pad(group.number))
   elseif was_whole then
     call('ZREM', M.whole_groups(stage), pad(group.number))
   end
@@ -288,6 +316,7 @@ end
 -- The caller counts the span's own bytes.
 function M.remove(span)
   local group = span.group
+  span.times = nil -- a stage that still has it has not completed it
   for _, stage in ipairs(M.stages()) do M.set_status(span, stage, M.DONE) end
   for _, cells in pairs(span.cells) do Cells.release(cells[Cells.WORDS]) end
   group.living, M.spans[span.first], M.changed[span], latest = group.living - span.rows, false, false, nil
@@ -295,6 +324,10 @@ function M.remove(span)
   if group.living > 0 then return end
   M.groups[group.number] = false
   for column in pairs(group.cells) do Cells.erase(group, column) end
+  for _, trimmed in ipairs(group.is_trimmed and M.trimmed_off(group).spans or {}) do
+    for column in pairs(trimmed.cells) do Cells.erase(trimmed, column) end
+  end
+  if group.trimmed then M.changed[group.trimmed] = false end
   if group.top then call('ZREM', M.VERSIONS, group.id) end
   if group.repeats then call('SREM', M.REDONE, group.id) end
 end
@@ -312,7 +345,7 @@ local function save_entries()
   for entry, is_stored in pairs(M.changed) do
     local id = entry.id
     if is_stored then
-      entry.id, entry.number, entry.first, entry.group = nil, nil, nil, nil
+      entry.id, entry.number, entry.first, entry.group, entry.trimmed = nil, nil, nil, nil, nil
       local text = cjson.encode(entry)
       stored[#stored + 1], stored[#stored + 2] = id, text
       longest = math.max(longest, (#text - #(entry.map or '')) / math.min(entry.rows or 1, 4))
@@ -331,6 +364,7 @@ function M.save(note_arrival)
   if not next(M.changed) then return end
   if state.revision then Revisions.note_changed_spans() end
   save_entries()
+  Flow.save()
   local tallied = M.tallied
   for stage, added in pairs(tallied) do
     for status, rows in pairs(added) do
@@ -344,5 +378,6 @@ end
 
 function at_end.object()
   Waiters.note_change() -- erasing or replacing cells frees bytes
+  if next(M.changed) and state.generator then Paced.settle() end
   M.save(Waiters.note_arrival)
 end

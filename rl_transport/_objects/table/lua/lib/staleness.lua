@@ -10,6 +10,7 @@ local Leases = require('delivery.leases')
 local Marks = require('delivery.marks')
 local Rows = require('table.rows')
 local Supply = require('table.supply')
+local Trimming = require('table.trimming')
 local M = ...
 
 local function group_named(name) return Rows.group(Rows.number_of(name)) end
@@ -26,7 +27,7 @@ end
 local function has_stale_row(job, spans)
   local lowest, highest = tonumber(job.min_version or '') or -math.huge, tonumber(job.max_version or '') or math.huge
   for _, span in ipairs(spans) do
-    local version = span.version
+    local version = Rows.version_of(span)
     if version and (tonumber(version) < lowest or tonumber(span.newest or version) > highest) then return true end
   end
   return false
@@ -86,8 +87,13 @@ local function erase_later_cells(owner, source)
 end
 
 local function send_back(job, group, spans)
-  local source, stages, ids = last_source_before(job, group), stages_to_repeat(job, group), Rows.ids_of(spans, {})
+  local source, stages, was_finished = last_source_before(job, group), stages_to_repeat(job, group), {}
+  count('redone', #Rows.ids_of(spans, {}))
+  for _, stage in ipairs(stages) do was_finished[stage] = Rows.has_finished(group, stage) end
+  for _, stage in ipairs(stages) do Trimming.restore(group, stage, spans) end
+  local ids = Rows.ids_of(spans, {})
   erase_later_cells(group, source)
+  group.admitted = nil
   group.age, group.top, group.repeats, Rows.changed[group] = 0, nil, group.repeats or {}, true
   call('ZREM', Rows.VERSIONS, group.id)
   for _, span in ipairs(spans) do
@@ -95,7 +101,7 @@ local function send_back(job, group, spans)
     span.version, span.newest, span.age, span.tries = nil, nil, 0, {}
   end
   for _, stage in ipairs(stages) do
-    if stage == job.redo or Rows.has_finished(group, stage) then group.repeats[stage] = true end
+    if stage == job.redo or was_finished[stage] then group.repeats[stage] = true end
     if group.taken then group.taken[stage] = nil end
     Leases.forget_uncommitted(stage, ids)
     Marks.mark(stage, ids, nil)
@@ -106,7 +112,6 @@ local function send_back(job, group, spans)
     Rows.reconsider_everywhere(span)
   end
   call('SADD', Rows.REDONE, group.id)
-  count('redone', #ids)
   Marks.spend_on(#ids * 3 + 4)
 end
 

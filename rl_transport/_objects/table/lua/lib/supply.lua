@@ -76,25 +76,25 @@ end
 
 -- Rows that a stage's ranks could not share evenly stay stored for good, and nobody should wait for them.
 function M.note_remainder(stage)
-  if not is_among('redo_takers', stage) or recall('remainder ' .. stage) == Items.ready(stage) then return end
+  if recall('remainder ' .. stage) == Items.ready(stage) then return end
   remember('remainder ' .. stage, Items.ready(stage))
   wake('data')
 end
 
-local function remainder_of(stage)
+function M.remainder_of(stage)
   return recall('remainder ' .. stage) == Items.ready(stage) and Items.ready(stage) or 0
 end
 
 local function is_empty_but_for_remainders()
   local most = 0
-  for _, stage in ipairs(split(state.redo_takers)) do most = math.max(most, remainder_of(stage)) end
+  for _, stage in ipairs(split(state.redo_takers)) do most = math.max(most, M.remainder_of(stage)) end
   return counter('items') <= most and call('EXISTS', Marks.RETAINED) == 0
 end
 
 -- Whether a stage that takes with `redo` still has rows, any of which it might send back.
 function M.may_send_back()
   for _, stage in ipairs(split(state.redo_takers)) do
-    local ready = Items.ready(stage) - remainder_of(stage)
+    local ready = Items.ready(stage) - M.remainder_of(stage)
     if ready + Rows.rows_in(stage, Rows.UNREADY) + Rows.rows_in(stage, Rows.LEASED) > 0 then return true end
   end
   return false
@@ -106,6 +106,12 @@ function M.may_get_rows_back(stage)
   if not state.redo_takers or Items.ready(stage) > 0 then return false end
   if is_among('redo_targets', stage) then return not is_empty_but_for_remainders() end
   return not is_among('redo_takers', stage) and M.may_send_back()
+end
+
+-- From now on a group may be down to one row, so readers that wait for a number of rows must ask again.
+function M.note_small_groups()
+  if not state.has_partials then wake('data') end
+  remember('has_partials', 1) -- the stored format fixes this name
 end
 
 function M.has_no_room()

@@ -8,6 +8,7 @@ local Rows = require('table.rows')
 local M = ...
 
 local MOST_IN_POOL = 2 * PAGE
+local TOKENS = ':(%d+)%?? ' -- in a cell's word
 
 -- The first of these units' cells whose tokens cannot be counted, as "row:column".
 function M.first_uncountable(units, columns)
@@ -29,7 +30,7 @@ function M.weigh(unit, columns, sums)
   for _, span in ipairs(unit) do
     for i, column in ipairs(columns) do
       local cells, length = Rows.cells_of(span, column), 0
-      for tokens in string.gmatch(cells and cells[Cells.WORDS] or '', ':(%d+)%?? ') do length = length + tokens end
+      for tokens in string.gmatch(cells and cells[Cells.WORDS] or '', TOKENS) do length = length + tokens end
       if not span.cells[column] then length = length * span.rows end
       weight = weight + length
       if sums then sums[i] = (sums[i] or 0) + length end
@@ -128,4 +129,49 @@ function M.add_units(job, units)
   end
   if #job.pool >= MOST_IN_POOL then M.share_out(job) end
   return job.is_filled
+end
+
+-- Ranks are told the lengths of each other's rows, so that they can agree on a number of micro-batches without talking.
+local MOST_LENGTHS = 32 * PAGE -- an error in lease.py names this number
+
+-- Begins the notes of a take that gets up to so many rows.
+function M.begin_notes(job, rows)
+  job.tokens, job.lengths = {}, job.ranks > 1 and rows <= MOST_LENGTHS and {} or nil
+  for rank = 1, job.ranks do
+    job.tokens[rank] = {}
+    if job.lengths then job.lengths[rank] = {} end
+  end
+end
+
+local function lengths_of(span, columns)
+  local lengths, shared = {}, 0
+  for _, column in ipairs(columns) do
+    local cells, row = Rows.cells_of(span, column), 0
+    for tokens in string.gmatch(cells and cells[Cells.WORDS] or '', TOKENS) do
+      row = row + 1
+      if span.cells[column] then lengths[row] = (lengths[row] or 0) + tokens else shared = shared + tokens end
+    end
+  end
+  for row = 1, span.rows do lengths[row] = int((lengths[row] or 0) + shared) end
+  return table.concat(lengths, '.')
+end
+
+function M.note_unit(job, rank, unit)
+  M.weigh(unit, job.token_columns, job.tokens[rank])
+  for _, span in ipairs(job.lengths and unit or {}) do
+    table.insert(job.lengths[rank], lengths_of(span, job.token_columns))
+  end
+end
+
+-- The tokens of each column, for each rank and for all together. The latter are followed by "/" and the lengths of its
+-- rows for each rank.
+function M.notes(job)
+  local notes, totals, lengths = {}, {}, {}
+  for rank, sums in ipairs(job.tokens) do
+    local words = {}
+    for i = 1, #job.token_columns do words[i], totals[i] = int(sums[i] or 0), int((totals[i] or 0) + (sums[i] or 0)) end
+    notes[rank], lengths[rank] = table.concat(words, ':'), job.lengths and '/' .. table.concat(job.lengths[rank], '.')
+  end
+  notes.common = table.concat(totals, ':') .. table.concat(lengths)
+  return notes
 end

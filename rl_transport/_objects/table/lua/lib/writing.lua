@@ -141,7 +141,16 @@ end
 local function note_written(job, span)
   if not span.is_written then Marks.spend_on(span.rows) end
   span.is_written, Rows.changed[span], Rows.changed[span.group] = true, true, true
+  if span.group.admitted and not span.version then Rows.note_version(span, span.group.admitted) end
   if job.version ~= '-' then Rows.note_version(span, job.version) end
+end
+
+-- For trimming.lua. The usual write ends its lease without trimming, and is spared this.
+local function note_filled(job, span)
+  local stage = job.lease and job.lease.group or job.stage
+  if not stage or span.stages[stage] ~= Rows.LEASED or (job.lease and job.lease.action == 'ack') then return end
+  span.filled = span.filled or {}
+  span.filled[stage] = true
 end
 
 local function store_cells(job, span, column, kind, bytes, words, source)
@@ -150,7 +159,10 @@ local function store_cells(job, span, column, kind, bytes, words, source)
   if replaced then Cells.erase(owner, column) end
   owner.cells[column] = {bytes, words, kind == 'partial' and author(job, span) or '',
     replaced and replaced[Cells.SINCE] or source}
-  if kind ~= 'shared' then return note_written(job, span) end
+  if kind ~= 'shared' then
+    note_filled(job, span)
+    return note_written(job, span)
+  end
   local spans = Rows.spans_in(owner)
   for _, each in ipairs(spans) do note_written(job, each) end
   spend(#spans / 2)
@@ -221,7 +233,7 @@ end
 
 -- Reads the first entry's context. Returns the reply if the write must not begin.
 function M.begin_write(job, context)
-  local version, number, holder = string.match(context, '^(%S+) (%S+) (%S+)$')
+  local version, number, holder, action = string.match(context, '^(%S+) (%S+) (%S+) ?(%a*)$')
   job.phase, job.version, job.new_rows, job.new_bytes = 'check', version, 0, 0
   if number == 'new' then
     if state.numbering == 'allocated' then return {'mixed', 0} end
@@ -229,8 +241,8 @@ function M.begin_write(job, context)
   elseif number ~= '-' then
     local pages = Leases.pages_held(number, holder)
     if #pages == 0 then return {'lost', 0} end
-    local group = string.match(call('HGET', Leases.LEASES, pages[1]), '^%S+')
-    job.lease = {pages = pages, holder = holder, action = 'ack', group = group}
+    job.lease = {pages = pages, holder = holder, action = action == 'trim' and action or 'ack',
+      group = Leases.group_of(pages[1])}
   end
 end
 
