@@ -5,8 +5,8 @@ max_line_length = 120
 read_globals = {
   'KEYS', 'redis', 'cjson', 'REST',
   'RUN', 'PREFIX', 'SCOPE', 'OBJECT', 'MEMBER', 'PAGE', 'call', 'spend', 'work_left', 'int', 'pad',
-  'member_of', 'server_time', 'now', 'note_time', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall', 'remember',
-  'STATE', 'count', 'counter', 'setting', 'limit', 'choice',
+  'member_of', 'server_time', 'now', 'note_time', 'wake', 'split', 'add_to', 'hash', 'in_pieces', 'rest', 'recall',
+  'remember', 'remember_all', 'STATE', 'count', 'counter', 'setting', 'limit', 'choice',
 }
 globals = {'ARGV', 'args', 'ME', 'at_end', 'state', 'changed_state', 'counts'}
 

@@ -18,6 +18,7 @@ NO_OPERATIONS = {
     # These never talk to the server.
     "Batch.count",
     "Batch.index",
+    "Batch.pack",
     "Batch.stack",
     "Slot.watch_entry",
     "TrajectoryBuffer.writer",

@@ -7,6 +7,7 @@ is lua/lib/stream.lua there. A module fills in the table that it gets as its arg
 import copy
 import functools
 import hashlib
+import re
 from importlib import resources
 from typing import Any, Generic, TypeVar, cast
 
@@ -23,6 +24,8 @@ _SHARED = {
     "channel": "_channel",
     "observe": "_tools/observe",
 }
+_NOT_COMMON = re.compile(r"^ .* -- not in common scripts\n", re.MULTILINE)
+"""Marks a line that does nothing in a common script, so that what it names need not be linked."""
 RARE = [b"rare"]
 """What a common script answers if it has left the call to the whole one."""
 PRELUDES = "run.prelude", "run.whole", "run.common", "run.state"
@@ -103,6 +106,8 @@ class Script(Generic[R_co]):
 
     def _read(self, name: str, folder: str = "lua/lib") -> str | None:
         text = None if name.startswith(".") else _text_of(name, folder)
+        if text and self._is_common:
+            text = _NOT_COMMON.sub("", text)
         return text and text.replace("require('kind.", f"require('{self._kind}.")
 
     def join_files(self) -> bytes:

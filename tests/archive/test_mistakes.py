@@ -92,7 +92,7 @@ def test_a_name_that_is_no_queue_or_buffer_creates_nothing(server, join, invoke,
     run = join()
     rt.Queue(run, "rollouts")
     rt.Table(run, "rows")
-    for name, message in [("rolouts", "buffers are: 'rollouts'"), ("rows", "its kind is table")]:
+    for name, message in [("rolouts", "buffers are: 'rollouts'"), ("rows", "add --stage")]:
         result = invoke("archive", name, "out.parquet")
         assert result.exit_code == 2 and message in result.output
     assert (len(run.status()["objects"]), list(tmp_path.iterdir())) == (2, [])

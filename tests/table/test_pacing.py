@@ -137,6 +137,16 @@ def test_a_trainer_that_goes_back_has_the_newer_groups_redone(paced, open_table)
     assert groups_of(ready(worker, "rollout", version=3)) == [0, 1, 2, 3]
 
 
+def test_ranks_share_the_groups_of_one_version(paced, open_table):
+    worker = paced()
+    ranks = [open_table(reader="trainer", rank=rank, world_size=2) for rank in (0, 1)]
+    for version in range(3):
+        complete(worker, ready(worker, "rollout", version=version))
+        shares = [consume(rank, "train", 2, version=version) for rank in ranks]
+        assert sorted(shares[0] + shares[1]) == list(range(4 * version, 4 * version + 4))
+        assert counters(worker, "waiting:train", "dropped") == (4, 0)
+
+
 def test_groups_that_the_trainer_has_left_too_long_are_dropped(paced):
     table = paced()
     complete(table, ready(table, "rollout", version=0))

@@ -9,5 +9,11 @@ local function remember(field, value)
   state[field] = value
 end
 
+-- For a list of fields, each followed by its new text.
+local function remember_all(changes)
+  for i = 1, #changes, 2 do state[changes[i]] = changes[i + 1] end
+  in_pieces('HSET', STATE, changes)
+end
+
 local function count(name, amount) state['#' .. name] = call('HINCRBY', STATE, '#' .. name, int(amount)) end
 local function counter(name) return tonumber(state['#' .. name]) or 0 end

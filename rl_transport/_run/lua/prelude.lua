@@ -28,9 +28,10 @@ local function pad(number) return string.format('%015d', number) end
 -- The id of a seat, a payload or a file starts with that of the member that made it.
 local function member_of(id) return string.sub(id, 1, 20) end
 
+local server_clock -- a script reads it once
 local function server_time()
-  local time = call('TIME')
-  return time[1] * 1000000 + time[2]
+  server_clock = server_clock or call('TIME')
+  return server_clock[1] * 1000000 + server_clock[2]
 end
 
 -- The server's clock can be set back, and a failover can move to a server whose clock is behind. Events are ordered by

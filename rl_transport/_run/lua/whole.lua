@@ -35,6 +35,10 @@ local function remember(field, value)
   if value ~= state[field] then state[field], changed_state[field] = value, true end
 end
 
+local function remember_all(changes)
+  for i = 1, #changes, 2 do remember(changes[i], changes[i + 1]) end
+end
+
 local counts = {}
 local function count(name, amount) counts[name] = (counts[name] or 0) + amount end
 local function counter(name) return (state['#' .. name] or 0) + (counts[name] or 0) end

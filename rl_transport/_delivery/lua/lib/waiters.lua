@@ -30,6 +30,8 @@ function M.wake_waiters()
 end
 
 -- Freeing or leasing items may make room.
-function M.note_change() at_end.wake_ups = M.wake_waiters end
+function M.note_change()
+  at_end.wake_ups = M.wake_waiters -- not in common scripts
+end
 
 function M.note_arrival(group) arrivals[group], at_end.wake_ups = true, M.wake_waiters end

@@ -1,5 +1,5 @@
 -- The usual write: a page of cells that have room, under leases that are intact, in a table where no writer waits.
--- There is no pacing, and nothing is trimmed.
+-- There is no pacing or archive, and nothing is trimmed.
 
 local Guard = require('table.guard')
 local Items = require('table.items')
@@ -11,7 +11,7 @@ local Writing = require('table.writing')
 
 local job, entries, rows = {stage = Guard.stage_of(args.guard), size = #ARGV - REST + 1}, {}, 0
 if job.size == 0 or ARGV[REST + 1] == Payloads.ASKING or state.is_full or state.has_blocked or Payloads.staging_fault()
-  or state.generator or not Guard.is_intact(args.guard) or Writing.begin_write(job, ARGV[REST + 5])
+  or state.generator or state.archived or not Guard.is_intact(args.guard) or Writing.begin_write(job, ARGV[REST + 5])
   or (job.lease and (job.lease.pages[2] or job.lease.action ~= 'ack')) then return end
 for at = REST, #ARGV, 6 do
   local entry = {unpack(ARGV, at, at + 5)}

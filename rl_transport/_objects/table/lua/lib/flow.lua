@@ -37,7 +37,9 @@ function M.waited(span, stage) return span.times and span.times[stage] and span.
 
 function M.totals(stage) return string.match(state['flow ' .. stage] or '0 0 0 0 0', TOTALS) end
 
-function M.save()
+-- Returns the new totals, for `remember_all`.
+function M.changes_to_state()
+  local changes = {}
   for stage, sums in pairs(added) do
     local noted, taken, waited, completed, worked = M.totals(stage)
     if M.clock() - noted >= WINDOW then
@@ -46,9 +48,10 @@ function M.save()
       remember('earlier ' .. stage, (string.match(state['earlier ' .. stage] or '', ',(.*)') or copy) .. ',' .. copy)
     end
     added[stage] = nil
-    remember('flow ' .. stage,
-      string.format('%d %d %d %d %d', noted, taken + sums[1], waited + sums[2], completed + sums[3], worked + sums[4]))
+    changes[#changes + 1], changes[#changes + 2] = 'flow ' .. stage,
+      string.format('%d %d %d %d %d', noted, taken + sums[1], waited + sums[2], completed + sums[3], worked + sums[4])
   end
+  return changes
 end
 
 -- For status: the stage, the time since the older copy, and by how much each total has grown in that time.

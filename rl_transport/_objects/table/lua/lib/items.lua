@@ -90,7 +90,7 @@ end
 function M.close(stage, ids)
   for _, span in ipairs(Rows.spans_of(ids)) do
     Rows.set_status(span, stage, Rows.DONE)
-    if state.archived == stage then Archiving.note_consumed(span) end
+    if state.archived == stage then Archiving.note_consumed(span) end -- not in common scripts
   end
 end
 

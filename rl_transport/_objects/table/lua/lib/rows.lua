@@ -364,13 +364,15 @@ function M.save(note_arrival)
   if not next(M.changed) then return end
   if state.revision then Revisions.note_changed_spans() end
   save_entries()
-  Flow.save()
-  local tallied = M.tallied
+  local tallied, changes = M.tallied, Flow.changes_to_state()
   for stage, added in pairs(tallied) do
     for status, rows in pairs(added) do
-      if rows ~= 0 and status ~= M.DONE then remember(status .. ' ' .. stage, M.rows_in(stage, status)) end
+      if rows ~= 0 and status ~= M.DONE then
+        changes[#changes + 1], changes[#changes + 2] = status .. ' ' .. stage, int(M.rows_in(stage, status))
+      end
     end
   end
+  remember_all(changes)
   M.forget_all()
   for stage in pairs(tallied) do note_arrival(stage) end
   if state.redo_takers and Ending.is_finished() and not Supply.may_send_back() then wake('data') end
@@ -378,6 +380,6 @@ end
 
 function at_end.object()
   Waiters.note_change() -- erasing or replacing cells frees bytes
-  if next(M.changed) and state.generator then Paced.settle() end
-  M.save(Waiters.note_arrival)
+  if next(M.changed) and state.generator then Paced.settle() end -- not in common scripts
+  M.save(Waiters.note_arrival) -- not in common scripts
 end
