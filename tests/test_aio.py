@@ -74,7 +74,7 @@ async def cancel_once_it_has_its_result(call):
 
 @pytest.mark.parametrize("name", [*OBJECTS, "Run", "Batch"])
 def test_every_method_is_there_and_awaited(name):
-    plain = {"stack", "count", "index"} if name == "Batch" else set()
+    plain = {"stack", "pack", "count", "index"} if name == "Batch" else set()
     assert name in aio.__all__ and len(OBJECTS) >= 7
     for method, function in inspect.getmembers(getattr(rt, name), inspect.isfunction):
         if not method.startswith("_") and method not in plain:
