@@ -36,7 +36,8 @@ from rl_transport._awaiting.joining import ALONE, write_joined
 from rl_transport._awaiting.loops import LoopState, state_of
 from rl_transport._awaiting.threads import Submit, ThreadPool, on_a_thread_of_its_own
 from rl_transport._objects.queue.slots import Slot
-from rl_transport._objects.trajectories.writer import TrajectoryWriter
+from rl_transport._objects.trajectories.vector_writer import VectorWriter
+from rl_transport._objects.trajectories.writer import StepWriter, TrajectoryWriter
 from rl_transport._objects.weights.opened import OpenVersion
 from rl_transport._run.block import Block
 
@@ -243,7 +244,7 @@ def _awaited(name: str, method: Any, joins: bool) -> Any:
     kind = typing.get_origin(returns) or returns
     if kind is Iterator:
         return functools.wraps(method)(iterate)
-    is_block = isinstance(kind, type) and issubclass(kind, Block | TrajectoryWriter)
+    is_block = isinstance(kind, type) and issubclass(kind, Block | StepWriter)
     return functools.wraps(method)(enter if is_block else start)
 
 
@@ -377,6 +378,10 @@ class Requests(_Wrapper, Sequence[Request], wraps=rt.Requests, plain=("stack", "
 
 
 class _TrajectoryWriter(_Wrapper, wraps=TrajectoryWriter):
+    pass
+
+
+class _VectorWriter(_Wrapper, wraps=VectorWriter):
     pass
 
 

@@ -21,6 +21,7 @@ NO_OPERATIONS = {
     "Batch.pack",
     "Batch.stack",
     "Slot.watch_entry",
+    "TrajectoryBuffer.vector_writer",
     "TrajectoryBuffer.writer",
     # These hand all their work to one operation.
     "Run.stats",

@@ -6,7 +6,7 @@ import functools
 import itertools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -54,6 +54,41 @@ def atari_buffer(run: rt.Run, game: str, steps: int, distinct: int) -> rt.Trajec
     return buffer
 
 
+def lockstep(game: str, steps: int, distinct: int, size: int) -> Iterator[tuple[Any, ...]]:
+    """Vector steps, their two flags and `last`. Each environment is elsewhere in the episodes."""
+    episodes, lasts, terminations = zip(*episodes_of(game, distinct), strict=True)
+    columns = {name: np.concatenate([each[name] for each in episodes]) for name in STEP_FIELDS}
+    lengths, frames = [len(each["obs"]) for each in episodes], np.stack(lasts)
+    owners, at = np.repeat(np.arange(len(lengths)), lengths), np.arange(size) * sum(lengths) // size
+    is_final = np.diff(owners, append=-1) != 0
+    is_terminal = is_final & np.array(terminations)[owners]
+    for _ in range(steps // size):
+        last = frames[owners[at]] if is_final[at].any() else None
+        yield (
+            {name: rows[at] for name, rows in columns.items()},
+            is_terminal[at],
+            is_final[at],
+            last,
+        )
+        at = (at + 1) % len(owners)
+
+
+def through_single_writers(buffer: rt.TrajectoryBuffer, size: int, moments: Iterator[Any]) -> None:
+    writers = [buffer.writer() for _ in range(size)]
+    for steps, terminated, has_ended, last in moments:
+        for env, writer in enumerate(writers):
+            writer.append({name: rows[env] for name, rows in steps.items()})
+            if has_ended[env]:
+                writer.end({"obs": last[env]}, terminated=terminated[env])
+
+
+def through_a_vector_writer(buffer: rt.TrajectoryBuffer, size: int, moments: Iterator[Any]) -> None:
+    writer = buffer.vector_writer(size, autoreset="same_step")
+    for steps, terminated, has_ended, last in moments:
+        last = None if last is None else {"obs": last}
+        writer.append(steps, terminated=terminated, truncated=has_ended, last=last)
+
+
 def atari_batch(buffer: rt.TrajectoryBuffer) -> Any:
     shape = {"n_step": peers.N_STEP, "gamma": peers.GAMMA, "stack": peers.STACK}
     return buffer.transitions(peers.ATARI_BATCH, **shape).data
@@ -70,15 +105,19 @@ def learner(parent: Connection, url: str) -> None:
 
 
 def memory(url: str, options: argparse.Namespace) -> None:
-    print(f"\n{'':<10}{'steps':>10}{'MB in Redis':>13}{'MB in a learner':>17}{'s to join':>11}")
-    for game in options.games:
+    print(f"\n{'':<32}{'steps':>10}{'MB in Redis':>13}{'MB in a learner':>17}{'s to join':>11}")
+    ways = {"single writers": through_single_writers, "in a vector": through_a_vector_writer}
+    for game, size, way in itertools.product(options.games, options.environments, ways):
         with clean_slate(url), rt.connect(url) as run, redis.from_url(url) as client:
-            steps = atari_buffer(run, game, options.steps, options.distinct).stats()["items"]
+            with rt.TrajectoryBuffer(run, "atari", max_steps=options.steps) as buffer:
+                ways[way](buffer, size, lockstep(game, options.steps, options.distinct, size))
+                buffer.flush()
+                steps = buffer.stats()["items"]
             in_redis = client.info("memory")["used_memory"]
             with child(learner, url) as process:
                 seconds, in_learner = answer(process)
         sizes = f"{in_redis / 1e6:>13.0f}{in_learner / 1e6:>17.0f}"
-        print(f"{game:<10}{steps:>10,}{sizes}{seconds:>11.1f}", flush=True)
+        print(f"{f'{game}, {size} {way}':<32}{steps:>10,}{sizes}{seconds:>11.1f}", flush=True)
 
 
 def control_buffer(run: rt.Run, sampler: str, steps: int) -> rt.TrajectoryBuffer:
@@ -171,6 +210,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--games", nargs="+", default=["Pong", "MsPacman"])
+    parser.add_argument("--environments", nargs="+", type=int, default=[1, 16], help="for memory")
     parser.add_argument("--steps", type=int, default=1_000_000, help="stored")
     parser.add_argument("--distinct", type=int, default=20_000, help="Atari steps that are played")
     parser.add_argument("--rounds", type=int, default=3)

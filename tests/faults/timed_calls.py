@@ -169,6 +169,12 @@ def _close_writer(buffer, timeout):
     writer.close(timeout)
 
 
+def _close_vector_writer(buffer, timeout):
+    writer, ends = buffer.vector_writer(8), np.zeros(8, bool)
+    writer.append(STEPS, terminated=ends, truncated=ends, timeout=timeout)
+    writer.close(timeout)
+
+
 def _from_dataset(queue, timeout):
     with rt_torch.RolloutDataset(queue, 1, timeout=timeout) as dataset:
         next(iter(dataset))
@@ -240,6 +246,7 @@ OTHERS = {
     "TrajectoryBuffer.sync": ("trajectories", lambda h, t: h.sync(t)),
     "TrajectoryBuffer.flush": ("trajectories", _then_flush(_append)),
     "TrajectoryBuffer.writer, then close": ("trajectories", _close_writer),
+    "TrajectoryBuffer.vector_writer, then close": ("trajectories", _close_vector_writer),
     "EnvPool.reset": ("pool", lambda h, t: h.reset(timeout=t)),
     "EnvPool.call": ("pool", lambda h, t: h.call("render_mode", timeout=t)),
     "EnvPool.receive": ("pool", lambda h, t: h.receive(at_least=0, timeout=t)),

@@ -1,6 +1,5 @@
 """Appends wait in one list for each handle. Its sender seals them into chunks, and sends those."""
 
-import itertools
 import math
 import weakref
 from collections import deque
@@ -10,10 +9,11 @@ from typing import Any
 from rl_transport._base.errors import Closed, Finished, Gone, Unavailable
 from rl_transport._base.text import amount, log
 from rl_transport._objects.trajectories import scripts
+from rl_transport._objects.trajectories.additions import Addition, ChunkEntry, Track
 from rl_transport._objects.trajectories.chunks import Ending
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.replies import Appended
-from rl_transport._objects.trajectories.sealing import Addition, ChunkEntry, Track, entries_of
+from rl_transport._objects.trajectories.sealing import entries_of
 from rl_transport._payload.sender import Sender
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
@@ -61,15 +61,20 @@ class Appender(Sender[Addition]):
         super().__init__(writer.losses)
         self.layout: Layout | None = None
         self.tracks = 0
+        """How many environments its open writers have."""
         self._client, self._writer, self._allowance = client, writer, allowance
         self._source = self._rollbacks = 0
-        self._numbers = itertools.count()
+        self._next_number = 0
         self._chunk_steps = self._most_steps = 1
         client.attach(self)
 
-    def new_track(self, worker: int | None, *, is_restored: bool = False) -> Track:
-        self.tracks += 1
-        return Track(next(self._numbers), worker, is_restored)
+    def numbered(self, track: Track) -> Track:
+        """Take on a new track."""
+        with self._lock:
+            track.number = self._next_number
+            self._next_number += track.size
+            self.tracks += track.size
+        return track
 
     def retire(self, track: Track) -> None:
         """Its writer is closed or dropped. Safe to repeat."""
@@ -77,7 +82,7 @@ class Appender(Sender[Addition]):
             if not track.is_retired and self.layout is not None and not self._stop.requested:
                 ending = Addition(track, self.layout, 0, (), ending=Ending.TRUNCATED)
                 self._enqueue(ending, 0, self._send)
-        self.tracks -= not track.is_retired
+        self.tracks -= 0 if track.is_retired else track.size
         track.is_retired = True
 
     def declare(self, wanted: Layout) -> Layout:
@@ -168,19 +173,30 @@ class Appender(Sender[Addition]):
         batch = self._waiting.copy()
         return batch, sum([addition.steps for addition in batch])
 
+    def _steps_in_a_chunk(self, track: Track) -> int:
+        assert self.layout is not None
+        most, size = self._chunk_steps, self.layout.step_bytes
+        if track.size > 1:  # the work for each chunk would outweigh that for a thousand rows
+            most = min(_MOST_STEPS, _CHUNK_BYTES // max(1, size))
+        if (window := self._allowance.window) and not track.is_restored:
+            most = min(most, max(window, track.size))
+        if budget := self._allowance.budget:
+            # Whole chunks are evicted, so each must be a small part of the buffer.
+            most = min(most, budget // _CHUNKS_IN_A_BUDGET // (size + 64))
+        return max(1, most)
+
     def _send(self, additions: list[Addition]) -> None:
         """It notes a failure and does not raise it, so that later additions are still sent."""
         assert self.layout is not None
-        is_paced = not all(addition.track.is_restored for addition in additions)
-        most = min(self._chunk_steps, (is_paced and self._allowance.window) or _CHUNK_STEPS)
         budget = self._allowance.budget
-        if budget:  # whole chunks are evicted, so each must be a small part of the buffer
-            most = max(1, min(most, budget // _CHUNKS_IN_A_BUDGET // (self.layout.step_bytes + 64)))
         entries: list[ChunkEntry] = []
         try:
-            if self._rollbacks != self._client.membership.rollbacks.count:
-                self._declare_again(self.layout)
-            entries += entries_of(additions, self._source, self._finished_size, most)
+            try:
+                if self._rollbacks != self._client.membership.rollbacks.count:
+                    self._declare_again(self.layout)
+            finally:  # tracks must move on, also past steps that are lost
+                number = self._finished_size
+                entries += entries_of(additions, self._source, number, self._steps_in_a_chunk)
             for group in _groups(entries, budget // _COMMITS_IN_A_BUDGET if budget else math.inf):
                 self._writer.write_now(group)
         except (Exception, Cancelled) as error:
@@ -203,7 +219,7 @@ class Appender(Sender[Addition]):
             self._sending, self._taken_size = self._sending + rest, self._added_size
             self._losses.note(end, lost, _authors(additions + rest))
         # This moves their tracks on, in case the buffer is opened again.
-        deque(entries_of(rest, self._source, 0, self._chunk_steps), maxlen=0)
+        deque(entries_of(rest, self._source, 0, self._steps_in_a_chunk), maxlen=0)
 
     def _note_lost(self, cause: BaseException, writes: list[Addition]) -> None:
         if lost := list(range(self._finished_size, self._added_size)):

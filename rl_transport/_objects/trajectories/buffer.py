@@ -9,6 +9,7 @@ import numpy as np
 from rl_transport._base.arguments import (
     MAX_BATCH,
     STORED,
+    choice,
     flag,
     integer,
     integers,
@@ -22,19 +23,23 @@ from rl_transport._delivery.consumer import until_finished
 from rl_transport._delivery.limits import Limits
 from rl_transport._delivery.team import Ranks
 from rl_transport._objects.trajectories import gathering, scripts
+from rl_transport._objects.trajectories.additions import Track
 from rl_transport._objects.trajectories.appending import Allowance, Appender
 from rl_transport._objects.trajectories.gathering import Sample
 from rl_transport._objects.trajectories.replica import Replica
 from rl_transport._objects.trajectories.sampling import Gather, Sampler
 from rl_transport._objects.trajectories.starts import Query
+from rl_transport._objects.trajectories.vector_writer import VectorWriter
 from rl_transport._objects.trajectories.writer import TrajectoryWriter
 from rl_transport._payload.reader import reading
 from rl_transport._payload.writer import Writer
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
+from rl_transport._values.containers import Path
 
 _MAX_LENGTH = 100_000
+_MAX_ENVIRONMENTS = 2**20
 
 
 class TrajectoryBuffer(Handle):
@@ -87,8 +92,21 @@ class TrajectoryBuffer(Handle):
     def writer(self, *, worker: int | None = None) -> TrajectoryWriter:
         """A writer for one environment. `worker` is only a label."""
         self._appender.here.check()
-        worker = version_label(worker, "worker")
-        return TrajectoryWriter(self._client, self._appender, self._replica, worker)
+        new_track = functools.partial(Track, version_label(worker, "worker"))
+        return TrajectoryWriter(self._client, self._appender, self._replica, new_track)
+
+    def vector_writer(
+        self, size: int, *, autoreset: str = "next_step", worker: int | None = None
+    ) -> VectorWriter:
+        """A writer for `size` environments that are stepped together.
+
+        `autoreset` is "next_step" if they are reset by the step after an episode's end, as in
+        Gymnasium. It is "same_step" if the final step resets them, as in Isaac Lab and SB3.
+        """
+        self._appender.here.check()
+        size, worker = integer("size", size, 1, _MAX_ENVIRONMENTS), version_label(worker, "worker")
+        is_next = choice("autoreset", autoreset, ("next_step", "same_step")) == "next_step"
+        return VectorWriter(self._client, self._appender, self._replica, worker, size, is_next)
 
     @operation
     def flush(self, timeout: float | None = None) -> None:
@@ -111,17 +129,27 @@ class TrajectoryBuffer(Handle):
         length: int = 1,
         *,
         pad: bool = False,
+        across_episodes: bool = False,
         timeout: float | None = None,
         copy: bool = True,
         device: Any = None,
     ) -> Sample:
         """Windows of consecutive steps of one episode. Leaves have the shape (count, length, ...).
 
-        With `pad`, a window may run past its episode's end, as zeros where `mask` is False.
+        With `pad`, a window may run past its episode's end, as zeros where `mask` is False. With
+        `across_episodes`, it follows one environment through its resets, which `is_first` marks.
         """
         length = integer("length", length, 1, _MAX_LENGTH)
-        query = Query(True, length - 1, flag("pad", pad))
-        gather = functools.partial(gathering.windows, length=length)
+        crosses = flag("across_episodes", across_episodes)
+        query = Query(True, length - 1, flag("pad", pad), crosses_episodes=crosses)
+        if crosses and pad:
+            raise ValueError("windows across episodes need no padding; leave out pad")
+        if crosses and self.world_size > 1:
+            raise ValueError(
+                "a rank has only its share of the episodes, so its windows cannot cross them. "
+                "Open the buffer without rank and world_size, and with another seed in each rank"
+            )
+        gather = functools.partial(gathering.windows, length=length, crosses_episodes=crosses)
         device = reading(copy, device).device
         limit_time(timeout)
         return self._draw(count, query, gather, device)
@@ -134,6 +162,8 @@ class TrajectoryBuffer(Handle):
         n_step: int = 1,
         gamma: float = 0.99,
         stack: int = 1,
+        obs_key: str | int | Path = "obs",
+        reward_key: str | int | Path = "reward",
         timeout: float | None = None,
         copy: bool = True,
         device: Any = None,
@@ -141,12 +171,16 @@ class TrajectoryBuffer(Handle):
         """Steps with `reward` summed over up to `n_step`, and with `next_obs` and `discount`.
 
         The target is `reward + discount * value(next_obs)`. With `stack`, each observation comes
-        with the ones before it, along a new axis after the batch's.
+        with the ones before it, along a new axis after the batch's. `obs_key` and `reward_key`
+        name the fields to read, and a tuple names a nested one.
         """
         n_step = integer("n_step", n_step, 1, _MAX_LENGTH)
         gamma, stack = real("gamma", gamma, high=1), integer("stack", stack, 1, _MAX_LENGTH)
-        gather = functools.partial(gathering.transitions, n_step=n_step, gamma=gamma, stack=stack)
-        query = Query(False, n_step, behind=stack - 1)
+        obs, reward = _path("obs_key", obs_key), _path("reward_key", reward_key)
+        if obs[: len(reward)] == reward[: len(obs)]:
+            raise ValueError(f"obs_key {obs_key!r} and reward_key {reward_key!r} share a field")
+        query = Query(False, n_step, behind=stack - 1, obs=obs, reward=reward)
+        gather = functools.partial(gathering.transitions, query=query, gamma=gamma)
         device = reading(copy, device).device
         limit_time(timeout)
         return self._draw(count, query, gather, device)
@@ -188,3 +222,10 @@ class TrajectoryBuffer(Handle):
         self._client.call(script)
         if replica.state is not None:
             replica.refresh()
+
+
+def _path(name: str, key: Any) -> Path:
+    path = key if isinstance(key, tuple) else (key,)
+    if not path or not all(isinstance(part, str | int) for part in path):
+        raise TypeError(f"{name} must be a field's name, or a tuple for a nested one, not {key!r}")
+    return path

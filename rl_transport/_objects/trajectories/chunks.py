@@ -12,12 +12,15 @@ import xxhash
 from rl_transport._base.errors import Damaged
 from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
-from rl_transport._values.codec.compression import compress, decompress
+from rl_transport._values.codec import Frame
+from rl_transport._values.codec.compression import compress, decompress, may_shrink
 
 NO_VERSION = -1
 _CHECKSUM_BYTES = 8
 _LEAST_TO_COMPRESS = 512
 """Each use of Zstandard gives up the GIL, and a busy process may take milliseconds to return it."""
+_LEAST_TO_PROBE = 2**18
+"""Trying to compress a large column of noisy floats would cost more than all else together."""
 _PRIORITY, _VERSION = np.dtype("f8"), np.dtype("i8")
 
 
@@ -33,31 +36,25 @@ class Ending(enum.IntFlag):
 
 
 # Arithmetic on a flag is slow, so loops and arrays use these.
-TERMINATED, HAS_LAST, HAS_LAST_OBS = map(
-    int, (Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
+TRUNCATED, TERMINATED, HAS_LAST, HAS_LAST_OBS = map(
+    int, (Ending.TRUNCATED, Ending.TERMINATED, Ending.HAS_LAST, Ending.HAS_LAST_OBS)
 )
 
 
-class Segment(NamedTuple):
-    """Consecutive steps of one episode, and its ending if that is among them."""
-
-    episode: int
-    first: int
-    """The index of its first step in the episode."""
-    steps: int
-    ending: int
-
-    @property
-    def rows(self) -> int:
-        return self.steps + bool(self.ending & HAS_LAST)
+def last_flags(layout: Layout, lacks: tuple[int, ...]) -> int:
+    """Those of an ending whose last row lacks these fields."""
+    has_obs = set(lacks).isdisjoint(layout.below(("obs",)))
+    return HAS_LAST | (HAS_LAST_OBS if has_obs else 0)
 
 
 class Chunk(NamedTuple):
     """The steps that one writer sends together, by column. They may be of several episodes."""
 
-    writer: int
     worker: int | None
-    segments: list[Segment]
+    segments: Any
+    """A segment is consecutive steps of one episode, and its ending if that is among them. Each has
+    a row in this array: the number of its environment in the handle, that of its episode, the index
+    of its first step in the episode, its number of steps, and its ending."""
     priorities: Any
     """For each row. NaN stands for the highest so far."""
     versions: Any
@@ -65,6 +62,12 @@ class Chunk(NamedTuple):
     """For a small field an array of its rows, and for a frame a list of compressed blocks."""
     fields: Sequence[Field]
     """As they were when it was written. The buffer's may have been widened since."""
+    lacks: tuple[int, ...]
+    """The numbers of the fields that its last rows were not given, and have zeros for."""
+
+    @property
+    def steps(self) -> int:
+        return int(self.segments[:, 3].sum())
 
 
 class Event(NamedTuple):
@@ -75,20 +78,44 @@ class Event(NamedTuple):
     chunk: Chunk | None
 
 
-def encode_chunk(layout: Layout, chunk: Chunk) -> bytes:
+def encode_chunk(layout: Layout, chunk: Chunk) -> Frame:
     """Here each of the chunk's columns is the bytes of its rows."""
     columns = [
         _blocks(field, column) if is_frame else _compressed(column)
         for field, is_frame, column in zip(layout.fields, layout.blocks, chunk.columns, strict=True)
     ]
     numbers = _compressed(chunk.priorities.tobytes()), _compressed(chunk.versions.tobytes())
-    parts = (*chunk[:3], *numbers, columns)
-    body = msgpack.packb(parts if layout.dtypes is None else (*parts, layout.dtypes))
-    return xxhash.xxh3_64_digest(body) + body
+    writer, segments = _encoded_segments(chunk.segments)
+    parts = [writer, chunk.worker, segments, *numbers, columns]
+    if layout.dtypes or chunk.lacks:
+        parts += [layout.dtypes, chunk.lacks] if chunk.lacks else [layout.dtypes]
+    body = msgpack.packb(parts)
+    return Frame.of(xxhash.xxh3_64_digest(body) + body)
 
 
-def _compressed(data: bytes) -> Any:
-    return data if len(data) < _LEAST_TO_COMPRESS else compress(data)
+def _encoded_segments(segments: Any) -> tuple[int | None, list[Any]]:
+    """Those of one environment are listed, and those of several go by column."""
+    if (writer := int(segments[0, 0])) == segments[-1, 0]:
+        return writer, segments[:, 1:].tolist()
+    narrow = (column.astype(np.min_scalar_type(column.max())) for column in segments.T)
+    return None, [(len(each), each.itemsize, _compressed(each.tobytes())) for each in narrow]
+
+
+def _decoded_segments(writer: int | None, encoded: Any) -> tuple[Any, int]:
+    """The segments, and how many rows they have."""
+    if writer is not None:
+        rows = sum([steps + bool(ending & HAS_LAST) for _, _, steps, ending in encoded])
+        return np.array([(writer, *segment) for segment in encoded], np.int64), rows
+    segments = np.empty((encoded[0][0], len(encoded)), np.int64)
+    for number, (count, width, data) in enumerate(encoded):
+        segments[:, number] = np.frombuffer(decompress(data, width * count), f"u{width}")
+    return segments, int(segments[:, 3].sum() + np.count_nonzero(segments[:, 4] & HAS_LAST))
+
+
+def _compressed(data: Any) -> Any:
+    if len(data) < _LEAST_TO_COMPRESS or (len(data) >= _LEAST_TO_PROBE and not may_shrink(data)):
+        return data
+    return compress(data)
 
 
 def _blocks(field: Field, column: bytes) -> list[Any]:
@@ -108,9 +135,8 @@ class ChunkDecoder:
             raise Damaged("a chunk of steps does not match its checksum")
         parts = msgpack.unpackb(body, use_list=False)
         writer, worker, listed, priorities, versions, packed = parts[:6]
-        fields, forms = self._form(*parts[6:])
-        segments = list(map(Segment._make, listed))
-        rows = sum([segment.rows for segment in segments])
+        fields, forms = self._form(*parts[6:7])
+        segments, rows = _decoded_segments(writer, listed)
         columns = [
             column
             if is_frame
@@ -119,7 +145,8 @@ class ChunkDecoder:
         ]
         priorities = np.ndarray(rows, _PRIORITY, decompress(priorities, 8 * rows))
         versions = np.ndarray(rows, _VERSION, decompress(versions, 8 * rows))
-        return Chunk(writer, worker, segments, priorities, versions, columns, fields)
+        lacks = parts[7] if len(parts) > 7 else ()
+        return Chunk(worker, segments, priorities, versions, columns, fields, lacks)
 
 
 def _form(layout: Layout, dtypes: Any = None) -> tuple[list[Field], list[Any]]:

@@ -166,6 +166,23 @@ def elements_of(value: Any, root: str, path: Path) -> Any:
     )
 
 
+def rows_where(value: Any, is_wanted: Any, root: str, path: Path) -> Any:
+    """Some rows of a leaf. The others may hold anything, such as Gymnasium's None."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        elements = value
+    else:
+        elements = elements_of(value, root, path)
+    if (shape := tuple(elements.shape))[: is_wanted.ndim] != is_wanted.shape:
+        raise ValueError(
+            f"{shown_path(path, root)} has the shape {shape}, which must begin with "
+            f"{is_wanted.shape}: a row for every environment"
+        )
+    rows = elements[is_wanted.nonzero()]
+    # As a list, Python's floats are rounded to their field like those of a step.
+    is_plain = isinstance(value, list) and _is_plain(value)
+    return rows.tolist() if is_plain or elements.dtype == object else rows
+
+
 def _within_limit(elements: Any, size: int, root: str, path: Path) -> Any:
     """A broadcast array is small in memory, whatever the size of its bytes."""
     if size > MAX_FRAME:

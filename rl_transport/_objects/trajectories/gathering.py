@@ -7,12 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_transport._base.arguments import real
-from rl_transport._objects.trajectories.chunks import HAS_LAST, HAS_LAST_OBS, TERMINATED
+from rl_transport._objects.trajectories.chunks import TERMINATED
+from rl_transport._objects.trajectories.episodes import NOWHERE
 from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
-from rl_transport._objects.trajectories.store import NOWHERE, Frames, Store
+from rl_transport._objects.trajectories.starts import Query
+from rl_transport._objects.trajectories.store import Frames, Store
 from rl_transport._values.codec import buffers
 from rl_transport._values.codec.compression import decompress
+from rl_transport._values.containers import Path
 
 
 class Sample:
@@ -84,23 +87,30 @@ def _unpack(field: Field, forms: list[Field], blocks: Any, places: Any) -> Any:
     return flat.view(field.storage)
 
 
-def _following(store: Store, at: Any, count: int) -> Any:
-    """Each position and the `count` after it in its episode, as far as there are any."""
+def _following(store: Store, at: Any, count: int, crosses_episodes: bool = False) -> Any:
+    """Each position and the `count` after it, as far as there are any."""
     rows = np.empty((count + 1, len(at)), np.intp)
     rows[0] = at
     for step in range(count):
-        rows[step + 1] = np.where(rows[step] == NOWHERE, NOWHERE, store.successors[rows[step]])
+        at = rows[step]
+        later = store.successors[at]
+        if not crosses_episodes:
+            later[at == NOWHERE] = NOWHERE
+        elif (has_ended := later == NOWHERE).any():
+            later[has_ended] = store.sequels(store.episodes[at[has_ended]])
+        rows[step + 1] = later
     return rows
 
 
-def windows(store: Store, at: Any, sample: Sample, length: int) -> Finish:
-    rows = np.ascontiguousarray(_following(store, at, length - 1).T)
-    episodes = store.episodes[at]
-    endings = store.table.endings[episodes][:, None]
-    index = store.indices[at][:, None] + np.arange(length)
-    final = store.table.steps[episodes][:, None] - (endings & HAS_LAST == 0)
+def windows(store: Store, at: Any, sample: Sample, length: int, crosses_episodes: bool) -> Finish:
+    rows = np.ascontiguousarray(_following(store, at, length - 1, crosses_episodes).T)
+    if crosses_episodes:
+        episodes, index = store.episodes[rows], store.indices[rows]
+    else:
+        episodes, index = store.episodes[at, None], store.indices[at, None] + np.arange(length)
+    endings = store.table.endings[episodes]
     sample.mask, sample.is_first = rows != NOWHERE, index == 0
-    sample.is_last = (index == final) & (endings != 0)
+    sample.is_last = (index == store.table.rows(episodes) - 1) & (endings != 0)
     sample.is_terminal = sample.is_last & (endings & TERMINATED != 0)
     layout, has_gaps = store.layout, not sample.mask.all()
     taken = [_take(store, number, rows, has_gaps) for number in range(len(layout.fields))]
@@ -112,21 +122,25 @@ def windows(store: Store, at: Any, sample: Sample, length: int) -> Finish:
     return finish
 
 
-def check_transitions(layout: Layout) -> None:
+def check_transitions(layout: Layout, obs: Path, reward: Path) -> None:
     names = list(dict.fromkeys(field.path[0] for field in layout.fields))
-    for name in ("obs", "reward"):
-        if name not in names:
-            raise ValueError(f"transitions need the field {name!r}; the steps have only {names}")
+    for option, path in (("obs_key", obs), ("reward_key", reward)):
+        if not layout.below(path):
+            known = names if len(path) == 1 else [field.path for field in layout.fields]
+            raise ValueError(
+                f"transitions need the field {path[0] if len(path) == 1 else path!r}; the steps "
+                f"have only {known}. Name the right one with {option}"
+            )
     for name in ("next_obs", "discount"):
         if name in names:
             raise ValueError(
                 f"transitions make the field {name!r} themselves, so steps must not have it; "
                 "rename it, or draw with sample()"
             )
-    for reward in (layout.fields[number] for number in layout.below("reward")):
-        if not reward.is_native or reward.rows_in_a_block:
+    for field in (layout.fields[number] for number in layout.below(reward)):
+        if not field.is_native or field.rows_in_a_block:
             raise ValueError(
-                f"transitions need {reward.shown()} to be a number or a small NumPy-like array"
+                f"transitions need {field.shown()} to be a number or a small NumPy-like array"
             )
 
 
@@ -149,15 +163,15 @@ def _as_reward(field: Field, values: Any, device: Any) -> Any:
     return field.typed(values.astype(dtype, copy=False), device)
 
 
-def transitions(
-    store: Store, at: Any, sample: Sample, n_step: int, gamma: float, stack: int
-) -> Finish:
+def transitions(store: Store, at: Any, sample: Sample, query: Query, gamma: float) -> Finish:
+    n_step, stack, obs, reward = query.ahead, query.behind + 1, query.obs, query.reward
     layout, episodes = store.layout, store.episodes[at]
     endings = store.table.endings[episodes]
     steps_left = store.table.steps[episodes] - store.indices[at]
     # Without a last observation or a termination, the final step serves only as `next_obs`.
-    count = np.minimum(n_step, steps_left - (endings & (TERMINATED | HAS_LAST_OBS) == 0))
-    columns = {number: store.columns[number] for number in layout.below("reward")}
+    lacks_outcome = (endings & TERMINATED == 0) & ~store.has_last(episodes, obs)
+    count = np.minimum(n_step, steps_left - lacks_outcome)
+    columns = {number: store.columns[number] for number in layout.below(reward)}
     if n_step == 1:
         later = store.successors[at]
         rewards = {number: column.take(at, 0) for number, column in columns.items()}
@@ -172,7 +186,7 @@ def transitions(
 
     both = np.concatenate([at, later])
     both = both if stack == 1 else _stacked(store, both, stack)
-    observed, has_gaps = layout.below("obs"), bool(later.min() == NOWHERE)
+    observed, has_gaps = layout.below(obs), bool(later.min() == NOWHERE)
     taken = {
         number: _take(store, number, both if number in observed else at, has_gaps)
         for number in range(len(layout.fields))
@@ -186,7 +200,7 @@ def transitions(
         leaves.update({n: _as_reward(fields[n], sums, device) for n, sums in rewards.items()})
         following = {n: fields[n].typed(arrays[n][size:], device) for n in observed}
         data = layout.nested(leaves)
-        data["next_obs"] = layout.nested(following, "obs")
+        data["next_obs"] = layout.nested(following, obs)
         data["discount"] = _as_reward(fields[min(rewards)], discount, device)
         return layout.finished(data, (size,))
 

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,16 +11,18 @@ import msgpack
 import numpy as np
 
 from rl_transport._base.errors import CodecError
+from rl_transport._base.interrupts import unless_interrupt
 from rl_transport._objects.trajectories.fields import (
     EXACT_IN_A_FLOAT,
     LONG_INTEGERS,
     NUMBERS,
     Field,
     elements_of,
+    rows_where,
 )
 from rl_transport._values.codec.frame import MAX_DEPTH
 from rl_transport._values.codec.limits import check_size
-from rl_transport._values.containers import Path, tensor_dict_in
+from rl_transport._values.containers import Path, is_tensor, tensor_dict_in
 from rl_transport._values.paths import shown_path, subscript
 
 _DICT, _TENSOR_DICT, _TUPLE, _LEAF = range(4)
@@ -91,6 +94,7 @@ class Layout:
         self.fields = list(self._fields(self._tree, ()))
         self.step_bytes = sum(field.size for field in self.fields)
         self._numbers = {field.path: number for number, field in enumerate(self.fields)}
+        self._below: dict[Path, list[int]] = {}
         self._quick = self._quick_packer(self._tree, ())
         self.blocks = [field.rows_in_a_block for field in self.fields]
         self.originals = [field.original or (field.dtype, field.item_size) for field in self.fields]
@@ -100,10 +104,11 @@ class Layout:
             self.dtypes = tuple((field.dtype, field.item_size) for field in self.fields)
 
     @classmethod
-    def of(cls, step: Any, *, has_time_axis: bool = False) -> "Layout":
-        _check_root(step, "steps" if has_time_axis else "a step")
+    def of(cls, step: Any, axes: int = 0) -> "Layout":
+        """The first `axes` of each leaf are not part of a step."""
+        _check_root(step, "steps" if axes else "a step")
         check_size(step)
-        layout = cls(msgpack.packb(_tree_of(step, (), int(has_time_axis), itertools.count())))
+        layout = cls(msgpack.packb(_tree_of(step, (), axes, itertools.count())))
         if not layout.fields:
             raise ValueError("a step must have at least one field")
         return layout
@@ -152,7 +157,8 @@ class Layout:
         children = [(key, self._quick_packer(child, (*path, key))) for key, child in node[1]]
 
         def pack(value: Any) -> list[bytes]:
-            if type(value) is not dict or len(value) != len(children):
+            value = value if type(value) is dict else _children(value)
+            if value is None or len(value) != len(children):
                 raise _Unusual
             row: list[bytes] = []
             for key, pack_child in children:
@@ -167,7 +173,7 @@ class Layout:
             return self._quick(step)  # type: ignore[no-any-return]
         except _Unusual:
             pass
-        return self._packed(self._leaves(step, "step"), (), "step")
+        return self._packed((self._leaves(step, "step"), (), "step"))[0]
 
     def pack_many(self, steps: Any) -> tuple[int, list[bytes]]:
         """How many steps there are, and the bytes of each field for all of them."""
@@ -175,27 +181,53 @@ class Layout:
         shape = elements_of(leaves[first.path], "steps", first.path).shape
         if not shape:
             raise ValueError(f"{first.shown('steps')} needs a leading time axis")
-        return shape[0], self._packed(leaves, shape[:1], "steps")
+        return shape[0], self._packed((leaves, shape[:1], "steps"))[0]
 
-    def pack_last(self, last: Any) -> tuple[list[bytes], bool]:
-        """Missing fields are zeros. Also returns whether it has a whole observation."""
+    def pack_block(self, steps: Any, axes: tuple[int, ...]) -> list[bytes]:
+        """For steps whose leaves all begin with these axes."""
+        return self._packed((self._leaves(steps, "steps"), axes, "steps"))[0]
+
+    def pack_last(self, last: Any) -> tuple[list[bytes], tuple[int, ...]]:
+        """Missing fields are zeros. Also returns their numbers."""
         leaves = self._leaves(last, "last", is_partial=True)
-        row = self._packed(leaves, (), "last")
-        return row, all(field.path in leaves for field in self.fields if field.path[0] == "obs")
+        return self._packed((leaves, (), "last"))[0], self._missing(leaves)
 
-    def _packed(self, leaves: dict[Path, Any], axes: tuple[int, ...], root: str) -> list[bytes]:
-        """Every field is checked first, so that a step which is refused widens nothing."""
-        row = [
-            field.packed(leaves[field.path], axes, root)
-            if field.path in leaves
-            else bytes(field.size)
-            for field in self.fields
+    def pack_with_last(
+        self, steps: Any, last: Any, has_ended: Any
+    ) -> tuple[list[bytes], list[bytes], tuple[int, ...]]:
+        """A block, the rows of `last` where it `has_ended`, and the fields that those lack."""
+        leaves = self._leaves(last, "last", is_partial=True)
+        leaves = {path: rows_where(leaf, has_ended, "last", path) for path, leaf in leaves.items()}
+        columns, rows = self._packed(
+            (self._leaves(steps, "steps"), has_ended.shape, "steps"),
+            (leaves, (int(np.count_nonzero(has_ended)),), "last"),
+        )
+        return columns, rows, self._missing(leaves)
+
+    def _missing(self, leaves: dict[Path, Any]) -> tuple[int, ...]:
+        return tuple(number for path, number in self._numbers.items() if path not in leaves)
+
+    def _packed(self, *parts: tuple[dict[Path, Any], tuple[int, ...], str]) -> list[list[bytes]]:
+        """Each part is leaves, their leading axes, and what errors call them.
+
+        Every field is checked first, so that a step which is refused widens nothing.
+        """
+        rows: list[list[Any]] = [
+            [
+                field.packed(leaves[field.path], axes, root)
+                if field.path in leaves
+                else bytes(math.prod(axes) * field.size)
+                for field in self.fields
+            ]
+            for leaves, axes, root in parts
         ]
-        packed = [each for each in row if isinstance(each, bytes)]
-        if len(packed) < len(row):
-            pairs = zip(self.fields, row, strict=True)
-            raise TooNarrow(self.with_fields([f if isinstance(r, bytes) else r for f, r in pairs]))
-        return packed
+        for row in rows:
+            if not all(isinstance(each, bytes) for each in row):
+                pairs = zip(self.fields, row, strict=True)
+                raise TooNarrow(
+                    self.with_fields([f if isinstance(r, bytes) else r for f, r in pairs])
+                )
+        return rows
 
     def _leaves(self, value: Any, root: str, *, is_partial: bool = False) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
@@ -227,15 +259,18 @@ class Layout:
         visit(self._tree, value, ())
         return found
 
-    def below(self, key: str) -> list[int]:
-        """The numbers of the fields under a top-level key."""
-        return [number for number, field in enumerate(self.fields) if field.path[0] == key]
+    def below(self, path: Path) -> list[int]:
+        """The numbers of the fields at or under a path."""
+        if path not in self._below:
+            self._below[path] = [n for own, n in self._numbers.items() if own[: len(path)] == path]
+        return self._below[path]
 
-    def nested(self, leaves: Mapping[int, Any], key: str | None = None) -> Any:
-        """The structure of a step, or of its part under `key`, with these leaves. It has dicts."""
-        if key is None:
-            return self._built(self._tree, (), leaves)
-        return self._built(dict(self._tree[1])[key], (key,), leaves)
+    def nested(self, leaves: Mapping[int, Any], path: Path = ()) -> Any:
+        """The structure of a step, or of its part at `path`, with these leaves. It has dicts."""
+        node = self._tree
+        for key in path:
+            node = dict(node[1])[key]
+        return self._built(node, path, leaves)
 
     def _built(self, node: list[Any], path: Path, leaves: Mapping[int, Any]) -> Any:
         if node[0] == _LEAF:
@@ -268,6 +303,11 @@ def _quick_leaf(field: Field) -> Callable[[Any], tuple[bytes]]:
 
     def pack(value: Any) -> tuple[bytes]:
         kind = type(value)
+        if kind is not np.ndarray and kind not in packers and is_tensor(value):
+            try:
+                value, kind = value.numpy(), np.ndarray
+            except unless_interrupt(TypeError, RuntimeError):  # on a GPU, or of torch's own dtypes
+                raise _Unusual from None
         if kind is np.ndarray and value.dtype is dtype and value.shape == shape:
             data = value.tobytes()
             # An integer whose top two bytes only repeat its sign is far from huge. Looking at those

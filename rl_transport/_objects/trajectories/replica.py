@@ -296,17 +296,10 @@ class Replica(Part):
         self._evict(store, floor)
         if not events:
             return
-        rows = sum(
-            segment.rows
-            for source, _, chunk in events
-            if chunk is not None
-            for segment in chunk.segments
-            if store.is_own(source, chunk, segment)
-        )
-        if store.make_room(rows, self.log.settings["max_steps"]):
+        first, capacity = store.end, store.capacity
+        store.add(events, self.log.settings["max_steps"])
+        if store.capacity != capacity:  # the rows have moved
             self._forget_starts()
-        first = store.end
-        store.add(events)
         for starts in self._starts.values():
             starts.add(store.positions(first, store.end))
         self._evict(store, floor)  # the oldest chunk may be stored only in part

@@ -69,9 +69,9 @@ class Sampler:
         """Needs the lock."""
         if replica.state is None or (store := replica.store) is None:
             return False
-        if not query.is_window and self._checked is not store.layout:
-            check_transitions(store.layout)
-            self._checked = store.layout
+        if not query.is_window and self._checked != (checked := (store.layout, query)):
+            check_transitions(store.layout, query.obs, query.reward)
+            self._checked = checked
         return replica.has_enough() and replica.starts(query).count > 0
 
     def _can_draw(self, replica: Replica, query: Query) -> bool:
@@ -137,6 +137,8 @@ class Sampler:
             return f"it needs {settings['min_steps']} steps"
         if has_starts:
             return f"it needs new steps, at {settings['samples_per_insert']} samples per insert"
+        if query.crosses_episodes:
+            return "no environment has given this learner enough steps in a row"
         return "no episode that this learner has is long enough for one"
 
     def _describe(self, query: Query, elapsed: str) -> str:

@@ -10,13 +10,13 @@ import numpy as np
 from rl_transport._base.errors import Gone, TransportError, Unavailable
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.trajectories import scripts
+from rl_transport._objects.trajectories.additions import Addition, Track
 from rl_transport._objects.trajectories.buffer import TrajectoryBuffer
-from rl_transport._objects.trajectories.chunks import Ending, Event, whole_column
+from rl_transport._objects.trajectories.chunks import HAS_LAST, Ending, Event, whole_column
 from rl_transport._objects.trajectories.layout import Layout
 from rl_transport._objects.trajectories.log import Log, place_of
 from rl_transport._objects.trajectories.priorities import Priorities, merged
 from rl_transport._objects.trajectories.replies import LogPage
-from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.handle import client_of
 
 _MOST_OVERTAKINGS = 8
@@ -40,6 +40,10 @@ class Stretch(NamedTuple):
     """An array for each of the layout's fields, in the field's `storage` dtype."""
     priorities: Any
     versions: Any
+    environment: int
+    """Episodes with the same number followed each other, with nothing missing in between."""
+    lacks: tuple[int, ...]
+    """The numbers of the fields that its last row was not given."""
 
 
 class Scan:
@@ -62,21 +66,26 @@ class Scan:
 
     @operation
     def stretches(self) -> Iterator[Stretch]:
-        open_episodes: dict[tuple[int, int], tuple[int, int, int]] = {}
-        count = 0
+        expected: dict[tuple[int, int], tuple[int, int, int, int]] = {}
+        """For each writer's environment, the episode and index that come next, and the numbers that
+        the stretches give to its latest episode and to the environment."""
+        episodes, environments = itertools.count(), itertools.count()
         for event in self._events():
             if event.chunk is None:
                 continue
-            writer = event.source, event.chunk.writer
             for stretch in self._cut(event, self._first_page.floor):
-                episode, index, number = open_episodes.pop(writer, (-1, -1, 0))
-                if (episode, index) != stretch[:2]:
+                writer = event.source, stretch.environment
+                episode, index, number, environment = expected.pop(writer, (-1, -1, 0, 0))
+                follows = (episode, index) == stretch[:2]
+                if not (follows and index):
                     if not stretch.steps:
                         continue
-                    number, count = count, count + 1
-                if not stretch.ending:
-                    open_episodes[writer] = stretch.episode, stretch.first + stretch.steps, number
-                yield stretch._replace(episode=number)
+                    number = next(episodes)
+                    environment = environment if follows else next(environments)
+                episode, index = stretch.episode, stretch.first + stretch.steps
+                place = (episode + 1, 0) if stretch.ending else (episode, index)
+                expected[writer] = *place, number, environment
+                yield stretch._replace(episode=number, environment=environment)
 
     def _events(self) -> Iterator[Event]:
         page = moment = self._first_page
@@ -132,17 +141,21 @@ class Scan:
                 layout.fields, layout.blocks, chunk.fields, chunk.columns, strict=True
             )
         ]
-        for segment in chunk.segments:
-            evicted = min(segment.steps, max(0, floor - key))
-            rows = slice(row + evicted, row + segment.rows)
-            priorities = chunk.priorities[rows].copy()
-            low, high = np.searchsorted(self._updates["key"], [key + evicted, key + segment.steps])
-            changed = self._updates[low:high]
-            priorities[changed["key"] - key - evicted] = changed["priority"]
-            place = segment.episode, segment.first + evicted, segment.steps - evicted
-            content = [column[rows] for column in columns], priorities, chunk.versions[rows]
-            yield Stretch(*place, Ending(segment.ending), chunk.worker, *content)
-            key, row = key + segment.steps, row + segment.rows
+        priorities, segments = chunk.priorities.copy(), chunk.segments
+        is_step = np.ones(rows_in_all, bool)
+        has_last = segments[:, 4] & HAS_LAST != 0
+        is_step[(segments[:, 3] + has_last).cumsum()[has_last] - 1] = False
+        low, high = np.searchsorted(self._updates["key"], [key, key + chunk.steps])
+        changed = self._updates[low:high]
+        priorities[np.flatnonzero(is_step)[changed["key"] - key]] = changed["priority"]
+        for writer, episode, first, steps, ending in segments.tolist():
+            evicted, end = min(steps, max(0, floor - key)), row + steps + bool(ending & HAS_LAST)
+            rows = slice(row + evicted, end)
+            place = episode, first + evicted, steps - evicted, Ending(ending)
+            content = [column[rows] for column in columns], priorities[rows], chunk.versions[rows]
+            lacks = chunk.lacks if ending & HAS_LAST else ()
+            yield Stretch(*place, chunk.worker, *content, writer, lacks)
+            key, row = key + steps, end
 
 
 @contextlib.contextmanager
@@ -178,34 +191,41 @@ class Restorer:
         self._layout = own = appender.widen_for(own, layout, "the snapshot")
         theirs = {field.path: (number, field) for number, field in enumerate(layout.fields)}
         self._sources = [(field, *theirs[field.path]) for field in own.fields]
+        self._tracks: list[Track] = []
         self._open: dict[int, Track] = {}
-        self._idle: dict[int | None, list[Track]] = {}
+        """By episode."""
+        self._idle: dict[int, Track] = {}
+        """By environment."""
 
     @operation
     def write(self, stretch: Stretch) -> None:
         limit_time(self._timeout)
         appender, steps = self._appender, stretch.steps
-        idle = self._idle.setdefault(stretch.worker, [])
         track = self._open.pop(stretch.episode, None)
-        if track is None and stretch.first:  # its first rows must not pass for a beginning
-            track = appender.new_track(stretch.worker, is_restored=True)
-            track.index = stretch.first
+        if track is None and not stretch.first:
+            track = self._idle.pop(stretch.environment, None)
         if track is None:
-            track = idle.pop() if idle else appender.new_track(stretch.worker, is_restored=True)
-        columns = [own.converted(stretch.columns[n], its) for own, n, its in self._sources]
+            track = appender.numbered(Track(stretch.worker, is_restored=True))
+            track.index = stretch.first  # its first rows must not pass for a beginning
+            self._tracks.append(track)
         self._open[stretch.episode] = track
+        columns = [own.converted(stretch.columns[n], its) for own, n, its in self._sources]
         if steps:
             numbers = np.asarray(stretch.priorities[:steps]), np.asarray(stretch.versions[:steps])
             rows = [column[:steps].tobytes() for column in columns]
             appender.add(Addition(track, self._layout, steps, rows, *numbers))
         if stretch.ending:
             last = [column[steps:].tobytes() for column in columns]
-            appender.add(Addition(track, self._layout, 0, last, ending=stretch.ending))
-            idle.append(self._open.pop(stretch.episode))
+            ending = Addition(track, self._layout, 0, last, ending=stretch.ending)
+            if stretch.ending & HAS_LAST:
+                theirs = (number for _, number, _ in self._sources)
+                ending.lacks = tuple(n for n, its in enumerate(theirs) if its in stretch.lacks)
+            appender.add(ending)
+            self._idle[stretch.environment] = self._open.pop(stretch.episode)
 
     @operation
     def close(self) -> None:
-        for track in itertools.chain(self._open.values(), *self._idle.values()):
+        for track in self._tracks:
             self._appender.retire(track)
-        self._open, self._idle = {}, {}
+        self._tracks, self._open, self._idle = [], {}, {}
         self._buffer.flush(self._timeout)

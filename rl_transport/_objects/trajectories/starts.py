@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_transport._objects.trajectories.chunks import HAS_LAST, HAS_LAST_OBS, TERMINATED
-from rl_transport._objects.trajectories.store import NOWHERE, Store
+from rl_transport._objects.trajectories.chunks import HAS_LAST, TERMINATED
+from rl_transport._objects.trajectories.episodes import NOWHERE
+from rl_transport._objects.trajectories.store import Store
+from rl_transport._values.containers import Path
 
 _FAN_OUT, _MOST_AT_THE_TOP = 32, 2048
 _JUST_UNDER_ONE = 1 - 2**-50
@@ -20,6 +22,10 @@ class Query(NamedTuple):
     pads: bool = False
     behind: int = 0
     """How many rows before it, or all back to its episode's first."""
+    crosses_episodes: bool = False
+    obs: Path = ()
+    reward: Path = ()
+    """Where a transition finds these two in a step."""
 
     def __str__(self) -> str:
         if self.is_window:
@@ -73,7 +79,7 @@ class Starts:
         self._is_start = np.zeros(store.capacity, bool)
         self._tree = None if exponent is None else SumTree(np.zeros(store.capacity))
         self._waiting: Any = np.zeros(0, np.intp)
-        """Rows of open episodes that lack successors."""
+        """Rows that lack successors, and may still get them."""
         self._listed: Any = None
         self.count = 0
         self.last_drawn: Any = np.zeros(0, np.intp)
@@ -86,15 +92,37 @@ class Starts:
         endings = store.table.endings[episodes]
         later_steps = store.table.steps[episodes] - index - 1
         is_open = endings == 0
-        if query.is_window:
+        may_grow = is_open
+        if query.crosses_episodes:
+            later_rows = later_steps + (endings & HAS_LAST > 0)
+            fits, may_grow = self._fits_with_sequels(episodes, later_rows), True
+        elif query.is_window:
             fits = later_steps + (endings & HAS_LAST > 0) >= query.ahead
             fits |= query.pads & ~is_open
         else:
-            has_sequel = endings & (TERMINATED | HAS_LAST_OBS) > 0
-            fits = np.where(is_open, later_steps >= query.ahead, (later_steps > 0) | has_sequel)
-        is_whole = np.maximum(index - query.behind, 0) >= store.table.first[episodes]
-        is_whole &= later_steps >= 0
-        return fits & is_whole, is_open & ~fits & is_whole
+            fits = later_steps >= query.ahead
+            near = np.flatnonzero(~(fits | is_open))
+            has_outcome = (endings[near] & TERMINATED > 0) | store.has_last(
+                episodes[near], query.obs
+            )
+            fits[near] = (later_steps[near] > 0) | has_outcome
+        is_whole = later_steps >= 0
+        if query.behind:
+            is_whole &= np.maximum(index - query.behind, 0) >= store.table.first[episodes]
+        return fits & is_whole, may_grow & ~fits & is_whole
+
+    def _fits_with_sequels(self, episodes: Any, later_rows: Any) -> Any:
+        """Whether enough rows follow, counting those of the same environments' next episodes."""
+        store, ahead = self._store, self._query.ahead
+        short = np.flatnonzero(later_rows < ahead)
+        episodes = episodes[short]
+        while len(short):
+            heads = store.sequels(episodes)
+            short, episodes = short[heads != NOWHERE], store.episodes[heads[heads != NOWHERE]]
+            later_rows[short] += store.table.rows(episodes)
+            is_short = later_rows[short] < ahead
+            short, episodes = short[is_short], episodes[is_short]
+        return later_rows >= ahead
 
     def _mark(self, at: Any, are_starts: Any) -> None:
         self.count += int(np.count_nonzero(are_starts)) - int(np.count_nonzero(self._is_start[at]))

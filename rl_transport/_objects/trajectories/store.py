@@ -1,17 +1,23 @@
 """A learner's copy of the steps, in rings. The oldest rows are overwritten first."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rl_transport._objects.trajectories.chunks import Chunk, Ending, Event, Segment
+from rl_transport._objects.trajectories.chunks import (
+    HAS_LAST,
+    HAS_LAST_OBS,
+    TRUNCATED,
+    Chunk,
+    Event,
+)
+from rl_transport._objects.trajectories.episodes import NOWHERE, Episodes, Joints
 from rl_transport._objects.trajectories.fields import Field
 from rl_transport._objects.trajectories.layout import Layout
+from rl_transport._values.containers import Path
 
-NOWHERE = -1
 _FIRST_CAPACITY = 1024
 
 
@@ -23,39 +29,6 @@ class Frames:
         self.places: Any = np.zeros((capacity, 3), np.uint8)
         """Where in its block each row lies, how many rows that has, and which of the store's
         `frame_fields` it was written as."""
-
-
-class Episodes:
-    """A table of the episodes that have rows here, or are open. Places in it are reused."""
-
-    def __init__(self) -> None:
-        self.steps: Any = np.zeros(0, np.int64)
-        """How many it has so far, counted from its true beginning."""
-        self.first: Any = np.zeros(0, np.int64)
-        """The index of its first row that is here."""
-        self.endings: Any = np.zeros(0, np.uint8)
-        self.free: list[int] = []
-
-    def new(self, first: int) -> int:
-        if not self.free:
-            size = len(self.steps)
-            for name in ("steps", "first", "endings"):
-                setattr(self, name, np.pad(getattr(self, name), (0, max(64, size // 2))))
-            self.free += range(len(self.steps) - 1, size - 1, -1)
-        place = self.free.pop()
-        self.steps[place] = self.first[place] = first
-        self.endings[place] = Ending.OPEN
-        return place
-
-
-@dataclasses.dataclass(slots=True)
-class _Open:
-    """The episode that a writer is in."""
-
-    episode: int
-    place: int
-    tail: int = NOWHERE
-    """The serial of its latest row."""
 
 
 class Store:
@@ -71,9 +44,9 @@ class Store:
         self.table = Episodes()
         self.frame_fields: list[list[Field]] = [[] for _ in layout.fields]
         """For each frame, the forms that it has had. Blocks are widened when they are drawn."""
+        self.lacks: dict[tuple[int, ...], int] = {(): 0}
+        """Numbers the sets of fields that last rows have lacked."""
         self._share = rank, world_size
-        self._open: dict[int, dict[int, _Open]] = {}
-        """By the number of the writer's handle, and then of the writer."""
         self._allocate(_FIRST_CAPACITY)
 
     def _allocate(self, capacity: int) -> None:
@@ -100,13 +73,16 @@ class Store:
         return rings
 
     def positions(self, start: int, end: int) -> Any:
-        return np.arange(start, end) % self.capacity
+        first = start % self.capacity
+        at = np.arange(first, first + end - start)
+        at[self.capacity - first :] -= self.capacity  # far quicker than a remainder
+        return at
 
-    def make_room(self, rows: int, max_steps: int | None) -> bool:
-        """Returns whether the rings have grown, which moves the rows."""
+    def _make_room(self, rows: int, max_steps: int | None) -> None:
+        """If the rings grow, that moves the rows."""
         needed, before = self.end - self.start + rows, self.capacity
         if needed <= before:
-            return False
+            return
         share = (max_steps or 2**62) // self._share[1]
         capacity = max(needed, min(4 * before, share + share // 16), before + before // 8)
         old, rings = self.positions(self.start, self.end), self._rings()
@@ -119,11 +95,6 @@ class Store:
         moved[old] = new
         for links in (self.successors, self.predecessors):
             links[new] = moved[links[new]]
-        return True
-
-    def is_own(self, source: int, chunk: Chunk, segment: Segment) -> bool:
-        rank, world_size = self._share
-        return (source + chunk.writer + segment.episode) % world_size == rank
 
     def widen(self, layout: Layout) -> None:
         """Take on a layout that holds the present one."""
@@ -132,55 +103,91 @@ class Store:
                 self.columns[number] = new.converted(self.columns[number], old)
         self.layout = layout
 
-    def add(self, events: Sequence[Event]) -> None:
-        """There must be room. Arrays are filled once for all, since most chunks may be tiny."""
-        chunks: list[Chunk] = []
-        spans: list[tuple[int, ...]] = []
-        start, chunk_row = self.end, 0
-        for source, key, chunk in events:
-            if chunk is None:
-                self.truncate(source or None)
-                continue
-            row, count = chunk_row, len(spans)
-            for segment in chunk.segments:
-                if (joint := self._add_segment(source, chunk, segment)) and segment.rows:
-                    spans.append((segment.rows, row, key, segment.steps, segment.first, *joint))
-                row, key = row + segment.rows, key + segment.steps
-            if len(spans) > count:
-                chunks.append(chunk)
-                chunk_row = row
-        if spans:
-            at = self.positions(start, self.end)
-            self._fill(at, self._link_rows(at, spans), chunks)
+    def add(self, events: Sequence[Event], max_steps: int | None) -> None:
+        """Arrays are filled once for many chunks, since most may be tiny."""
+        for are_notes, alike in itertools.groupby(events, lambda event: event.chunk is None):
+            if are_notes:
+                for event in alike:
+                    self.table.truncate(event.source or None, self.start)
+            else:
+                sources, keys, chunks = zip(*alike, strict=True)
+                self._add_chunks(sources, keys, chunks, max_steps)
 
-    def _link_rows(self, at: Any, spans: list[tuple[int, ...]]) -> Any:
+    def _add_chunks(
+        self, sources: Any, keys: Any, chunks: Sequence[Chunk], max_steps: int | None
+    ) -> None:
+        counts = np.array([len(chunk.segments) for chunk in chunks])
+        segments = np.concatenate([chunk.segments for chunk in chunks])
+        lacks = [self.lacks.setdefault(chunk.lacks, len(self.lacks)) for chunk in chunks]
+        sources, (writers, episodes, firsts, steps, endings) = (
+            np.repeat(sources, counts),
+            segments.T,
+        )
+        rows = steps + (endings & HAS_LAST != 0)
+        first_rows, earlier_steps = rows.cumsum() - rows, steps.cumsum() - steps
+        keys = np.repeat(keys - earlier_steps[counts.cumsum() - counts], counts) + earlier_steps
+        rank, world_size = self._share
+        if world_size > 1:  # another rank's segment only ends what its environment has open here
+            is_foreign = (sources + writers + episodes) % world_size != rank
+            steps[is_foreign], endings[is_foreign] = 0, TRUNCATED
+        stored = range(self.start, self.end)
+        joints = self.table.join(sources, segments, np.repeat(lacks, counts), stored)
+        if count := int(joints.rows.sum()):
+            self._make_room(count, max_steps)
+            at, self.end = self.positions(self.end, self.end + count), self.end + count
+            taken = self._link_rows(at, joints, first_rows, keys, firsts, steps)
+            self._fill(at, taken, chunks)
+
+    def _link_rows(self, at: Any, joints: Joints, *of_segments: Any) -> Any:
         """Give new rows their keys and neighbours. Returns which rows of their chunks they are."""
-        counts, rows, keys, steps, firsts, places, tails = np.array(spans, np.int64).T
-        ends, span = counts.cumsum(), np.repeat(np.arange(len(spans)), counts)
-        heads, offset = at[ends - counts], np.arange(len(at)) - (ends - counts)[span]
-        self.keys[at] = keys[span] + np.minimum(offset, steps[span] - 1)
-        self.episodes[at], self.indices[at] = places[span], firsts[span] + offset
-        self.successors[at[:-1]], self.predecessors[at[1:]] = at[1:], at[:-1]
-        self.successors[at[ends - 1]] = self.predecessors[heads] = NOWHERE
+        has_rows = np.flatnonzero(joints.rows)
+        counts, places, tails, rows, keys, firsts, steps = (
+            values[has_rows] for values in (*joints, *of_segments)
+        )
+        ends, row = counts.cumsum(), np.arange(len(at))
+        starts = ends - counts
+        heads, finals = at[starts], at[ends - 1]
+        self._put(self.keys, at, np.repeat(keys - starts, counts) + row)
+        self.keys[finals] = keys + steps - 1
+        self._put(self.episodes, at, np.repeat(places, counts))
+        self._put(self.indices, at, np.repeat(firsts - starts, counts) + row)
+        self._put(self.successors, at[:-1], at[1:])
+        self._put(self.predecessors, at[1:], at[:-1])
+        self.successors[finals] = self.predecessors[heads] = NOWHERE
         goes_on = tails >= self.start
         tails, heads = tails[goes_on] % self.capacity, heads[goes_on]
         self.successors[tails], self.predecessors[heads] = heads, tails
-        return rows[span] + offset
+        return np.repeat(rows - starts, counts) + row
 
-    def _fill(self, at: Any, taken: Any, chunks: list[Chunk]) -> None:
+    @staticmethod
+    def _put(ring: Any, at: Any, values: Any) -> None:
+        """For consecutive positions, which are quicker to fill as two slices."""
+        if len(at):
+            fitting = len(ring) - at[0]
+            ring[at[0] : at[0] + len(at)] = values[:fitting]
+            ring[: max(0, len(at) - fitting)] = values[fitting:]
+
+    def _fill(self, at: Any, taken: Any, chunks: Sequence[Chunk]) -> None:
         """`taken` counts rows through all the chunks."""
-        self.versions[at] = np.concatenate([chunk.versions for chunk in chunks])[taken]
-        self.priorities[at] = np.concatenate([chunk.priorities for chunk in chunks])[taken]
+        is_all = len(at) == sum([len(chunk.versions) for chunk in chunks])
+
+        def fill(ring: Any, parts: list[Any]) -> None:
+            if is_all and at[0] <= at[-1]:
+                np.concatenate(parts, out=ring[at[0] : at[-1] + 1])
+            else:
+                rows = np.concatenate(parts)
+                self._put(ring, at, rows if is_all else rows[taken])
+
+        fill(self.versions, [chunk.versions for chunk in chunks])
+        fill(self.priorities, [chunk.priorities for chunk in chunks])
         for number, field in enumerate(self.layout.fields):
             if field.rows_in_a_block:
                 self._fill_frames(number, at, taken, chunks)
-                continue
-            rows = np.concatenate(
-                [field.converted(c.columns[number], c.fields[number]) for c in chunks]
-            )
-            self.columns[number][at] = rows if len(rows) == len(at) else rows[taken]
+            else:
+                parts = [field.converted(c.columns[number], c.fields[number]) for c in chunks]
+                fill(self.columns[number], parts)
 
-    def _fill_frames(self, number: int, at: Any, taken: Any, chunks: list[Chunk]) -> None:
+    def _fill_frames(self, number: int, at: Any, taken: Any, chunks: Sequence[Chunk]) -> None:
         column, most = self.columns[number], self.layout.blocks[number]
         known = self.frame_fields[number]
         known += {chunk.fields[number] for chunk in chunks}.difference(known)
@@ -194,38 +201,20 @@ class Store:
         rows = np.minimum(most, sizes[owner] - block * most)
         column.places[at] = np.stack([place, rows, forms[owner]], 1)
 
-    def _add_segment(self, source: int, chunk: Chunk, segment: Segment) -> tuple[int, int] | None:
-        """If its rows are taken, returns its episode's place and the serial that they follow."""
-        writers, table = self._open.setdefault(source, {}), self.table
-        current = writers.pop(chunk.writer, None)
-        goes_on = current and (current.episode, table.steps[current.place]) == segment[:2]
-        if current is not None and not goes_on:  # a chunk was lost in between
-            self._end(current, Ending.TRUNCATED)
-            current = None
-        if not self.is_own(source, chunk, segment) or not (current or segment.steps):
-            return None
-        current = current or _Open(segment.episode, table.new(segment.first))
-        joint = current.place, current.tail
-        if rows := segment.rows:
-            self.end += rows
-            current.tail = self.end - 1
-            table.steps[current.place] = segment.first + segment.steps
-        if segment.ending:
-            self._end(current, segment.ending)
-        else:
-            writers[chunk.writer] = current
-        return joint
+    def has_last(self, episodes: Any, path: Path) -> Any:
+        """For each episode, whether it has a last row that was given all the fields at `path`."""
+        # Earlier releases noted nothing of a last row but whether it has all of "obs".
+        flag = HAS_LAST_OBS if path[0] == "obs" else HAS_LAST
+        has_all = self.table.endings[episodes] & flag != 0
+        wanted = set(self.layout.below(path))
+        if not all(is_whole := [wanted.isdisjoint(lacks) for lacks in self.lacks]):
+            has_all &= np.array(is_whole)[self.table.lacks[episodes]]
+        return has_all
 
-    def _end(self, episode: _Open, ending: int) -> None:
-        self.table.endings[episode.place] = ending
-        if episode.tail < self.start:
-            self.table.free.append(episode.place)
-
-    def truncate(self, source: int | None) -> None:
-        """End the open episodes of a handle that has left, or with None of all."""
-        for each in list(self._open) if source is None else [source]:
-            for episode in self._open.pop(each, {}).values():
-                self._end(episode, Ending.TRUNCATED)
+    def sequels(self, episodes: Any) -> Any:
+        """The position at which each one's environment goes on after it, or NOWHERE."""
+        serials = self.table.sequels[episodes]
+        return np.where(serials == NOWHERE, NOWHERE, serials % self.capacity)
 
     def serials_of(self, keys: Any) -> Any:
         """For each key, the serial of the first row that has it or a later one."""
@@ -246,12 +235,15 @@ class Store:
         """Drop the rows with lower keys. Returns them, and their successors that stay."""
         end = int(self.serials_of(floor))
         at = self.positions(self.start, end)
-        episodes, successors = self.episodes[at], self.successors[at]
-        np.maximum.at(self.table.first, episodes, self.indices[at] + 1)
-        are_over = (successors == NOWHERE) & (self.table.endings[episodes] != Ending.OPEN)
+        successors = self.successors[at]
+        distances = successors - self.start % self.capacity
+        distances[distances < 0] += self.capacity
+        finals = at[(successors == NOWHERE) | (distances >= len(at))]
+        episodes, successors = self.episodes[finals], self.successors[finals]
+        self.table.first[episodes] = self.indices[finals] + 1
+        are_over = (successors == NOWHERE) & (self.table.endings[episodes] != 0)
         self.table.free += episodes[are_over].tolist()
         heads = successors[successors != NOWHERE]
-        heads = heads[(heads - self.start) % self.capacity >= len(at)]
         self.predecessors[heads] = NOWHERE
         for column in self.columns:
             if isinstance(column, Frames):

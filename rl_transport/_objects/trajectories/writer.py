@@ -1,5 +1,6 @@
 """What an environment's steps are written through."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -14,34 +15,30 @@ from rl_transport._base.fork import PerProcess
 from rl_transport._base.operations import limit_time, operation
 from rl_transport._base.text import log
 from rl_transport._delivery.buffers import MAX_PRIORITY, priorities_of
+from rl_transport._objects.trajectories.additions import Addition, Track
 from rl_transport._objects.trajectories.appending import Appender
-from rl_transport._objects.trajectories.chunks import NO_VERSION, Ending
+from rl_transport._objects.trajectories.chunks import NO_VERSION, TERMINATED, TRUNCATED, last_flags
 from rl_transport._objects.trajectories.layout import Layout, TooNarrow
 from rl_transport._objects.trajectories.replica import Replica
-from rl_transport._objects.trajectories.sealing import Addition, Track
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.membership import limit_closing
 
 T = TypeVar("T")
+_WriterT = TypeVar("_WriterT", bound="StepWriter")
 
 
-class TrajectoryWriter:
-    """Writes the episodes of one environment, one after the other.
-
-    Its writes are unconfirmed: they reach learners within about a second, and `close` or the
-    buffer's `flush` confirms them. An episode that is open when it is closed or dropped counts as
-    truncated.
-    """
+class StepWriter:
+    """What single writers and vector writers share: their track, and how they are closed."""
 
     def __init__(
         self,
         client: ObjectClient,
         appenders: PerProcess[Appender],
         replicas: PerProcess[Replica],
-        worker: int | None,
+        new_track: Callable[[], Track],
     ) -> None:
         self._replicas = replicas
-        self._client, self._appenders, self._worker = client, appenders, worker
+        self._client, self._appenders, self._new_track = client, appenders, new_track
         self._appender: Appender | None = None
         self._is_closed = False
 
@@ -50,68 +47,11 @@ class TrajectoryWriter:
         if self._is_closed or self._client.is_closed:
             raise Closed("this writer, or its TrajectoryBuffer, is closed")
         if self._appender is not (appender := self._appenders.here):
-            self._track = track = appender.new_track(self._worker)
+            self._track = track = appender.numbered(self._new_track())
             self._retire: Callable[[], None] = functools.partial(appender.retire, track)
             self._client.upkeep.defer_until_collected(self, self._retire)
             self._appender = appender
         return appender, self._track
-
-    @operation
-    def append(
-        self,
-        step: Any,
-        *,
-        priority: float | None = None,
-        version: int | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Add one step: an observation, the action taken on it, and the reward for that."""
-        limit_time(timeout)
-        appender, track = self._own_track()
-        weight = math.nan if priority is None else real("priority", priority, high=MAX_PRIORITY)
-        label = NO_VERSION if version is None else version_label(version)
-        layout = appender.layout or appender.declare(Layout.of(step))
-        layout, row = _packed(appender, layout, Layout.pack, step)
-        appender.add(Addition(track, layout, 1, row, weight, label))
-
-    @operation
-    def extend(
-        self,
-        steps: Any,
-        *,
-        priorities: Any = None,
-        version: int | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Add several steps, or none of them. Each leaf has a leading time axis."""
-        limit_time(timeout)
-        appender, track = self._own_track()
-        label = NO_VERSION if version is None else version_label(version)
-        layout = appender.layout
-        if layout is None:  # steps that would be refused must not decide the layout
-            (wanted := Layout.of(steps, has_time_axis=True)).pack_many(steps)
-            layout = appender.declare(wanted)
-        layout, (count, columns) = _packed(appender, layout, Layout.pack_many, steps)
-        weights = (
-            np.full(count, math.nan) if priorities is None else priorities_of(priorities, count)
-        )
-        if count:
-            appender.add(Addition(track, layout, count, columns, weights, np.full(count, label)))
-
-    @operation
-    def end(self, last: Any = None, *, terminated: bool) -> None:
-        """End the episode. `last` has what follows the final action, such as `{"obs": final}`."""
-        appender, track = self._own_track()
-        if getattr(terminated, "shape", ()) not in ((), (1,)) or terminated not in (False, True):
-            raise TypeError(f"terminated must be True or False, not {terminated!r}")
-        if (layout := appender.layout) is None:
-            return
-        ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
-        row: list[bytes] = []
-        if last is not None:
-            layout, (row, has_obs) = _packed(appender, layout, Layout.pack_last, last)
-            ending |= Ending.HAS_LAST | (Ending.HAS_LAST_OBS if has_obs else 0)
-        appender.add(Addition(track, layout, 0, row, ending=ending))
 
     @operation
     def close(self, timeout: float | None = None) -> None:
@@ -128,7 +68,7 @@ class TrajectoryWriter:
                 appender.confirm(self._track)
                 self._replicas.here.report_losses()  # its thread may have met the rollback first
 
-    def __enter__(self) -> "TrajectoryWriter":
+    def __enter__(self: _WriterT) -> _WriterT:
         return self
 
     @operation
@@ -148,16 +88,91 @@ class TrajectoryWriter:
                 log.error("while closing a writer of %s: %s", self._client.title, failure)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a TrajectoryWriter cannot be pickled; open the buffer in that process")
+        raise TypeError(
+            f"a {type(self).__name__} cannot be pickled; open the buffer in that process"
+        )
 
 
-def _packed(
-    appender: Appender, layout: Layout, pack: Callable[[Layout, Any], T], value: Any
+class TrajectoryWriter(StepWriter):
+    """Writes the episodes of one environment, one after the other.
+
+    Its writes are unconfirmed: they reach learners within about a second, and `close` or the
+    buffer's `flush` confirms them. An episode that is open when it is closed or dropped counts as
+    truncated.
+    """
+
+    @operation
+    def append(
+        self,
+        step: Any,
+        *,
+        priority: float | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Add one step: an observation, the action taken on it, and the reward for that."""
+        limit_time(timeout)
+        appender, track = self._own_track()
+        weight = math.nan if priority is None else real("priority", priority, high=MAX_PRIORITY)
+        label = NO_VERSION if version is None else version_label(version)
+        layout = appender.layout or appender.declare(Layout.of(step))
+        layout, row = packed(appender, layout, Layout.pack, step)
+        appender.add(Addition(track, layout, 1, row, weight, label))
+
+    @operation
+    def extend(
+        self,
+        steps: Any,
+        *,
+        priorities: Any = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Add several steps, or none of them. Each leaf has a leading time axis."""
+        limit_time(timeout)
+        appender, track = self._own_track()
+        label = NO_VERSION if version is None else version_label(version)
+        layout = appender.layout or declared(
+            appender, Layout.of(steps, 1), lambda wanted: wanted.pack_many(steps)
+        )
+        layout, (count, columns) = packed(appender, layout, Layout.pack_many, steps)
+        weights = (
+            np.full(count, math.nan) if priorities is None else priorities_of(priorities, count)
+        )
+        if count:
+            appender.add(Addition(track, layout, count, columns, weights, np.full(count, label)))
+
+    @operation
+    def end(self, last: Any = None, *, terminated: bool) -> None:
+        """End the episode. `last` has what follows the final action, such as `{"obs": final}`."""
+        appender, track = self._own_track()
+        if getattr(terminated, "shape", ()) not in ((), (1,)) or terminated not in (False, True):
+            raise TypeError(f"terminated must be True or False, not {terminated!r}")
+        if (layout := appender.layout) is None:
+            return
+        ending = TERMINATED if terminated else TRUNCATED
+        if last is None:
+            appender.add(Addition(track, layout, 0, (), ending=ending))
+        else:
+            layout, (row, lacks) = packed(appender, layout, Layout.pack_last, last)
+            ending |= last_flags(layout, lacks)
+            appender.add(Addition(track, layout, 0, row, ending=ending, lacks=lacks))
+
+
+def declared(appender: Appender, wanted: Layout, pack: Callable[[Layout], object]) -> Layout:
+    """The buffer's layout, at a handle's first steps. Steps that are refused do not decide it."""
+    with contextlib.suppress(TooNarrow):
+        pack(wanted)
+    return appender.declare(wanted)
+
+
+def packed(
+    appender: Appender, layout: Layout, pack: Callable[..., T], *values: Any
 ) -> tuple[Layout, T]:
-    """The value as bytes, and their layout. The buffer's is widened if the value needs that."""
+    """Values as bytes, and their layout. The buffer's is widened if the values need that."""
     while True:
         try:
-            return layout, pack(layout, value)
+            return layout, pack(layout, *values)
         except TooNarrow as narrow:
             wider = narrow.wider
         layout = appender.widen(layout, wider)

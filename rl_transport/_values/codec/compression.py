@@ -47,7 +47,7 @@ def _sections(frame: Frame) -> Iterator[Any]:
     yield from [b"".join(small)] if small else []
 
 
-def _may_shrink(section: Any) -> bool:
+def may_shrink(section: Any) -> bool:
     """Judged by a few stretches from all over it, for a small share of the cost of trying."""
     if len(section) < _JOINED_BELOW:
         return True
@@ -62,7 +62,7 @@ def packed(frame: Frame) -> Frame:
     if frame.size < _SMALLEST_FRAME:
         return frame
     sections = list(_sections(frame))
-    parts = [compress(each) if _may_shrink(each) else each for each in sections]
+    parts = [compress(each) if may_shrink(each) else each for each in sections]
     table = b"".join(map(_SECTION.pack, map(len, sections), map(len, parts)))
     parts.insert(0, _PREFIX.pack(_MAGIC, len(sections), frame.size) + table)
     size = sum(map(len, parts))

@@ -1,5 +1,6 @@
 """A trajectory buffer. Each step whose call returned is stored once, and no other is made up."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -20,12 +21,13 @@ class Trajectories(Workload):
     def open(self):
         self.buffer = rt.TrajectoryBuffer(self.run, self.via, sampler="prioritized")
         self.writer, self.ids = self.buffer.writer(), itertools.count()
-        self.offered, self.returned = set(), set()
+        self.vector = self.buffer.vector_writer(2, autoreset="same_step")
+        self.offered, self.returned, self.in_vectors = set(), set(), set()
         self.extend()
         self.buffer.flush()
 
     def steps(self):
-        return self.append, self.extend, self.end, self.flush, self.learn
+        return self.append, self.extend, self.append_vector, self.end, self.flush, self.learn
 
     def write(self, method, ids, value):
         self.offered.update(ids)
@@ -39,6 +41,12 @@ class Trajectories(Workload):
     def extend(self):
         ids = list(itertools.islice(self.ids, 5))
         self.write(self.writer.extend, ids, steps_with(ids))
+
+    def append_vector(self):
+        ids, ends = list(itertools.islice(self.ids, 2)), [True, False]
+        self.in_vectors.update(ids)
+        append = functools.partial(self.vector.append, terminated=ends, truncated=ends)
+        self.write(append, ids, steps_with(ids))
 
     def end(self):
         self.call(self.writer.end, terminated=True)
@@ -55,6 +63,7 @@ class Trajectories(Workload):
     def heal(self):
         self.buffer.flush(PATIENCE)
         stored = [n for part in Scan(self.buffer).stretches() for n in part.columns[0].tolist()]
-        assert stored == sorted(set(stored))
+        single = [n for n in stored if n not in self.in_vectors]
+        assert single == sorted(single) and len(stored) == len(set(stored))
         assert self.returned <= set(stored) <= self.offered
         self.buffer.clear()

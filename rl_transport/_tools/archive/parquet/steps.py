@@ -25,8 +25,11 @@ _LABELS = pa.schema(
         *((name, pa.int64()) for name in ("_episode", "_step", "_worker", "_version")),
         ("_priority", pa.float64()),
         *((name, pa.bool_()) for name in ("_is_step", "_has_obs", "_terminated", "_truncated")),
+        ("_environment", pa.int64()),
+        ("_lacks", pa.list_(pa.field("element", pa.int32()))),
     ]
 )
+_LABELS_OF_0_2 = pa.schema(list(_LABELS)[:-2])
 _MAY_BE_NULL = ("_worker", "_version")
 _GROUP_STRETCHES = 4096
 """Each waiting stretch is several Python objects, which weigh more than a few small steps."""
@@ -44,7 +47,7 @@ def write_steps(
     fields = layout.fields if layout else []
     encoded = base64.b64encode(layout.encoded).decode() if layout else None
     metadata = format.metadata_of(origin, settings, layout=encoded, fingerprint=fingerprint)
-    schema = _schema(fields).with_metadata(metadata)
+    schema = _schema(fields, _LABELS).with_metadata(metadata)
     count = 0
     with (
         format.replacing_snapshot(path, origin, loaded) as draft,
@@ -73,7 +76,10 @@ class StepFile:
             encoded = self.header["layout"]
             self.layout = None if encoded is None else Layout(base64.b64decode(encoded))
             self._fields = self.layout.fields if self.layout else []
-            schema = _schema(self._fields)
+            self._labels = _LABELS
+            if file.schema_arrow.names[-1] == _LABELS_OF_0_2.names[-1]:
+                self._labels = _LABELS_OF_0_2
+            schema = _schema(self._fields, self._labels)
         except unless_interrupt(LookupError, TypeError, ValueError):
             raise CodecError(f"{title} is damaged: its layout cannot be read") from None
         if file.schema_arrow != schema:
@@ -105,6 +111,9 @@ class StepFile:
             + ~is_step * int(Ending.HAS_LAST)
             + (~is_step & table["_has_obs"].to_numpy()) * int(Ending.HAS_LAST_OBS)
         )
+        # Release 0.2 did not save which episodes followed each other.
+        is_current = self._labels is _LABELS
+        environments = table["_environment"].to_numpy() if is_current else episodes
         breaks = np.flatnonzero(np.diff(episodes) | (np.diff(indices) - 1) | endings[:-1]) + 1
         for start, end in itertools.pairwise(
             [0, *breaks.tolist(), len(table)] if len(table) else []
@@ -118,6 +127,10 @@ class StepFile:
                 [column[start:end] for column in columns],
                 priorities[start:end],
                 versions[start:end],
+                int(environments[start]),
+                tuple(table["_lacks"][end - 1].as_py())
+                if is_current and not is_step[end - 1]
+                else (),
             )
 
 
@@ -161,6 +174,7 @@ def _labels(group: list[Stretch]) -> list[pa.Array]:
     endings[ends - 1] = [stretch.ending for stretch in group]
     is_step = endings & int(Ending.HAS_LAST) == 0
     versions = np.concatenate([stretch.versions for stretch in group])
+    lacks = pa.array([(), *(stretch.lacks for stretch in group)], _LABELS.field("_lacks").type)
     return [
         pa.array([stretch.episode for stretch in group], pa.int64()).take(owners),
         pa.array(np.arange(ends[-1]) + (firsts - (ends - counts))[owners]),
@@ -171,6 +185,8 @@ def _labels(group: list[Stretch]) -> list[pa.Array]:
         pa.array(is_step | (endings & int(Ending.HAS_LAST_OBS) != 0)),
         pa.array(endings & int(Ending.TERMINATED) != 0),
         pa.array(endings & int(Ending.TRUNCATED) != 0),
+        pa.array([stretch.environment for stretch in group], pa.int64()).take(owners),
+        lacks.take(np.where(is_step, 0, owners + 1)),
     ]
 
 
@@ -181,14 +197,14 @@ def _is_binary(field: Field) -> bool:
     return bool(field.rows_in_a_block) or is_image or is_odd
 
 
-def _schema(fields: list[Field]) -> pa.Schema:
+def _schema(fields: list[Field], labels: pa.Schema) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
     for field in fields:
         name = ".".join(map(str, field.path))
-        while name in types or name in _LABELS.names:
+        while name in types or name in labels.names:
             name += "_"
         types[name] = _to_arrow(field, np.empty((0, *field.shape), field.storage)).type
-    return pa.schema([*types.items(), *_LABELS])
+    return pa.schema([*types.items(), *labels])
 
 
 def _to_arrow(field: Field, rows: Any) -> pa.Array:
