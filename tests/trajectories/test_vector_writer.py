@@ -96,6 +96,21 @@ def test_no_python_runs_for_each_environment(join):
     assert 0 < lines_for(10_000) < lines_for(4) + 5000
 
 
+def test_a_single_step_of_tensors_takes_the_short_way_of_arrays(join):
+    def calls_for(name, convert):
+        writer, events = rt.TrajectoryBuffer(join(), name).writer(), []
+        step = {"obs": convert(np.zeros(17, np.float32)), "action": convert(np.array(1))}
+        writer.append(step)
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            writer.append(step)
+        finally:
+            sys.setprofile(None)
+        return events.count("call")
+
+    assert calls_for("tensors", torch.as_tensor) < 1.5 * calls_for("arrays", np.asarray)
+
+
 def test_tensors_and_named_fields(open_buffer):
     buffer, obs = open_buffer(), torch.arange(8.0).reshape(4, 2, 1)
     steps = TensorDict({"observation": obs, "next": {"reward": obs.clone()}}, (4, 2))

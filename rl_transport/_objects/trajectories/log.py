@@ -20,6 +20,8 @@ from rl_transport._values.items import Item
 _FIRST_PAGE_STEPS, _PAGE_STEPS = 2**14, 2**18
 _PAGE_BYTES = 64 * 2**20
 """Of small fields, which are unpacked as soon as they are read."""
+_PAGE_STEPS_WITH_FRAMES = 2**16
+"""A frame may pack into less than the arrays that it takes to book it, and a page has both."""
 _NO_PRIORITY = np.float64("nan").tobytes()
 
 
@@ -54,7 +56,8 @@ class Log:
                 self.layout = layout = Layout(page.layout)
                 self._decoder, self._layout_version = ChunkDecoder(layout), page.layout_version
                 size = sum(field.size for field in layout.fields if not field.rows_in_a_block)
-                self._most_steps = min(_PAGE_STEPS, _PAGE_BYTES // max(1, size))
+                most = _PAGE_STEPS_WITH_FRAMES if any(layout.blocks) else _PAGE_STEPS
+                self._most_steps = min(most, _PAGE_BYTES // max(1, size))
         return page
 
     def events(self, page: LogPage, least_top: float = -1.0, new_from: int = 0) -> Iterator[Event]:

@@ -105,14 +105,14 @@ class VectorWriter(StepWriter):
             priorities = priorities_of(_each("priorities", priorities, axes).ravel(), endings.size)
 
         def pack(layout: Layout) -> Block:
+            block = Block(track, layout, endings.size, (), priorities, label)
+            flags = 0
             if last is None or not has_ended.any():
-                columns, rows, lacks, flags = layout.pack_block(steps, axes), [], None, 0
+                block.columns = layout.pack_block(steps, axes)
             else:
-                columns, rows, lacks = layout.pack_with_last(steps, last, has_ended)
-                flags = last_flags(layout, lacks)
-            block = Block(track, layout, endings.size, columns, priorities, label, lacks=lacks)
+                block.columns, block.last, lacks = layout.pack_with_last(steps, last, has_ended)
+                block.lacks, flags = lacks, last_flags(layout, lacks)
             block.endings = (endings | has_ended * np.uint8(flags)).reshape(-1, self._size)
-            block.last = rows
             return block
 
         layout = appender.layout or declared(appender, Layout.of(steps, len(axes)), pack)
