@@ -1,4 +1,4 @@
-"""Remote environments as a Stable-Baselines3 `VecEnv`. Needs the `sb3` extra."""
+"""For Stable-Baselines3: remote environments, and a shared replay buffer. Needs the `sb3` extra."""
 
 import warnings
 from collections import OrderedDict
@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 import rl_transport as rt
+from rl_transport._base.arguments import integer, real
 from rl_transport._objects.envs.attributes import CALL, GET, HAS, IS_WRAPPED, SET, class_name
 from rl_transport._objects.envs.lockstep import Lockstep
 
-__all__ = ["RemoteVecEnv"]
+__all__ = ["RemoteVecEnv", "SharedReplayBuffer"]
 
 
 class RemoteVecEnv(VecEnv):
@@ -150,3 +153,141 @@ class RemoteVecEnv(VecEnv):
             for row, step in enumerate(steps):
                 column[row] = step.observation if key is None else step.observation[key]
         return dict_to_obs(self.observation_space, columns)
+
+
+class SharedReplayBuffer(ReplayBuffer):
+    """A `replay_buffer_class` whose steps are in a `TrajectoryBuffer`, shared by several models.
+
+    `url` and `run` are those of `connect`, and `name` is the buffer's. With `n_steps` above 1, give
+    the model's `gamma` too. It connects at its first use, so a saved model loads without a server.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        *,
+        url: str | None = None,
+        run: str | None = None,
+        name: str = "replay",
+        n_steps: int = 1,
+        gamma: float | None = None,
+    ) -> None:
+        # ReplayBuffer's own constructor would allocate arrays for all the steps.
+        BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage, self.handle_timeout_termination = False, True
+        self._n_steps = integer("n_steps", n_steps, 1)
+        if n_steps > 1 and gamma is None:
+            raise ValueError("with n_steps above 1, replay_buffer_kwargs needs the model's gamma")
+        self._gamma = 1.0 if gamma is None or n_steps == 1 else real("gamma", gamma, high=1)
+        if n_steps > 1 and self._gamma**n_steps < np.finfo(np.float32).tiny:
+            raise ValueError(f"gamma={gamma} leaves no discount after {n_steps} steps")
+        self._address = url, run, name
+        self._forget_connection()
+
+    def _forget_connection(self) -> None:
+        self._run: rt.Run | None = None
+        self._buffer: rt.TrajectoryBuffer | None = None
+        self._writer: Any = None
+        self._held: dict[str, Any] | None = None
+        """The newest step. Only the next one shows whether `learn` has reset the environments."""
+        self._written = 0
+
+    def _opened(self) -> rt.TrajectoryBuffer:
+        if self._buffer is None:
+            url, run, name = self._address
+            self._run = self._run or rt.connect(url, run)
+            self._buffer = rt.TrajectoryBuffer(self._run, name, max_steps=self.buffer_size)
+        return self._buffer
+
+    def _observations(self, obs: Any) -> dict[str, Any]:
+        """Copies, in the shapes and dtypes of SB3's own buffers."""
+        space, shape = self.observation_space, self.obs_shape
+        if not isinstance(shape, dict):
+            obs, space, shape = {"": obs}, {"": space}, {"": shape}
+        return {k: np.array(obs[k], space[k].dtype).reshape(-1, *shape[k]) for k in shape}
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        obs, done = self._observations(obs), np.array(done, bool)
+        self._opened()
+        was_reset: Any = False
+        if self._held is not None:
+            expected = self._held["last"]["obs"]
+            differences = (_bytes_of(obs[key]) != _bytes_of(expected[key]) for key in obs)
+            was_reset = np.any([each.any(1) for each in differences], 0)
+        action = np.array(action, self._maybe_cast_dtype(self.action_space.dtype))
+        timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        steps = {"obs": obs, "action": action.reshape(self.n_envs, self.action_dim)}
+        newest = {
+            "steps": {**steps, "reward": np.array(reward, np.float32)},
+            "terminated": done & ~timeouts,
+            "truncated": done,
+            "last": {"obs": self._observations(next_obs)},
+        }
+        self._write_held(was_reset, newest)
+
+    def _write_held(self, is_cut_off: Any, newest: dict[str, Any] | None = None) -> None:
+        held, self._held = self._held, newest
+        if held is not None:
+            # After an error a new writer takes over, so that no episode runs across a missing step.
+            writer, self._writer = self._writer, None
+            writer = writer or self._opened().vector_writer(self.n_envs, autoreset="same_step")
+            writer.append(**{**held, "truncated": held["truncated"] | is_cut_off})
+            self._writer, self._written = writer, self._written + 1
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        buffer = self._opened()
+        if self._written <= self._n_steps:  # it would wait for successors that only it can add
+            self._write_held(True)
+        data = buffer.transitions(batch_size, n_step=self._n_steps, gamma=self._gamma).data
+        is_dict = isinstance(self.obs_shape, dict)
+
+        def tensors(obs: dict[str, Any]) -> Any:
+            if is_dict:
+                return {
+                    k: self.to_torch(v, False) for k, v in self._normalize_obs(obs, env).items()
+                }
+            return self.to_torch(self._normalize_obs(obs[""], env), False)
+
+        discounts = data["discount"][:, None]
+        return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(
+            observations=tensors(data["obs"]),
+            actions=self.to_torch(data["action"], False),
+            next_observations=tensors(data["next_obs"]),
+            dones=self.to_torch((discounts == 0).astype(np.float32), False),
+            rewards=self.to_torch(self._normalize_reward(data["reward"][:, None], env), False),
+            discounts=self.to_torch(discounts, False) if self._n_steps > 1 else None,
+        )
+
+    def size(self) -> int:
+        """The steps of all actors. Like SB3's buffers, it counts one for every `n_envs`."""
+        return int(self._opened().stats()["items"] // self.n_envs)
+
+    def reset(self) -> None:
+        """Drop the steps of all actors."""
+        self._write_held(True)
+        self._opened().clear()
+        self._written = 0
+
+    def close(self) -> None:
+        """Wait until the server has every step, and disconnect until the next use."""
+        if self._run is not None:
+            try:
+                with self._run:
+                    self._write_held(True)
+            finally:
+                self._forget_connection()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It pickles as its address. `rt.archive` saves the steps."""
+        unconnected = {"_run": None, "_buffer": None, "_writer": None, "_held": None, "_written": 0}
+        return {**self.__dict__, **unconnected}
+
+
+def _bytes_of(rows: Any) -> Any:
+    """As bytes, NaN equals itself."""
+    return np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
