@@ -18,7 +18,7 @@ from rl_transport._objects.weights.cutting import PIECE_BYTES, start_of
 from rl_transport._objects.weights.downloading import Download
 from rl_transport._objects.weights.mapping import Mapped, OverlaidMemory
 from rl_transport._objects.weights.parallel import in_parallel
-from rl_transport._objects.weights.shards import Region, Scattered
+from rl_transport._objects.weights.shards import Incomplete, Region, Scattered, meets
 from rl_transport._values.codec import Bytes, buffers, gpu, loads
 from rl_transport._values.codec.builder import dtype_of, placed, torch_dtype
 from rl_transport._values.codec.frame import SECTION_ALIGNMENT
@@ -45,7 +45,7 @@ class _OnPeer(Scattered):
     """A tensor on a peer GPU. Each region is copied when its turn comes, and is not kept."""
 
     def __init__(self, leaf: m.Leaf, fetch: Callable[[m.Box], Any], join: Callable[[bool], Any]):
-        self.shape, self.dtype = leaf.shape, torch_dtype(str(leaf.dtype))
+        self.shape, self.dtype = leaf.shape, _dtype_of(leaf)
         self._leaf, self._fetch, self._join, self._whole = leaf, fetch, join, None
 
     @property
@@ -54,12 +54,44 @@ class _OnPeer(Scattered):
             yield box.corner, _typed(self._leaf, self._fetch(box), box.shape)
 
 
+class _PartlyHere(Incomplete):
+    """A leaf with boxes in pieces that this read has not brought. It notes which are asked for."""
+
+    def __init__(
+        self, leaf: m.Leaf, fetch: Callable[[m.Box], Any], absent: set[int], lacking: set[int]
+    ) -> None:
+        self.shape, self.dtype = leaf.shape, _dtype_of(leaf)
+        self._leaf, self._fetch, self._absent, self._lacking = leaf, fetch, absent, lacking
+
+    @property
+    def regions(self) -> Iterator[Region]:  # type: ignore[override]
+        for box in self._leaf.boxes:
+            if box.piece not in self._absent:
+                yield box.corner, _typed(self._leaf, self._fetch(box), box.shape)
+
+    def ask_for(self, targets: list[Region]) -> None:
+        for box in self._leaf.boxes:
+            is_absent = box.piece in self._absent
+            if is_absent and any(meets(target, box.corner, box.shape) for target in targets):
+                self._lacking.add(box.piece)
+
+    def resolve(self) -> Any:
+        """It stands in for the whole, so that one pass over the target finds all that it lacks."""
+        self._lacking.update(self._absent)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.resolve()
+
+
 class Assembler:
     """Makes the values of a manifest's fields from downloaded pieces, with few copies."""
 
     def __init__(self, download: Download, use: Use, device: Any, allow_pickle: bool) -> None:
         self._download, self._use, self._device = download, use, device
         self._allow_pickle = allow_pickle
+        self.lacking: set[int] = set()
+        """The pieces that a fill has asked for, and that the download has not brought."""
         self._made: dict[Any, Any] = {}
         self._room: Bytes | None = None
 
@@ -87,7 +119,8 @@ class Assembler:
         """A fill holds two regions at a time. If the GPU has no room for them, that must show
         before the target changes."""
         leaves = [leaf for field in fields for leaf in field.leaves if self._peer_device(leaf)]
-        boxes = [(leaf, box) for leaf in leaves for box in leaf.boxes]
+        here = self._download.pieces
+        boxes = [(leaf, box) for leaf in leaves for box in leaf.boxes if box.piece in here]
         return list(starmap(self._bytes, heapq.nlargest(2, boxes, lambda each: _size_of(*each))))
 
     def _peer_device(self, leaf: m.Leaf) -> Any:
@@ -143,13 +176,16 @@ class Assembler:
         is_unmoved = leaf.type == m.ARRAY or device is gpu.UNMOVED
         is_unmoved |= not leaf.gpu and (device is None or str(device) == "cpu")
         is_on_peer = self._peer_device(leaf) is not None
-        if not is_unmoved or (len(leaf.boxes) < 2 and not is_on_peer):
+        absent = {box.piece for box in leaf.boxes if box.piece not in self._download.pieces}
+        if not absent and (not is_unmoved or (len(leaf.boxes) < 2 and not is_on_peer)):
             return self._whole(leaf, device, copy=False, maps=True)
         # This assembler will keep the result, so the result must not refer back to it.
         other = Assembler(self._download, Use.VIEW, device, self._allow_pickle)
-        join = functools.partial(other._join, leaf)
+        fetch, join = functools.partial(other._bytes, leaf), functools.partial(other._join, leaf)
+        if absent:
+            return _PartlyHere(leaf, fetch, absent, self.lacking)
         if is_on_peer:
-            return _OnPeer(leaf, functools.partial(other._bytes, leaf), join)
+            return _OnPeer(leaf, fetch, join)
         regions = [
             (box.corner, _typed(leaf, self._bytes(leaf, box), box.shape)) for box in leaf.boxes
         ]
@@ -236,11 +272,17 @@ def _joined_on_gpu(leaf: m.Leaf, parts: Iterable[Any], device: Any) -> Any:
     return flat
 
 
+def _dtype_of(leaf: m.Leaf) -> Any:
+    if leaf.type != m.ARRAY:
+        return torch_dtype(str(leaf.dtype))
+    return dtype_of(loads(leaf.dtype) if isinstance(leaf.dtype, bytes) else leaf.dtype)
+
+
 def _typed(leaf: m.Leaf, flat: Any, shape: tuple[int, ...]) -> Any:
+    dtype = _dtype_of(leaf)
     if leaf.type == m.ARRAY:
-        description = loads(leaf.dtype) if isinstance(leaf.dtype, bytes) else leaf.dtype
-        return np.ndarray(shape, dtype_of(description), flat)
-    dtype, torch = torch_dtype(str(leaf.dtype)), sys.modules["torch"]
+        return np.ndarray(shape, dtype, flat)
+    torch = sys.modules["torch"]
     if not len(flat):
         return torch.empty(shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(flat) if isinstance(flat, np.ndarray) else flat

@@ -11,7 +11,7 @@ from rl_transport._base.errors import Damaged
 from rl_transport._base.interrupts import ignoring, unless_interrupt
 from rl_transport._base.operations import this_operation
 from rl_transport._objects.weights import scripts
-from rl_transport._objects.weights.host import HostStore, NewFile
+from rl_transport._objects.weights.host import HostStore, Kept, NewFile
 from rl_transport._objects.weights.manifest import Manifest, Piece, checksum_of
 from rl_transport._objects.weights.mapping import Mapped
 from rl_transport._objects.weights.parallel import in_parallel
@@ -100,28 +100,39 @@ class Download:
         self._needed: set[str] = set()
         self._carriers: set[str] = set()
         self._shared: set[int] = set()
+        self._to_be_patched = {n for n, piece in enumerate(self._listed) if piece.is_patched}
+        """The pieces that it has not brought, and that a reader could make from older ones."""
 
     @property
     def via(self) -> str:
         """The slowest way that any piece has taken."""
         return next((each for each in ("redis", "cuda", "shm") if each in self._carriers), "inline")
 
-    def bring_all(self, *, may_be_private: bool) -> None:
-        """Without `may_be_private`, it leaves out the pieces that shared memory has no room for."""
+    @property
+    def absent(self) -> set[int]:
+        return set(range(len(self._listed))) - self.pieces.keys()
+
+    def begin(self) -> None:
+        """Takes the pieces that need neither a download nor a check."""
         self._marker.open()
-        self._marker.set_patching(any(piece.is_patched for piece in self._listed))
+        self._marker.set_patching(bool(self._to_be_patched))
         for number, piece in enumerate(self._listed):
             self._marker.name_piece(number, piece.checksum)
         if self.is_by_label:
             self._host.forget_by_label()
-        self._needed = self._host.evict(self._serial, self._retained).files
+        self._needed = self._evict(self._serial).files
         for number, piece in enumerate(self._listed):
             if (self.trusts_slots or not piece.checksum) and (found := self._in_slot(piece)):
                 self._note(number, found, piece.slot.partition(":")[0])
-        missing = [number for number in range(len(self._listed)) if number not in self.pieces]
-        self._bring(missing, may_be_private)
+
+    def bring(self, numbers: set[int], *, may_be_private: bool) -> None:
+        """Without `may_be_private`, it leaves out the pieces that shared memory has no room for."""
+        self._bring(sorted(numbers - self.pieces.keys()), may_be_private)
+
+    def let_go_of_bases(self, *, also_private: bool) -> None:
+        """The read has brought what it needs, and so is done with the pieces of older versions."""
         self._marker.set_patching(False)
-        if may_be_private:
+        if also_private:
             wanted = {piece.checksum for piece in self._listed}
             bases = self._downloader.bases
             self._downloader.bases = {key: bases[key] for key in wanted & bases.keys()}
@@ -132,7 +143,7 @@ class Download:
 
     def peer_device(self, number: int) -> Any:
         """For a piece that lies on a peer GPU, the GPU to which its bytes are copied. Else None."""
-        data = self.pieces[number].data
+        data = self.pieces[number].data if number in self.pieces else None
         return data.device if isinstance(data, PeerSection) else None
 
     def bytes_of(self, number: int, offset: int, size: int) -> Any:
@@ -204,6 +215,7 @@ class Download:
         if found.path or carrier == "cuda":
             self._shared.add(number)
         self._carriers.add(carrier)
+        self._to_be_patched.discard(number)
         self.pieces[number] = found
 
     def _in_slot(self, piece: Piece) -> Mapped | None:
@@ -299,7 +311,7 @@ class Download:
             return self._host.create(size)
         if not self._has_made_room:
             self._retained, self._has_made_room = (), True
-            self._needed = self._host.evict(self._serial, (), is_urgent=True).files
+            self._needed = self._evict(self._serial, is_urgent=True).files
         try:
             return self._host.create(size)
         except unless_interrupt(OSError) as error:
@@ -320,11 +332,15 @@ class Download:
             data[:] = source
         return True
 
+    def _evict(self, serial: int | None, is_urgent: bool = False) -> Kept:
+        spared = self._to_be_patched.copy()  # other threads are bringing pieces
+        return self._host.evict(serial, self._retained, spared, is_urgent=is_urgent)
+
     def close(self) -> None:
         self.pieces.clear()
         if self.is_by_label:
             self._host.note_by_label(self._serial)
         self._marker.close()
-        kept = self._host.evict(None, self._retained)
+        kept = self._evict(None)
         is_whole = len(self._shared) == len(self._listed)
         self.on_host = kept.whole_versions | ({self._serial} if is_whole else set())

@@ -131,8 +131,22 @@ class _Listed(NamedTuple):
     serial: int
     is_in_use: bool
     is_patching: bool
-    files: set[str]
+    files: list[str]
+    """By the number of the piece."""
     is_wanted_again: bool
+
+
+def _newest_pieces(
+    markers: list[_Listed], files: set[str], numbers: Collection[int]
+) -> dict[str, str]:
+    """The newest of the files that is listed under each number, with the name of its marker."""
+    newest = {
+        number: (file, marker.name)
+        for marker in sorted(markers, key=lambda marker: marker.serial)
+        for number, file in enumerate(marker.files)
+        if number in numbers and file in files
+    }
+    return dict(newest.values())
 
 
 class Kept(NamedTuple):
@@ -255,17 +269,23 @@ class HostStore:
                 with ignoring(OSError), mapping.opened(self._path(name), "r") as file:
                     held = _is_locked(file, _IN_USE), _is_locked(file, _PATCHING)
                     raw = file.readall()
-                    files = {raw[at : at + 16].hex() for at in range(0, len(raw), _ENTRY.size)}
+                    files = [raw[at : at + 16].hex() for at in range(0, len(raw), _ENTRY.size)]
                     age = time.time() - os.fstat(file.fileno()).st_mtime
                     again = name.endswith(_BY_LABEL) and age < _BY_LABEL_SECONDS
                     yield _Listed(name, int(name[1:].partition(".")[0]), *held, files, again)
 
     def evict(
-        self, serial: int | None, retained: Collection[int], *, is_urgent: bool = False
+        self,
+        serial: int | None,
+        retained: Collection[int],
+        spared: Collection[int] = (),
+        *,
+        is_urgent: bool = False,
     ) -> Kept:
         """Remove the versions before `serial`, or before the newest here, and their pieces.
 
-        Those that are retained or in use stay.
+        Those that are retained or in use stay. So does the newest piece here with each number in
+        `spared`: a reader that needs another part of the model than the caller will patch it.
         """
         # A piece is listed in a marker before its file is made, so this order spares new ones.
         found = self._names()
@@ -274,18 +294,19 @@ class HostStore:
         if serial is None:
             serial = max((marker.serial for marker in markers), default=0)
         kept = Kept(set(), set())
+        bases = _newest_pieces(markers, files, spared)
         unneeded = []
         for marker in markers:
             is_wanted = marker.serial in retained or (marker.is_wanted_again and not is_urgent)
             if marker.serial >= serial or marker.is_in_use or is_wanted:
                 kept.files.update(marker.files)
-                kept.whole_versions.update([marker.serial] if marker.files <= files else [])
-            else:
+                kept.whole_versions.update([marker.serial] if set(marker.files) <= files else [])
+            elif marker.name not in bases.values():
                 unneeded.append(marker.name)
         if not any(marker.is_patching for marker in markers):
-            unneeded += files - kept.files
-        else:
-            given_up = [marker.files for marker in markers if is_urgent and marker.name in unneeded]
-            unneeded += files & set().union(*given_up) - kept.files
+            unneeded += files - kept.files - bases.keys()
+        elif is_urgent:
+            given_up = {file for marker in markers for file in marker.files}
+            unneeded += files & given_up - kept.files - bases.keys()
         names.remove_files(self._member.epoch, [self._prefix + name for name in unneeded])
         return kept

@@ -1,20 +1,33 @@
 """One read: pinning a version, loading it, and telling the server how that went."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rl_transport._base.errors import CodecError, Damaged, Gone, TransportError
 from rl_transport._objects.weights import manifest as m
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Assembler, Use, named_parts, own_copy
 from rl_transport._objects.weights.downloading import Download, Downloader
+from rl_transport._objects.weights.fill import Misfit
 from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason, unreadable
 from rl_transport._values.items import Item
 
 UNREADABLE = (Gone, Lost, Damaged)
 """What is raised if a version cannot be had by any reader."""
+
+Fill: TypeAlias = Callable[[Any, Callable[[], None]], Any]
+"""Fills a target from a value. It calls its second argument before it changes anything."""
+
+
+class _PiecesLacking(Exception):
+    """A fill needs more pieces than it has been given."""
+
+
+def _check_downloaded(lacking: set[int]) -> None:
+    if lacking:
+        raise _PiecesLacking
 
 
 class Wanted(NamedTuple):
@@ -24,6 +37,10 @@ class Wanted(NamedTuple):
     label: int | None = None
     only_later: bool = False
     """Whether it must be newer than the handle's last read."""
+
+
+def _pieces_of(field: m.Field) -> set[int]:
+    return {box.piece for leaf in field.leaves for box in leaf.boxes}
 
 
 class Read:
@@ -68,7 +85,41 @@ class Read:
             return item
         download = self.download(may_be_private=True, trusts_slots=use is Use.VIEW)
         assembler = Assembler(download, use, how.device, self._client.membership.allow_pickle)
-        value = self._decoded(functools.partial(assembler.value, self._fields))
+        return self._item_of(self._value(assembler), download)
+
+    def filled(self, how: Reading, fill: Fill, may_take_a_part: bool) -> Item:
+        """The item whose value is what `fill` returns.
+
+        Only a fill knows which names and shards its target takes. So it is first tried without
+        the pieces, stops before its first change, and is tried again with those that it asked for.
+        """
+        if not (may_take_a_part and self._pinned.in_pieces):
+            item = self.item(how, Use.FILL)
+            item.value = fill(item.value, lambda: None)
+            return item
+        download, allow_pickle = self._begin_download(), self._client.membership.allow_pickle
+        # Nothing can stand in for the tensors inside an object, since its own code is given them.
+        wanted = set().union(*(_pieces_of(each) for each in self._fields if each.form != m.LEAF))
+        while True:
+            download.bring(wanted, may_be_private=True)
+            assembler = Assembler(download, Use.FILL, how.device, allow_pickle)
+            check = functools.partial(_check_downloaded, assembler.lacking)
+            try:
+                value = fill(self._value(assembler), check)
+                break
+            except _PiecesLacking:
+                wanted = assembler.lacking
+            except Misfit:
+                if not assembler.lacking:
+                    raise
+                wanted = download.absent  # The fault may lie with a stand-in.
+        download.let_go_of_bases(also_private=True)
+        return self._item_of(value, download)
+
+    def _value(self, assembler: Assembler) -> Any:
+        return self._decoded(functools.partial(assembler.value, self._fields))
+
+    def _item_of(self, value: Any, download: Download) -> Item:
         item = Item(value, self.label, None, None, None, 1)
         item.via = download.via
         return item
@@ -79,6 +130,12 @@ class Read:
         return self.label
 
     def download(self, *, may_be_private: bool, trusts_slots: bool = False) -> Download:
+        download = self._begin_download(trusts_slots)
+        download.bring(download.absent, may_be_private=may_be_private)
+        download.let_go_of_bases(also_private=may_be_private)
+        return download
+
+    def _begin_download(self, trusts_slots: bool = False) -> Download:
         data = self._downloader.load(self._pinned.record, Reading())
         manifest = m.manifest_from(m.unpack(data))
         self._fields, retained = manifest.fields, set(map(int, self._pinned.retained))
@@ -86,7 +143,7 @@ class Read:
             download := Download(self._downloader, self.serial, manifest, retained)
         )
         download.trusts_slots, download.is_by_label = trusts_slots, self.is_by_label
-        download.bring_all(may_be_private=may_be_private)
+        download.begin()
         return download
 
     def tensors(self, how: Reading) -> Iterator[tuple[str, Any]]:
@@ -94,9 +151,7 @@ class Read:
             yield from named_parts((), self.item(how, Use.KEEP).value)
             return
         download = self.download(may_be_private=False)
-        needs = [
-            {box.piece for leaf in field.leaves for box in leaf.boxes} for field in self._fields
-        ]
+        needs = list(map(_pieces_of, self._fields))
         last_use = {piece: at for at, pieces in enumerate(needs) for piece in pieces}
         copying, viewing = (
             Assembler(download, use, how.device, self._client.membership.allow_pickle)

@@ -31,6 +31,16 @@ class Scattered(Deferred):
         return self._join(True)
 
 
+class Incomplete(Scattered):
+    """One with regions that have not been downloaded. `regions` has only the others.
+
+    Whatever needs its elements must `ask_for` them, and is of no use if that has found any lacking.
+    """
+
+    def ask_for(self, targets: list[Region]) -> None:
+        raise NotImplementedError
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether it is nothing but elements in memory."""
     torch = sys.modules["torch"]
@@ -138,6 +148,16 @@ def slabs(region: Region, most_elements: int = 2**21) -> Iterator[Region]:
         moved = (*corner[:axis], corner[axis] + start, *corner[axis + 1 :])
         part = elements[(slice(None),) * axis + (slice(start, start + rows),)]
         yield from slabs((moved, part), most_elements)
+
+
+def meets(region: Region, corner: Corner, shape: Corner) -> bool:
+    """Whether a region has elements in the box of that corner and shape."""
+    return all(
+        max(start, other_start) < min(start + size, other_start + other_size)
+        for start, size, other_start, other_size in zip(
+            region[0], region[1].shape, corner, shape, strict=True
+        )
+    )
 
 
 def common_part(first: Region, second: Region) -> tuple[Any, Any] | None:

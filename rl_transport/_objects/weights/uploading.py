@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -154,7 +155,8 @@ class Draft:
         self._marker = self._host.draft_marker(state.newest)
         if self._leaves_copies:
             self._marker.open()
-        self._host.evict(state.newest, set(map(int, state.retained)))
+        to_be_patched = range(sys.maxsize if self.has_deltas else 0)
+        self._host.evict(state.newest, set(map(int, state.retained)), to_be_patched)
 
     def send(self, cut: Cut) -> None:
         """Several threads may call this at once."""

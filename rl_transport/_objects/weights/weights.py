@@ -15,7 +15,7 @@ from rl_transport._delivery.team import Ranks
 from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.assembling import Use
 from rl_transport._objects.weights.downloading import Downloader
-from rl_transport._objects.weights.fill import Torn, device_for, fill
+from rl_transport._objects.weights.fill import Torn, device_for, fill, may_take_a_part
 from rl_transport._objects.weights.following import Follower, wait_loaded
 from rl_transport._objects.weights.handover import Handover
 from rl_transport._objects.weights.last_read import LastRead
@@ -126,7 +126,8 @@ class Weights(Handle):
 
         `into` is a torch module, or arrays, tensors and objects in the published structure. It is
         filled in place and becomes the item's value. If any part does not fit, nothing is changed.
-        With `strict=False`, either side may have only some of the other's names.
+        With `strict=False`, either side may have only some of the other's names. Of large
+        weights, only the pieces that `into` needs are downloaded.
         """
         limit_time(timeout)
         wanted = Wanted(version_label(min_version, "min_version"))
@@ -296,15 +297,17 @@ class Weights(Handle):
         self, into: Any, strict: bool, copy: bool, device: Any
     ) -> Callable[[Wanted], Item | None]:
         how = reading(copy and into is None, device)
-        use = Use.FILL if into is not None else Use.KEEP if copy else Use.VIEW
 
         def load(read: Read) -> Item:
-            item = read.item(how._replace(device=device_for(into, how.device)), use)
             if into is None:
+                item = read.item(how, Use.KEEP if copy else Use.VIEW)
                 self._last.note_taken(read)
             else:
-                work = functools.partial(self._fill, into, item.value, strict, read)
-                item.value = self._handover.here.in_callers_thread(work)
+                item = read.filled(
+                    how._replace(device=device_for(into, how.device)),
+                    functools.partial(self._fill, into, strict, read),
+                    may_take_a_part(strict),
+                )
             item.version = read.label
             self._last.note_returned(read)
             return item
@@ -316,13 +319,20 @@ class Weights(Handle):
 
         return attempt
 
-    def _fill(self, into: Any, value: Any, strict: bool, read: Read) -> Any:
+    def _fill(
+        self, into: Any, strict: bool, read: Read, value: Any, check: Callable[[], None]
+    ) -> Any:
         """`version` changes together with the target."""
-        try:
-            return fill(into, value, strict, functools.partial(self._last.note_taken, read, into))
-        except Torn:
-            self._last.note_torn()
-            raise
+
+        def work() -> Any:
+            when_filled = functools.partial(self._last.note_taken, read, into)
+            try:
+                return fill(into, value, strict, check, when_filled)
+            except Torn:
+                self._last.note_torn()
+                raise
+
+        return self._handover.here.in_callers_thread(work)
 
     def _read(
         self, wanted: Wanted, use: Callable[[Read], T], *, stays_open: bool = False

@@ -11,6 +11,7 @@ from rl_transport._objects.weights.fill.casts import as_array, as_tensor, check_
 from rl_transport._objects.weights.fill.misfits import Misfit, wrong_kind
 from rl_transport._objects.weights.fill.plan import Change, Load, Plan, Write
 from rl_transport._objects.weights.shards import (
+    Incomplete,
     Region,
     Scattered,
     common_part,
@@ -139,6 +140,8 @@ def copy_into(target: Any, source: Any) -> None:
 
 
 def copy_regions(targets: list[Region], source: Any) -> None:
+    if isinstance(source, Incomplete):
+        source.ask_for(targets)
     for target in targets:
         to_array = isinstance(target[1], np.ndarray)
         for region in regions_of(source):

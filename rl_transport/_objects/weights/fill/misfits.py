@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from rl_transport._base.errors import CodecError, TransportError
+from rl_transport._objects.weights.shards import Scattered
 
 
 class Misfit(ValueError):
@@ -25,4 +26,5 @@ def blame(path: str, error: Exception) -> NoReturn:
 
 
 def wrong_kind(path: str, has: str, source: Any) -> Misfit:
-    return Misfit(f"{path} {has}, but the weights there are a {type(source).__name__}")
+    kind = "tensor or an array" if isinstance(source, Scattered) else type(source).__name__
+    return Misfit(f"{path} {has}, but the weights there are a {kind}")

@@ -17,8 +17,6 @@ def device_for(target: Any, asked: Any) -> Any:
     Filling copies each tensor to wherever its own part of the target is. Moving it first, to the
     writer's GPU or to any other device, would only add a detour and a second copy of the model.
     """
-    if target is None:
-        return asked
     if asked is not None:
         return gpu.UNMOVED if _takes_only_copies(target, set()) else asked
     answers: list[Any] = []

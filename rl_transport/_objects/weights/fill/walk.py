@@ -22,6 +22,7 @@ from rl_transport._objects.weights.fill.names import dotted, pair_names, unpaire
 from rl_transport._objects.weights.fill.overlaps import check_overlaps
 from rl_transport._objects.weights.fill.plan import Change, Plan
 from rl_transport._objects.weights.fill.stateful import is_stateful, plan_stateful
+from rl_transport._objects.weights.shards import Incomplete, local_regions
 from rl_transport._values.containers import (
     attributes_of,
     declared_fields,
@@ -38,10 +39,19 @@ _NUMBERS = (numbers.Number, np.number, np.bool_)
 _CONSTANTS = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
-def fill(target: Any, source: Any, strict: bool, when_filled: Change) -> Any:
+def may_take_a_part(strict: bool) -> bool:
+    """Whether a target could do without some of the weights. Only a DTensor can, if `strict`."""
+    return not strict or "torch.distributed.tensor" in sys.modules
+
+
+def fill(
+    target: Any, source: Any, strict: bool, check_downloaded: Change, when_filled: Change
+) -> Any:
     """Returns the target or, if JAX arrays make that immutable, a new tree like it.
 
-    `when_filled` is called if the target has taken the weights, even if an interrupt is raised.
+    `check_downloaded` is called before any change, once each `Incomplete` has been asked for all
+    that the target needs of it. `when_filled` is called if the target has taken the weights, even
+    if an interrupt is raised.
     """
     if _is_value(target):
         raise Unfillable(f"into is a {type(target).__name__}, which cannot be filled in place")
@@ -57,6 +67,13 @@ def fill(target: Any, source: Any, strict: bool, when_filled: Change) -> Any:
     if plan.unmatched.surplus or plan.may_skip_weights:
         for write in plan.writes:
             check_unscaled(write.path, write.target.dtype, write.source.dtype)
+    for write in plan.writes:
+        if isinstance(write.source, Incomplete):
+            try:
+                write.source.ask_for(local_regions(write.target))
+            except unless_interrupt(Exception) as error:
+                blame(write.path, error)
+    check_downloaded()
     check_overlaps(plan.writes)
     plan.changes.append(("into", when_filled))
     plan.carry_out()
