@@ -12,7 +12,7 @@ __all__ = ["launch"]
 
 BLOCK = re.compile(r"^ *```python\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 # tests/libraries runs the programs that import one of these.
-HEAVY = re.compile(r"^(from|import) (stable_baselines3|pettingzoo|torchrl|jax)\b", re.MULTILINE)
+HEAVY = re.compile(r"^(from|import) (stable_baselines3|pettingzoo|torchrl|trl|jax)\b", re.MULTILINE)
 
 
 def programs_on(page):

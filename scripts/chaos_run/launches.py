@@ -104,6 +104,8 @@ def _play(client: Client, run: rt.Run, turns: int, share_of_polls: float) -> Non
             client.journal.outcome(**verdict(error))
             if isinstance(error, Interrupted):  # which may have come just after a read had returned
                 held = None
+            elif "earlier launch" in str(error):  # trainers may be struck before each publication
+                client.succeeded()
             continue
         held = item.value if item is not None else held
         assert held is not None
