@@ -37,8 +37,7 @@ class Payloads:
         self.started_readers = Reach(member, membership.listener, "")
         self._declined: set[str] = set()
         """The questions to answer again once this process has started CUDA."""
-        self.may_have_stray_chunks = False
-        """Whether chunks that were given up could still arrive, after they were deleted."""
+        self._has_made_chunks = False
         self.last_reclaimed = b"-"
         """The server forgets its list of freed payloads up to this one, once it is told."""
 
@@ -70,7 +69,7 @@ class Payloads:
         leave_token(self.member)
 
     def chunk_location(self, size: int, identifier: str | None = None) -> Location:
-        serial = next(self.member.serials)
+        serial, self._has_made_chunks = next(self.member.serials), True
         owner = self.member.id
         return Location("redis", identifier or f"{owner}-{serial}", size, owner, serial, 0)
 
@@ -280,7 +279,9 @@ class Payloads:
         names.remove_files(self.member.epoch, [f"{self.member.id}-token"])
         with contextlib.suppress(TransportError, Closed):
             self._sweep_files(self.member.id)
-            # Nobody else would sweep these up.
-            if self._membership.lost or self.may_have_stray_chunks:
+            # A chunk from a broken connection may have arrived after its payload was freed, and
+            # nobody else would sweep it up.
+            may_have_strays = self._has_made_chunks and self.member.server.has_lost_connections
+            if self._membership.lost or may_have_strays:
                 self._sweep_chunks(b"redis:%b" % self.member.id.encode())
         self.arena, self._gpus = Arena(self.member), {}

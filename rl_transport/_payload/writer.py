@@ -274,7 +274,6 @@ class Writer(Part):
         elif status == b"chunks_missing":
             self._unstage(group)
             carriers.sends_chunks_along = False
-            carriers.payloads.may_have_stray_chunks = True
         self._destination.on_reply(reply, taken)
         return status
 

@@ -82,6 +82,10 @@ class Server:
         """Changes when Redis is restarted, or another server takes over."""
         return self.topology.info.get("run_id")
 
+    @property
+    def has_lost_connections(self) -> bool:
+        return self._last_failure > 0
+
     def retrying(self, action: Callable[[float], T], patience: float | None = None) -> T:
         """Repeat `action(socket timeout)` while it raises ConnectionLost and time is left."""
         patience = self.reconnect_timeout if patience is None else patience

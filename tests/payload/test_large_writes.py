@@ -5,7 +5,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport._objects.queue.scripts import PUT
-from tests.proxy import AFTER, BEFORE, Proxy, calls
+from tests.proxy import AFTER, BEFORE, LATE, Proxy, calls
 
 
 @pytest.fixture
@@ -40,4 +40,16 @@ def test_a_large_write_that_is_cut_is_stored_once_and_whole(proxied, command, wh
         assert [each.tolist() for each in batch.values] == [list(range(2**18))]
     # Chunks from the cut connection may arrive late, and closing the run sweeps them up.
     run.close()
+    assert not server.client.keys("*:chunk:*")
+
+
+def test_a_chunk_that_arrives_after_its_payload_was_freed_is_swept_up(start_redis):
+    server = start_redis()
+    with Proxy(server.port) as proxy, rt.connect(proxy.url, "run") as run:
+        weights = rt.Weights(run, via="redis", keep=1)
+        proxy.cut_once(LATE, lambda words: words[0] == b"SET")
+        for value in np.arange(2**21), "small", "small":
+            weights.publish(value)
+        proxy.deliver_late()
+        assert len(server.client.keys("*:chunk:*")) == 1
     assert not server.client.keys("*:chunk:*")

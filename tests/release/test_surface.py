@@ -45,7 +45,8 @@ def test_the_reference_has_every_public_name():
     for module in ("rl_transport", "rl_transport.gym", "rl_transport.torch"):
         for line in surface.module_lines(module):
             names = re.findall(r"(?:^|[.(]|, )\*{0,2}([A-Za-z_]\w*)", re.sub(r"'[^']*'", "", line))
-            assert set(names) - {"link"} <= words, line  # a Run comes from connect
+            # Users do not make a Run or a Request themselves.
+            assert set(names) - {"link", "incoming", "responder"} <= words, line
 
 
 def test_importing_the_package_loads_no_heavy_library():
