@@ -1,6 +1,5 @@
 """Making the values that a header names, from the buffers of its frame. Both formats use it."""
 
-import functools
 import math
 import re
 from collections.abc import Callable
@@ -185,7 +184,6 @@ class Builder:
             blame_reader(error, "unpickling")
 
 
-@functools.lru_cache(64)
 def torch_dtype(name: str) -> Any:
     torch = _import_torch()
     dtype = vars(torch).get(name)
