@@ -18,8 +18,10 @@ NO_OPERATIONS = {
     # These never talk to the server.
     "Batch.count",
     "Batch.index",
+    "Batch.pack",
     "Batch.stack",
     "Slot.watch_entry",
+    "TrajectoryBuffer.vector_writer",
     "TrajectoryBuffer.writer",
     # These hand all their work to one operation.
     "Run.stats",

@@ -87,6 +87,10 @@ class Server:
         """Whether the latest try to reach it has failed."""
         return self._away_since is not None
 
+    @property
+    def has_lost_connections(self) -> bool:
+        return self._last_failure > 0
+
     def retrying(self, action: Callable[[float], T], patience: float | None = None) -> T:
         """Repeat `action(socket timeout)` while it raises ConnectionLost and time is left."""
         patience = self.reconnect_timeout if patience is None else patience
