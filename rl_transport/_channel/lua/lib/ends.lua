@@ -7,7 +7,7 @@ M.SILENT = OBJECT .. 'silent' -- those that run but send no heartbeats
 
 local GONE = '\5' -- the kind of packet, as in packets.py
 
-local function announce_change()
+function M.announce_change()
   remember('roster', recall('roster') + 1)
   wake('servers')
 end
@@ -17,16 +17,20 @@ function M.enlist(file)
   local before = call('HGET', M.SERVERS, ME)
   if before == file then return false end
   call('HSET', M.SERVERS, ME, file)
-  announce_change()
+  M.announce_change()
   return not before
+end
+
+function M.unlist(id)
+  call('UNLINK', OBJECT .. 'requests:' .. id, OBJECT .. 'replies:' .. id)
+  call('SREM', M.SILENT, id)
+  if call('HDEL', M.SERVERS, id) == 1 then M.announce_change() end
 end
 
 -- Any seat may have been a caller, so responders are told to forget its requests. The notice follows those in their
 -- lists. In an object with more responders than one script can tell, the others may still answer them.
 function M.end_left(id)
-  call('UNLINK', OBJECT .. 'requests:' .. id, OBJECT .. 'replies:' .. id)
-  call('SREM', M.SILENT, id)
-  if call('HDEL', M.SERVERS, id) == 1 then announce_change() end
+  M.unlist(id)
   for _, server in ipairs(call('HRANDFIELD', M.SERVERS, PAGE / 2)) do
     call('RPUSH', OBJECT .. 'requests:' .. server, id .. ' ' .. GONE)
     spend(1)
@@ -35,6 +39,6 @@ end
 
 function M.note_silence(id, is_silent_now)
   if call('HEXISTS', M.SERVERS, id) == 1 and call(is_silent_now and 'SADD' or 'SREM', M.SILENT, id) == 1 then
-    announce_change()
+    M.announce_change()
   end
 end
