@@ -13,7 +13,7 @@ from rl_transport._base.errors import (
     WorkerFailed,
 )
 from rl_transport._connect import connect
-from rl_transport._objects.envs import EnvPool, Step, serve_env
+from rl_transport._objects.envs import EnvPool, Step, Steps, serve_env
 from rl_transport._objects.episodes import RolloutPublisher, TrainerFetcher
 from rl_transport._objects.queue import Queue
 from rl_transport._objects.replay import ReplayBuffer
@@ -50,6 +50,7 @@ __all__ = [
     "Run",
     "Service",
     "Step",
+    "Steps",
     "Table",
     "Timeout",
     "TrainerFetcher",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import (
@@ -19,10 +19,19 @@ from numpy.typing import NDArray
 
 import rl_transport as rt
 from rl_transport._objects.envs.attributes import CALL, GET
+from rl_transport._objects.envs.columns import Column, is_row, split
 from rl_transport._objects.envs.lockstep import Lockstep, RemoteEnv
+from rl_transport._objects.envs.messages import Mode
 from rl_transport._objects.envs.server import takes_id
 
 __all__ = ["RemoteVectorEnv"]
+
+_MODES = {
+    AutoresetMode.NEXT_STEP: Mode.NEXT_STEP,
+    AutoresetMode.SAME_STEP: Mode.SAME_STEP,
+    AutoresetMode.DISABLED: Mode.NO_AUTORESET,
+}
+_OF_ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
@@ -56,6 +65,7 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self._lockstep = lockstep = Lockstep(
             run,
             size,
+            _MODES[self.autoreset_mode],
             timeout,
             name=name,
             make_env=make_env,
@@ -75,7 +85,6 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self.metadata = {**self.envs[0].metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = self.envs[0].render_mode
             self.env_fns = [] if make_env is None else _one_for_each(make_env, self.num_envs)
-            self._observations: list[Any] = [None] * self.num_envs
             self._ended = np.zeros(self.num_envs, np.bool_)
 
     def reset(
@@ -95,7 +104,11 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                 raise ValueError(f"there are {len(seeds)} seeds for {self.num_envs} environments")
             seeds = [seeds[number] for number in ids]
         self._lockstep.reset(ids, seeds, options)
-        observations, infos = self._batch(self._lockstep.receive(), {})
+        results, infos = self._lockstep.receive(), {}
+        observations = _batch(self.single_observation_space, results.observations, self.num_envs)
+        each = split(results.infos, self.num_envs)
+        for number in ids:
+            infos = self._add_info(infos, each[number] or {}, number)
         self._ended[ids] = False
         self._lockstep.is_in_step = True
         return observations, infos
@@ -104,21 +117,22 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
         self, actions: Any
     ) -> tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any]]:
         """Steps every environment. `autoreset_mode` says what follows the end of an episode."""
-        lockstep, ended = self._lockstep, self._ended.nonzero()[0].tolist()
-        if ended and self.autoreset_mode is AutoresetMode.DISABLED:
+        lockstep, is_manual = self._lockstep, self.autoreset_mode is AutoresetMode.DISABLED
+        if is_manual and (ended := self._ended.nonzero()[0].tolist()):
             raise ValueError(
                 f"the episodes of environments {ended} have ended, and autoreset is disabled; "
                 'reset them with options={"reset_mask": ...}'
             )
-        lockstep.send(iterate(self.action_space, actions), ended)
-        steps = lockstep.receive()
-        is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        restarted = lockstep.restart_ended(steps) if is_same_step else {}
-        observations, infos = self._batch(steps, restarted)
-        rewards = np.array([step.reward for step in steps], np.float64)
-        terminated = np.array([step.terminated for step in steps], np.bool_)
-        truncated = np.array([step.truncated for step in steps], np.bool_)
-        if not is_same_step:
+        is_array = type(actions) is np.ndarray and is_row(actions)
+        if not (is_array and type(self.action_space) in _OF_ARRAYS):
+            actions = list(iterate(self.action_space, actions))
+        column, rewards, terminated, truncated, each, finals = lockstep.step(actions)
+        observations = _batch(self.single_observation_space, column, self.num_envs)
+        infos = self._batch_infos(each) if each else {}
+        for number in sorted(finals) if finals else ():
+            final = dict(zip(("final_obs", "final_info"), finals[number], strict=True))
+            infos = self._add_info(infos, final, number)
+        if is_manual:
             self._ended = terminated | truncated
         lockstep.is_in_step = True
         return observations, rewards, terminated, truncated, infos
@@ -194,21 +208,40 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
             self._lockstep.require_in_step()
         return [int(number) for number in mask.nonzero()[0]]
 
-    def _batch(
-        self, steps: list[rt.Step], restarted: dict[int, rt.Step]
-    ) -> tuple[Any, dict[str, Any]]:
+    def _batch_infos(self, column: Column) -> dict[str, Any]:
+        """What `_add_info` makes of them. A key with like values in all is done at once."""
         infos: dict[str, Any] = {}
-        for step in steps:
-            if step.id in restarted:
-                final = {"final_obs": step.observation, "final_info": step.info}
-                infos = self._add_info(infos, final, step.id)
-                step = restarted[step.id]
-            self._observations[step.id] = step.observation
-            if step.info:
-                infos = self._add_info(infos, step.info, step.id)
-        space = self.single_observation_space
-        batch: Any = create_empty_array(space, self.num_envs, np.empty)
-        return concatenate(space, self._observations, batch), infos
+        if type(column) is not dict or any(key[:1] == "_" or key == "final_obs" for key in column):
+            for number, info in enumerate(split(column, self.num_envs)):
+                if info:
+                    infos = self._add_info(infos, info, number)
+            return infos
+        for key, values in column.items():
+            kinds = set(map(type, values)) if type(values) is list else None
+            if type(values) is dict:
+                infos[key] = self._batch_infos(values)
+            elif kinds in ({int}, {float}, {bool}):
+                infos[key] = np.array(values, type(values[0]))
+            elif type(values) is np.ndarray and (values.ndim > 1 or values.dtype != np.bool_):
+                infos[key] = values
+            else:
+                for number, value in enumerate(split(values, self.num_envs)):
+                    infos = self._add_info(infos, {key: value}, number)
+            infos[f"_{key}"] = np.ones(self.num_envs, np.bool_)
+        return infos
+
+
+def _batch(space: Space[Any], column: Column, size: int) -> Any:
+    """The servers have fitted each array to its space, so a column of arrays is the batch."""
+    kind = type(space)
+    if kind in _OF_ARRAYS and type(column) is np.ndarray:
+        return column
+    if isinstance(space, spaces.Dict) and kind is spaces.Dict and type(column) is dict:
+        return {key: _batch(part, column[key], size) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple) and kind is spaces.Tuple and type(column) is tuple:
+        return tuple(_batch(part, each, size) for part, each in zip(space, column, strict=True))
+    batch: Any = create_empty_array(space, size, np.empty)
+    return concatenate(space, split(column, size), batch)
 
 
 def _one_for_each(make_env: Callable[..., Any], size: int) -> list[Callable[[], Any]]:

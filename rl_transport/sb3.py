@@ -12,7 +12,9 @@ from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 import rl_transport as rt
 from rl_transport._objects.envs.attributes import CALL, GET, HAS, IS_WRAPPED, SET, class_name
+from rl_transport._objects.envs.columns import Column, is_row, split
 from rl_transport._objects.envs.lockstep import Lockstep
+from rl_transport._objects.envs.messages import Mode
 
 __all__ = ["RemoteVecEnv"]
 
@@ -42,6 +44,7 @@ class RemoteVecEnv(VecEnv):
         self._lockstep = lockstep = Lockstep(
             run,
             size,
+            Mode.SB3,
             timeout,
             name=name,
             make_env=make_env,
@@ -54,7 +57,7 @@ class RemoteVecEnv(VecEnv):
         with lockstep.closing_on_error():
             spaces = map(lockstep.common_space, ("observation_space", "action_space"))
             super().__init__(lockstep.pool.size, *spaces)
-            self._keys, self._shapes, self._dtypes = obs_space_info(self.observation_space)
+            self._keys, _, self._dtypes = obs_space_info(self.observation_space)
             (self.metadata,) = self.get_attr("metadata", 0)
             self._is_waiting = False
 
@@ -66,17 +69,18 @@ class RemoteVecEnv(VecEnv):
                 self._lockstep.reset([number], [self._seeds[number]], options or None)
         else:
             self._lockstep.reset(range(self.num_envs), self._seeds, None)
-        steps = self._lockstep.receive()
-        self.reset_infos = [step.info for step in steps]
+        results = self._lockstep.receive()
+        self.reset_infos = split(results.infos, self.num_envs)
         self._reset_seeds()
         self._reset_options()
         self._lockstep.is_in_step = True
-        return self._batch(steps)
+        return self._batch(results.observations)
 
     def step_async(self, actions: Any) -> None:
         if self._is_waiting:
             raise ValueError("step_wait() must come between two calls of step_async()")
-        self._lockstep.send(actions)
+        is_array = type(actions) is np.ndarray and is_row(actions)
+        self._lockstep.send(actions if is_array else list(actions))
         self._is_waiting = True
 
     def step_wait(self) -> tuple[Any, NDArray[np.float32], NDArray[np.bool_], list[dict[str, Any]]]:
@@ -84,18 +88,17 @@ class RemoteVecEnv(VecEnv):
         if not self._is_waiting:
             raise ValueError("step_async() must come before step_wait()")
         self._is_waiting = False
-        steps = self._lockstep.receive()
-        restarted = self._lockstep.restart_ended(steps)
-        for step in steps:
-            step.info["TimeLimit.truncated"] = step.truncated and not step.terminated
-            if step.id in restarted:
-                step.info["terminal_observation"] = step.observation
-                self.reset_infos[step.id] = restarted[step.id].info
-        observations = self._batch([restarted.get(step.id, step) for step in steps])
-        rewards = np.array([step.reward for step in steps], np.float32)
-        dones = np.array([step.id in restarted for step in steps])
+        column, rewards, terminated, truncated, each, finals = self._lockstep.receive()
+        infos = split(each, self.num_envs)
+        for number, (_, info) in finals.items():
+            self.reset_infos[number], infos[number] = infos[number], info
+        for info, is_cut_short in zip(infos, (truncated & ~terminated).tolist(), strict=True):
+            info["TimeLimit.truncated"] = is_cut_short
+        for number, (observation, _) in finals.items():
+            infos[number]["terminal_observation"] = observation
+        observations = self._batch(column)
         self._lockstep.is_in_step = True
-        return observations, rewards, dones, [step.info for step in steps]
+        return observations, rewards.astype(np.float32), terminated | truncated, infos
 
     def get_images(self) -> list[Any]:
         if self.render_mode != "rgb_array":
@@ -142,11 +145,13 @@ class RemoteVecEnv(VecEnv):
         size = self.num_envs
         return [i + size if -size <= i < 0 else i for i in self._get_indices(indices)]
 
-    def _batch(self, steps: list[rt.Step]) -> Any:
+    def _batch(self, column: Column) -> Any:
         """The key None stands for an observation that is one array."""
-        columns = OrderedDict()
+        arrays = OrderedDict()
         for key in self._keys:
-            column = columns[key] = np.empty((len(steps), *self._shapes[key]), self._dtypes[key])
-            for row, step in enumerate(steps):
-                column[row] = step.observation if key is None else step.observation[key]
-        return dict_to_obs(self.observation_space, columns)
+            if key is None or type(column) is not list:
+                part = column if key is None else column[key]
+            else:
+                part = [observation[key] for observation in column]
+            arrays[key] = np.asarray(part, self._dtypes[key])
+        return dict_to_obs(self.observation_space, arrays)

@@ -16,6 +16,8 @@ from tests.envs.support import Counter, Echo, await_arrival, is_running, play, s
 from tests.payload.tools import chunk_keys, files, segments
 from tests.support import eventually
 
+LISTS = "requests", "replies"
+
 
 @pytest.mark.parametrize("place", ["threads", "processes"])
 def test_closing_closes_every_environment_and_counts_every_message(started, join, tmp_path, place):
@@ -42,7 +44,7 @@ def test_nothing_grows_and_nothing_is_left(started, join, server, run_name, shm,
         assert pool.stats()["items"] <= 4 and len(chunk_keys(server, run_name)) <= 4
         assert len(segments(shm)) <= 6
         pool.send(dict.fromkeys(range(2), np.ones(10_000)))
-    assert server.client.keys(f"*{run_name}*mail*") == []
+    assert [server.client.keys(f"*{run_name}*:{name}:*") for name in LISTS] == [[], []]
     run.delete()
     run.close()
     assert server.client.keys(f"*{run_name}*") == [] and files(shm) == []

@@ -7,12 +7,6 @@ import time
 import pytest
 
 import rl_transport as rt
-from rl_transport._base.operations import limit_time, operation
-from rl_transport._objects.envs.mail import COLLECT, POOL, POST, message_for, open_mail
-from rl_transport._payload.destination import Destination
-from rl_transport._payload.reader import Reading
-from rl_transport._payload.record import NO_LABELS, pack_record
-from rl_transport._payload.writer import Writer
 from tests.envs.support import (
     Counter,
     Echo,
@@ -24,7 +18,7 @@ from tests.envs.support import (
     serve,
 )
 from tests.payload.tools import states
-from tests.proxy import AFTER, BEFORE, LATE, calls
+from tests.proxy import AFTER, BEFORE, LATE
 from tests.support import cut_off, eventually
 
 
@@ -34,8 +28,8 @@ def failure_of(call, *arguments, **keywords):
     return caught.value
 
 
-def produced(run):
-    return run.status()["objects"][0]["stats"]["produced"]
+def pushes(command):
+    return command[0] == b"RPUSH"
 
 
 def kill(pid):
@@ -229,7 +223,7 @@ def test_servers_outlive_a_pool_that_fails_or_is_displaced(started, join, backgr
         raise KeyError
     older, newer = started(1), started(1)
     with pytest.raises(rt.LeaseLost):
-        older.send({0: "a"})
+        play(older, {0: "a"})
     older.close()
     assert play(newer, {0: "b"}) == {0: ["b"]}
     newer.close()
@@ -247,60 +241,59 @@ def test_a_new_pool_does_not_count_on_the_servers_of_a_closed_one(started, join,
     assert leaving.result(30) is None
 
 
-@pytest.mark.parametrize("where", [BEFORE, AFTER])
-@pytest.mark.parametrize("side", ["pool", "server"])
-def test_a_cut_call_applies_no_step_twice(proxy, started, join, background, side, where):
+@pytest.mark.parametrize(("side", "where"), [("pool", BEFORE), ("pool", AFTER), ("server", BEFORE)])
+def test_a_cut_connection_applies_no_step_twice(proxy, started, join, background, side, where):
     background(rt.serve_env, join(proxy.url if side == "server" else None), Counter, [0, 1])
-    pool = started(2, join(proxy.url if side == "pool" else None))
-    for turn in range(3):
-        proxy.cut_once(where, calls(POST))
-        so_far = list(range(turn + 1))
-        assert play(pool, {0: turn, 1: turn}) == {0: so_far, 1: so_far}
-    assert proxy.cuts == 3 and pool.call("steps_ever") == [3, 3]
+    pool = started(2, join(proxy.url if side == "pool" else None), via="redis")
+    proxy.cut_once(where, pushes)
+    assert play(pool, {0: "a", 1: "b"}) == {0: ["a"], 1: ["b"]}
+    assert proxy.cuts == 1 and pool.call("steps_ever") == [1, 1]
 
 
-@pytest.mark.parametrize("side", ["pool", "server"])
-def test_a_message_that_was_announced_during_an_outage_arrives(
-    proxy, started, join, background, gate, side
-):
-    direct = join()
-    background(rt.serve_env, join(proxy.url) if side == "server" else direct, Counter, [0])
-    pool = started(1, join(proxy.url) if side == "pool" else direct)
-    if side == "server":
-        proxy.go_down()
-    pool.send({0: str(gate)})
-    if side == "pool":
-        proxy.go_down()
-    gate.touch()
-    eventually(lambda: produced(direct) == (3 if side == "server" else 4))
-    proxy.cut_once(AFTER, calls(COLLECT))
-    proxy.come_up()
-    assert by_id(pool.receive(timeout=30)) == {0: [str(gate)]}
-    assert proxy.cuts == 1 and pool.call("steps_ever") == [1]
-
-
-def test_a_step_that_arrives_after_its_reset_is_not_applied(proxy, started, join, background):
-    background(rt.serve_env, join(), Counter, [0])
-    pool = started(1, join(proxy.url))
-    proxy.rule = lambda command: (
-        LATE if calls(POST)(command) and b"late action" in b"".join(command) else None
-    )
-    with pytest.raises(rt.Unavailable):
-        pool.send({0: "late action"}, timeout=0.1)
-    with pytest.raises(ValueError, match=r"reset\(\) it first"):
-        pool.send({0: "late action"})
-    restart(pool)
-    before = pool.stats()["produced"]
+def test_orders_are_carried_out_in_turn_and_a_late_copy_is_not(proxy, started, join, background):
+    background(rt.serve_env, join(), Counter, [0, 1])
+    pool = started(2, join(proxy.url), via="redis")
+    proxy.cut_once(LATE, pushes)
+    pool.send({0: "abandoned", 1: "a"})
+    eventually(lambda: proxy.cuts)
+    assert restart(pool, [0]) == {0: [], 1: ["a"]}
     proxy.deliver_late()
-    assert pool.stats()["produced"] == before
-    assert play(pool, {0: "a"}) == {0: ["a"]}
+    assert play(pool, {0: "b", 1: "b"}) == {0: ["b"], 1: ["a", "b"]}
+    assert pool.call("steps_ever") == [2, 2]
+
+
+def test_on_one_host_stepping_needs_no_redis(proxy, started, join):
+    pool = started(2, join(proxy.url), threads=2)
+    proxy.go_down()
+    assert play(pool, {0: "a", 1: "b"}) == {0: ["a"], 1: ["b"]}
+    proxy.come_up()
+
+
+def test_a_send_resets_what_has_failed_and_starts_its_process(started):
+    pool = started(2, processes=2)
+    kill(pool.call("pid")[1])
+    assert failure_of(play, pool, {1: "a"}).lost == [1]
+    assert failure_of(play, pool, {0: "raise"}).ids == [0]
+    pool.send({}, reset=[0, 1])
+    assert by_id(pool.receive(at_least=None, timeout=30)) == {0: [], 1: []}
+
+
+def test_a_reset_in_a_send_is_held_until_there_is_a_server(join, background):
+    pool = rt.EnvPool(join(), 2)
+    background(rt.serve_env, join(), Counter, [0])
+    restart(pool, [0])
+    pool.send({0: "a"}, reset=[1], timeout=0)
+    assert by_id(pool.receive(timeout=30)) == {0: ["a"]}
+    assert "Nobody serves 1" in str(timeout_of(pool))
+    background(rt.serve_env, join(), Counter, [1])
+    assert by_id(pool.receive(timeout=30)) == {1: []}
 
 
 def test_stepping_goes_on_after_redis_restarts(start_redis, started, join, background, gate):
     redis = start_redis("--appendonly", "yes", "--appendfsync", "always")
     run = join(redis.url)
     background(rt.serve_env, join(redis.url), Counter, [0])
-    pool = started(1, run)
+    pool = started(1, run, via="redis")
     pool.send({0: str(gate)})
     await_arrival(gate)
     redis.kill()
@@ -308,27 +301,3 @@ def test_stepping_goes_on_after_redis_restarts(start_redis, started, join, backg
     redis.start()
     assert by_id(pool.receive(timeout=30)) == {0: [str(gate)]}
     assert pool.call("steps_ever") == [1] and "dead" not in states(run)
-
-
-@operation
-def test_a_reply_that_a_failover_has_undone_is_awaited_again(join, server):
-    run = join()
-    connection, inbox, _ = open_mail(run, "envs", {"role": POOL}, "redis")
-    bell = inbox.open_signal(POOL)
-    limit_time(20)
-    channel = connection.channel(f"mail:{POOL}")
-    inbox.collect(bell, Reading())
-    eventually(lambda: server.client.pubsub_shardnumsub(channel)[0][1])
-    eventually(lambda: inbox.collect(bell, Reading()).news)
-    member = connection.seat().member.id
-    undone = pack_record(NO_LABELS, f"redis:{member}-7:100000:{member}:7:0")
-    announcement = b"5 100000 %b-7 ticket %b" % (member.encode(), undone)
-    seen = bell.rings
-    server.client.spublish(channel, announcement)
-    bell.wait(seen, 20)
-    assert inbox.collect(bell, Reading()).messages == []
-
-    writer = Writer(connection, Destination(POST, lambda seat, _: inbox.mark(seat)), "redis")
-    writer.write_now([message_for(POOL, b"ticket", writer.encode("again"))])
-    ((ticket, item),) = eventually(lambda: inbox.collect(bell, Reading()).messages)
-    assert (ticket, item.value) == (b"ticket", "again")

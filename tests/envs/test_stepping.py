@@ -47,7 +47,7 @@ def test_large_values_take_the_way_that_reaches(started, spawn, server, run_name
     pool = started(1)
     frames = [play(pool, {0: np.full(300_000, turn, np.uint8)})[0] for turn in range(4)]
     assert [set(frame) for frame in frames] == [{0}, {1}, {2}, {3}]
-    assert pool.stats()[f"via_{via}"] == 8
+    assert pool.stats()[f"via_{via}"] == 10
 
 
 @pytest.mark.core

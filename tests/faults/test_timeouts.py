@@ -222,7 +222,7 @@ def test_deaf_subscriptions_are_made_again(server, join, background, run_name):
     check = partial(channels_lost_to_deafness, server, join, background)
     with ThreadPoolExecutor() as side_by_side:
         listener = side_by_side.submit(check, f"{run_name}-q", wait_for_an_item, b":data")
-        pool = side_by_side.submit(check, f"{run_name}-e", step_environments, b":mail")
+        pool = side_by_side.submit(check, f"{run_name}-e", step_environments, b":servers")
     assert {"listener": listener.result(), "pool": pool.result()} == {
         "listener": set(),
         "pool": set(),

@@ -86,6 +86,34 @@ def test_an_observation_that_is_no_array_is_named(both):
         both(showing(SCREEN, None))[0].reset()
 
 
+@pytest.mark.parametrize("later", [PIXELS[0], PIXELS / 2])
+def test_an_observation_is_neither_broadcast_nor_rounded_into_its_space(both, later):
+    class Changing(showing(SCREEN, PIXELS)):
+        def step(self, action):
+            return later, 0.0, False, False, {}
+
+    remote, _ = both(Changing)
+    remote.reset()
+    with pytest.raises(rt.WorkerFailed, match=r"has the shape|Cannot cast"):
+        remote.step([0, 0, 0])
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_infos_that_all_environments_have_are_batched_alike(both, mode):
+    def make(number):
+        info = {"int": number, "float": number / 2, "bool": number > 0, "text": str(number)}
+        info |= {"scalar": np.float32(number), "flag": np.bool_(number), "array": PIXELS + number}
+        info |= {"mixed": [1, 2.5, True][number], "deep": {"pair": (number, 1), "empty": {}}}
+
+        class Telling(showing(SCREEN, PIXELS)):
+            def step(self, action):
+                return PIXELS, 1, bool(action), False, dict(info)
+
+        return Telling()
+
+    assert assert_in_step(*both(make, autoreset_mode=mode), 12)
+
+
 def test_rewards_and_flags_may_be_any_kind_of_number(both):
     rewards = [2, np.float32(0.1), np.array(1.5), torch.tensor(0.3), fractions.Fraction(1, 3)]
     flags = [0, np.bool_(True), np.array(False), torch.tensor(True), None]

@@ -2,15 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rl_transport._base.arguments import integers, text
 from rl_transport._base.errors import WorkerFailed
+from rl_transport._base.operations import limit_time, operation
 from rl_transport._objects.envs import attributes
+from rl_transport._objects.envs.calling import Order
+from rl_transport._objects.envs.columns import Column, merge
+from rl_transport._objects.envs.dispatcher import NO_RESETS, USUAL
+from rl_transport._objects.envs.messages import Mode, as_index
 from rl_transport._objects.envs.pool import EnvPool
+from rl_transport._objects.envs.results import Piece, piece_of
 from rl_transport._objects.envs.spaces import portable
-from rl_transport._objects.envs.tracker import Step
 from rl_transport._run.run import Run
 
 
@@ -21,17 +31,36 @@ class MissingAttribute(WorkerFailed, AttributeError):
 class _VectorPool(EnvPool):
     """A pool whose servers send results that are ready for a batch of arrays."""
 
-    _is_for_vector = True
+    def __init__(self, run: Run, size: int, mode: Mode, **options: Any) -> None:
+        self._mode = mode
+        super().__init__(run, size, **options)
+
+
+class Results(NamedTuple):
+    """Each environment's latest results, in the order of the ids."""
+
+    observations: Column
+    rewards: NDArray[np.float64]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    infos: Column
+    finals: dict[int, tuple[Any, Any]]
+    """The last observation and info of each episode that has ended and been restarted."""
 
 
 class Lockstep:
     """The part that Gymnasium's and Stable-Baselines3's vector environments have in common."""
 
-    def __init__(self, run: Run, size: int, timeout: float | None, **options: Any) -> None:
-        self.pool: EnvPool = _VectorPool(run, size, **options)
+    def __init__(
+        self, run: Run, size: int, mode: Mode, timeout: float | None, **options: Any
+    ) -> None:
+        self.pool: EnvPool = _VectorPool(run, size, mode, **options)
         self.timeout = timeout
         self.is_in_step = False
         """Its owner sets this once it has taken in the replies. Every request clears it."""
+        self._ids = range(self.pool.size)
+        self._steps: list[Order] = []
+        """The orders of the last step, unless there has been a reset since."""
 
     @contextlib.contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -46,33 +75,57 @@ class Lockstep:
             raise ValueError("reset() all environments first: they are new, or a call has failed")
 
     def reset(self, ids: Iterable[int], seeds: Any, options: Mapping[str, Any] | None) -> None:
-        self.is_in_step = False
+        self.is_in_step, self._steps = False, []
         self.pool.reset(ids, seeds=seeds, options=options, timeout=self.timeout)
 
-    def send(self, actions: Iterable[Any], reset: Sequence[int] = ()) -> None:
-        """There is an action for every environment. Those in `reset` ignore theirs."""
+    @operation
+    def send(self, actions: Any) -> None:
+        """`actions` is an array or a list, with one for every environment."""
+        self._send(actions)
+
+    @operation
+    def receive(self) -> Results:
+        """Once all replies that are due have come."""
+        limit_time(self.timeout)
+        return self.pool._dispatcher.receive(math.inf, True, USUAL, self._gather)
+
+    @operation
+    def step(self, actions: Any) -> Results:
+        self._send(actions)
+        return self.pool._dispatcher.receive(math.inf, True, USUAL, self._gather)
+
+    def _send(self, actions: Any) -> None:
         self.require_in_step()
-        each = dict(enumerate(actions))
-        if len(each) != self.pool.size:
-            raise ValueError(f"there are {len(each)} actions for {self.pool.size} environments")
-        for number in reset:
-            del each[number]
+        if len(actions) != len(self._ids):
+            raise ValueError(f"there are {len(actions)} actions for {len(self._ids)} environments")
+        limit_time(self.timeout)
         self.is_in_step = False
-        self.pool.send(each, reset=reset, timeout=self.timeout)
+        self._steps = self.pool._dispatcher.send(self._ids, actions, NO_RESETS)
 
-    def receive(self) -> list[Step]:
-        """All replies that are due, in the order of their ids."""
-        steps = self.pool.receive(at_least=None, timeout=self.timeout)
-        steps.sort(key=lambda step: step.id)
-        return steps
+    def _pieces(self) -> list[Piece]:
+        """An environment that a reset has left out still has its result with its last order."""
+        if self._steps:
+            return [(order, order.ids, order.columns) for order in self._steps]
+        by_order, latest = defaultdict(list), self.pool._dispatcher.tracker.latest
+        for number in self._ids:
+            by_order[latest[number]].append(number)
+        return [piece_of(order, ids) for order, ids in by_order.items()]
 
-    def restart_ended(self, steps: Iterable[Step]) -> dict[int, Step]:
-        """Reset the environments whose episodes these steps have ended, and return the replies."""
-        ended = [step.id for step in steps if step.terminated or step.truncated]
-        if not ended:
-            return {}
-        self.pool.send({}, reset=ended, timeout=self.timeout)
-        return {step.id: step for step in self.receive()}
+    def _gather(self) -> Results:
+        size, observations, infos, finals = len(self._ids), [], [], {}
+        rewards, terminated, truncated = np.empty(size), np.empty(size, bool), np.empty(size, bool)
+        has_infos = False
+        for order, ids, columns in self._pieces():
+            index = as_index(ids)
+            observation, rewards[index], terminated[index], truncated[index], info = columns
+            observations.append((index, len(ids), observation))
+            infos.append((index, len(ids), info))
+            if order.reply:
+                has_infos |= "info" in order.reply
+                finals.update(order.reply.get("finals", ()))
+        self.pool._dispatcher.tracker.ready = {}
+        merged = merge(infos, size) if has_infos else {}
+        return Results(merge(observations, size), rewards, terminated, truncated, merged, finals)
 
     def ask(
         self,

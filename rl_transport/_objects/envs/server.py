@@ -1,39 +1,28 @@
-"""The process that holds environments and answers a pool's requests."""
+"""The process that holds environments and answers a pool's orders, each once and in turn."""
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from rl_transport._base.arguments import integers
-from rl_transport._base.errors import CodecError, TransportError
+from rl_transport._base.errors import CodecError, Finished
 from rl_transport._base.operations import operation
-from rl_transport._objects.envs.attributes import answer, look_up
-from rl_transport._objects.envs.mail import POOL, message_for, open_mail
-from rl_transport._objects.envs.messages import (
-    CALL,
-    RESET,
-    STEP,
-    UNSEEDED,
-    Request,
-    pack_replies,
-    unpack_requests,
-)
+from rl_transport._channel.end import OUT_OF_REACH
+from rl_transport._channel.responder import Incoming, Responder
+from rl_transport._objects.envs import scripts
+from rl_transport._objects.envs.messages import HEAD, Mode
 from rl_transport._objects.envs.roster import OUTSIDE
 from rl_transport._objects.envs.spaces import register_spaces
+from rl_transport._objects.envs.stepping import Stepper
 from rl_transport._payload.reader import Reading
+from rl_transport._run.client import Seat
 from rl_transport._run.handle import Handle
-from rl_transport._run.membership import traceback_of
 from rl_transport._run.run import Run
-from rl_transport._run.waiting import rounds
-from rl_transport._values.codec import Frame
-from rl_transport._values.containers import is_tensor
-from rl_transport._values.items import Item
+from rl_transport._values.codec import Frame, encode
 
-_PLAIN = frozenset({np.ndarray, int, float, bool, np.int64, np.int32, np.float32, np.float64})
+_MOST_AT_ONCE = 1024
+_USUAL = Reading()
 
 
 @operation
@@ -81,14 +70,14 @@ def serve(
         _Server(run, name, fields, via, compress) as server,
         contextlib.ExitStack() as made,
     ):
-        envs = {}
+        responder, envs = server.open_responder(), {}
         for number in numbers:
             with shielded():
                 env = envs[number] = make_env(number) if wants_id else make_env()
                 if hasattr(env, "close"):
                     made.callback(close, env)
         register_spaces()
-        server.serve(envs)
+        server.serve(responder, envs)
 
 
 def takes_id(make_env: Callable[..., Any]) -> bool:
@@ -104,134 +93,101 @@ def takes_id(make_env: Callable[..., Any]) -> bool:
     raise TypeError(f"make_env must be a function of the id or of nothing, not {make_env!r}")
 
 
+class _EnvResponder(Responder):
+    """Lists itself for the pool to find, and stops with `Finished` once that has closed."""
+
+    def _announce(self, seat: Seat, file: str) -> None:
+        client, named = self.client, {"file": file, "opened": seat.fields["opened"]}
+        reply = client.with_seat(
+            lambda now: now is seat and client.call_from(seat, scripts.SERVE, **named)
+        )
+        if not reply:
+            self.note_news()
+        elif reply.status == b"finished":
+            raise Finished(f"the pool of {client.title} has closed")
+
+    def part(self) -> None:
+        """Its environments end with it, so it does not wait for its last replies to be read."""
+        with self._lock:
+            self._sending.check()
+
+    def describe(self, elapsed: str) -> str:
+        return f"no pool has asked anything of {self.client.title} for {elapsed}"
+
+
+class _Series:
+    """The numbered orders of one pool. An order that comes again gets the reply that it had."""
+
+    def __init__(self, responder: Responder, stepper: Stepper, name: bytes, first: int) -> None:
+        self.name = name
+        self.stepper = stepper
+        self._responder = responder
+        self._next = first
+        self._early: dict[int, list[tuple[Incoming, Any]]] = {}
+        """By serial, each copy of an order that has come, with its head."""
+        self._replies: dict[int, Frame] = {}
+
+    def admit(self, incoming: Incoming, head: Any) -> None:
+        serial, oldest, replies = head[2], head[3], self._replies
+        while replies and (first := next(iter(replies))) < oldest:
+            del replies[first]
+        if serial in replies:
+            self._responder.reply([(incoming, replies[serial])], None)
+        elif serial < self._next:
+            self._responder.fail([incoming], "its reply has been read already")
+        else:
+            self._early.setdefault(serial, []).append((incoming, head))
+        while copies := self._early.pop(self._next, None):
+            for copy in copies:
+                if (reply := self._carry_out(*copy)) is not None:
+                    replies[self._next] = reply
+                    self._next += 1
+                    self._responder.reply([(each, reply) for each, _ in copies], None)
+                    break
+
+    def _carry_out(self, incoming: Incoming, head: Any) -> Frame | None:
+        """None if this copy's slot has gone. The pool then sends another."""
+        try:
+            order = self._responder.decode(incoming.message.body, _USUAL)
+        except CodecError as error:
+            return encode({"refusal": f"its server cannot read the request: {error}"})
+        if order is OUT_OF_REACH:
+            self._responder.lose(incoming)
+            return None
+        return self.stepper.carry_out(range(*head[6:]), order, incoming.link.via == "shm", head[5])
+
+
 class _Server(Handle):
-    """The handle with which `serve` reads its mailbox and posts the replies."""
+    """The handle with which `serve` takes orders. It obeys the newest pool that it has heard."""
 
     def __init__(
         self, run: Run, name: str, fields: Mapping[str, str], via: str, compress: bool
     ) -> None:
-        self._client, self._inbox, self._writer = open_mail(run, name, fields, via, compress)
-        self._latest = (b"", 0)
+        self._client, self._ends = scripts.open_seat(run, name, fields, via, compress)
 
     @operation
-    def serve(self, envs: Mapping[int, Any]) -> None:
-        def describe(elapsed: str) -> str:
-            return f"no pool has asked anything of {self._client.title} for {elapsed}"
+    def open_responder(self) -> _EnvResponder:
+        return self._ends.open(_EnvResponder)
 
-        while True:
-            seat = self._client.seat()
-            signal, opened = self._inbox.open_signal(seat.id), int(seat.fields["opened"])
-            while seat is self._client.last_seat:
-                for _ in rounds(signal, describe):
-                    messages, news, self._inbox.serial = self._inbox.collect(signal, Reading())
-                    if news is not None and news.finished_at >= opened:
-                        return
-                    for ticket, message in messages:
-                        if self._is_in_order(ticket):
-                            reply = message_for(POOL, ticket, self._answer(envs, message))
-                            self._writer.write_now([reply])
-                    if messages or seat is not self._client.last_seat:
-                        break
-
-    def _is_in_order(self, ticket: bytes) -> bool:
-        """A step whose `send` has raised may yet arrive, after the reset that made up for it."""
-        pool, _, count = ticket.partition(b".")
-        if pool == self._latest[0] and int(count) <= self._latest[1]:
-            return False
-        self._latest = pool, int(count)
-        return True
-
-    def _answer(self, envs: Mapping[int, Any], message: Item | TransportError) -> Frame:
-        """The replies, or a text that says why there can be none."""
-        if not isinstance(message, Item):
-            return self._writer.encode(f"its server cannot read the request: {message}")
-        requests, is_for_vector = unpack_requests(message.value)
-        carry_out = _perform_for_vector if is_for_vector else _perform
-        results, failures = {}, {}
-        for request in requests:
-            try:
-                results[request.id] = carry_out(envs[request.id], request)
-            except Exception as error:
-                failures[request.id] = traceback_of(error)
-        with contextlib.suppress(CodecError):
-            return self._writer.encode(pack_replies(list(results.values()), failures))
-        for request in requests:
-            if (result := results.pop(request.id, None)) is not None:
-                try:
-                    results[request.id] = self._encodable(envs[request.id], request, result)
-                except Exception as error:
-                    failures[request.id] = f"its reply cannot travel: {error}"
-        return self._writer.encode(pack_replies(list(results.values()), failures))
-
-    def _encodable(self, env: Any, request: Request, row: tuple[Any, ...]) -> tuple[Any, ...]:
-        """An observation of a type that cannot travel goes as the arrays that its space names."""
+    @operation
+    def serve(self, responder: _EnvResponder, envs: Mapping[int, Any]) -> None:
+        series, highest_term = None, 0
         try:
-            self._writer.encode(row)
-        except CodecError:
-            if request.kind == CALL or not hasattr(env, "observation_space"):
-                raise
-            row = _plain_observation(env.observation_space, row[0]), *row[1:]
-            self._writer.encode(row)
-        return row
-
-
-def _perform(env: Any, request: Request) -> tuple[Any, ...]:
-    if request.kind == STEP:
-        observation, reward, terminated, truncated, info = env.step(request.argument)
-        return observation, reward, terminated, truncated, info
-    if request.kind == RESET:
-        observation, info = env.reset(**request.argument)
-        return observation, 0.0, False, False, info
-    name, arguments, keywords = request.argument
-    if name.startswith("_"):
-        raise AttributeError(f"{name!r} is private")
-    found = look_up(env, name)
-    return (found(*arguments, **keywords) if callable(found) else found,)
-
-
-def _perform_for_vector(env: Any, request: Request) -> tuple[Any, ...]:
-    """The results are bound for a batch of arrays, so their own types need not travel."""
-    if request.kind == STEP:
-        observation, reward, terminated, truncated, info = env.step(request.argument)
-    elif request.kind == RESET:
-        observation, info = env.reset(**({} if request.argument is UNSEEDED else request.argument))
-        reward, terminated, truncated = 0.0, False, False
-    else:
-        question, arguments, _ = request.argument
-        return (answer(env, question, *arguments),)
-    observation = _plain_observation(env.observation_space, observation)
-    if type(reward) is not float:
-        reward = float(_array(reward).astype(np.float64).item())
-    return observation, reward, bool(terminated), bool(truncated), info
-
-
-def _plain_observation(space: Any, observation: Any) -> Any:
-    """The observation with a NumPy array for each array-like, in plain dicts and tuples.
-
-    It is read the way that Gymnasium's `concatenate` reads it, so whatever that accepts will do.
-    """
-    spaces = sys.modules.get("gymnasium.spaces")
-    if type(observation) in _PLAIN or spaces is None:
-        return observation
-    if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
-        array = _array(observation)
-        if array.dtype.hasobject:
-            kind = type(observation).__name__
-            raise TypeError(f"the observation for {space} is a {kind}, and no array of numbers")
-        return array[()] if isinstance(observation, np.generic) else array
-    if isinstance(space, spaces.Dict):
-        return {key: _plain_observation(part, observation[key]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_plain_observation(part, observation[at]) for at, part in enumerate(space))
-    if isinstance(space, spaces.OneOf):
-        choice, chosen = observation
-        return choice, _plain_observation(space.spaces[choice], chosen)
-    if isinstance(space, spaces.Sequence):
-        if space.stack:
-            return _plain_observation(space.stacked_feature_space, observation)
-        return tuple(_plain_observation(space.feature_space, each) for each in observation)
-    return observation
-
-
-def _array(value: Any) -> Any:
-    return np.asarray(value.detach() if is_tensor(value) else value)
+            while True:
+                for incoming in responder.take(_MOST_AT_ONCE, 0.0, responder.describe):
+                    name, term, _, oldest, mode, *_ = head = HEAD.unpack(incoming.message.key)
+                    if series is None or name != series.name:
+                        if term < highest_term:
+                            responder.fail([incoming], "a newer pool has taken it over")
+                            continue
+                        if series is not None:
+                            series.stepper.close()
+                        stepper = Stepper(self._client, envs, Mode(mode))
+                        series = _Series(responder, stepper, name, oldest)
+                    highest_term = max(term, highest_term)
+                    series.admit(incoming, head)
+        except Finished:
+            return
+        finally:
+            if series is not None:
+                series.stepper.close()

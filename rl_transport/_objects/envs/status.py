@@ -15,6 +15,7 @@ class EnvsStatus(ObjectStatus, kind="envs"):
     noun = "environment pool"
     item_noun = "message"
     role_titles: ClassVar = {"server": "env server"}
+    stores_items = False
 
     @staticmethod
     def read_wait(fields: dict[str, str], now: int) -> Data:

@@ -3,29 +3,15 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from operator import countOf
 from typing import Any, NamedTuple
 
 from rl_transport._base.errors import TransportError, WorkerFailed
 from rl_transport._base.operations import on_failure
 from rl_transport._base.text import listing, printable
-from rl_transport._objects.envs.messages import CALL, RESET, STEP, Request
-
-_NOTHING: tuple[str, list[Request]] = "", []
-
-
-@dataclass(slots=True, eq=False)
-class Step:
-    """What environment `id` returned. After a reset, the reward is 0 and `is_reset` is true."""
-
-    id: int
-    observation: Any
-    reward: Any
-    terminated: bool
-    truncated: bool
-    info: Any
-    is_reset: bool = False
+from rl_transport._objects.envs.calling import Order
+from rl_transport._objects.envs.messages import Ids
 
 
 class Failure(NamedTuple):
@@ -51,8 +37,8 @@ def worker_failed(title: str, failures: Mapping[int, Failure]) -> WorkerFailed:
     return error
 
 
-class RequestTracker:
-    """Matches replies to requests, and keeps the outcomes until the pool hands them out.
+class Tracker:
+    """The state of each environment. The results stay with their orders until they are handed out.
 
     An interrupt may end any method midway, so each of them is safe to repeat.
     """
@@ -60,66 +46,74 @@ class RequestTracker:
     def __init__(self) -> None:
         self.running: set[int] = set()
         """Environments that have been reset, and have not been reported as failed since."""
-        self.due: dict[int, Request] = {}
-        """For each environment, the one step or reset whose reply is still wanted."""
-        self.steps: dict[int, Step] = {}
+        self.latest: dict[int, Order] = {}
+        """For each environment, the order with its last step or reset. No other result counts."""
+        self.due: set[int] = set()
+        self.ready: dict[int, Order] = {}
+        """Those whose results have arrived, in the order of their arrival."""
         self.failures: dict[int, Failure] = {}
-        self.calls: dict[Request, tuple[Any, ...] | Failure | None] = {}
-        """The calls that somebody waits for, and their outcomes."""
-        self._posted: dict[bytes, tuple[str, list[Request]]] = {}
+        self.unplaced: dict[int, Any] = {}
+        """The keywords of the resets that wait for a server. They count as due."""
 
-    def posted(self, ticket: bytes, server: str, requests: list[Request]) -> None:
-        """These are about to be posted. Replies to earlier requests are no longer wanted."""
-        self._posted[ticket] = server, requests
-        for request in requests:
-            if request.kind != CALL:
-                self.steps.pop(request.id, None)
-                self.failures.pop(request.id, None)
-                self.running.add(request.id)
-                self.due[request.id] = request
+    def check_steps(self, ids: Ids) -> None:
+        if not self.running.issuperset(ids):
+            number = min(set(ids) - self.running)
+            raise ValueError(f"environment {number} is new or has failed; reset() it first")
+        for unread in self.due, self.ready.keys():
+            if unread and not unread.isdisjoint(ids):
+                number = next(number for number in ids if number in unread)
+                raise ValueError(f"receive() the last reply of environment {number} first")
 
-    def withdraw(self, ticket: bytes, *, is_unsent: bool) -> None:
-        """Posting has failed. Unless nothing can have been sent, the environments need a reset."""
-        for request in self._posted.get(ticket, _NOTHING)[1]:
-            if self.due.get(request.id) is request:
-                if request.kind != STEP or not is_unsent:
-                    self.running.discard(request.id)
-                del self.due[request.id]
-        self._posted.pop(ticket, None)
+    def posted(self, order: Order) -> None:
+        """It is about to be posted. The results of earlier orders are no longer wanted."""
+        self.latest.update(dict.fromkeys(order.ids, order))
+        self.due.update(order.ids)
+        for number in order.resets:
+            self._start_afresh(number)
+            self.unplaced.pop(number, None)
 
-    def answered(
-        self, ticket: bytes, results: Sequence[tuple[Any, ...]], failures: Mapping[int, str]
-    ) -> None:
-        rows = iter(results)
-        for request in self._posted.get(ticket, _NOTHING)[1]:
-            note = failures.get(request.id)
-            self._note_outcome(request, next(rows) if note is None else Failure(note))
-        self._posted.pop(ticket, None)
+    def hold(self, resets: Mapping[int, Any]) -> None:
+        """These wait for a server."""
+        for number, keywords in resets.items():
+            self.unplaced[number] = keywords
+            self.due.add(number)
+            self._start_afresh(number)
+            self.latest.pop(number, None)
 
-    def unreadable(self, ticket: bytes, note: str) -> None:
-        for request in self._posted.get(ticket, _NOTHING)[1]:
-            self._note_outcome(request, Failure(note))
-        self._posted.pop(ticket, None)
+    def _start_afresh(self, number: int) -> None:
+        self.ready.pop(number, None)
+        self.failures.pop(number, None)
+        self.running.add(number)
 
-    def departed(
-        self,
-        notes: Mapping[int, str],
-        seats: Mapping[int, str],
-        ask_again: Callable[[Request], None],
-    ) -> None:
-        """These environments have lost their servers. Resets and calls go to any new server."""
+    def answered(self, order: Order) -> None:
+        ids, latest = order.answered, self.latest
+        if countOf(map(latest.get, ids), order) < len(ids):
+            ids = [number for number in ids if latest.get(number) is order]
+        self.ready.update(dict.fromkeys(ids, order))
+        self.due.difference_update(ids)
+
+    def is_wanted(self, order: Order, number: int) -> bool:
+        if (question := order.question) is not None:
+            return question.is_wanted and number not in question.outcomes
+        return number in self.due and self.latest.get(number) is order
+
+    def failed(self, order: Order, number: int, failure: Failure) -> None:
+        if not self.is_wanted(order, number):
+            return
+        if order.question is not None:
+            order.question.outcomes[number] = failure
+        else:
+            self.failures[number] = failure
+            self.due.discard(number)
+
+    def departed(self, notes: Mapping[int, str], served: Mapping[int, str]) -> None:
+        """These environments have lost their servers. `served` has those that have one now."""
         for number, note in notes.items():
-            if number in self.running or number not in seats:
+            if number in self.running or number not in served:
                 self.failures.setdefault(number, Failure(note, lost=True))
-        for ticket, (server, requests) in list(self._posted.items()):
-            if requests[0].id in notes and seats.get(requests[0].id) != server:
-                for request in filter(self._is_wanted, requests):
-                    if request.kind != STEP and request.id in seats:
-                        ask_again(request)
-                    else:
-                        note = notes.get(request.id, notes[requests[0].id])
-                        self._note_outcome(request, Failure(note, lost=True))
-                del self._posted[ticket]
+            if number in self.unplaced and number not in served:
+                self.due.discard(number)
+                del self.unplaced[number]
 
     def take_failures(self, ids: Iterable[int]) -> dict[int, Failure]:
         taken = {n: self.failures[n] for n in list(ids) if n in self.failures}
@@ -129,16 +123,7 @@ class RequestTracker:
             del self.failures[number]
         return taken
 
-    def _is_wanted(self, request: Request) -> bool:
-        return self.due.get(request.id) is request or request in self.calls
-
-    def _note_outcome(self, request: Request, outcome: tuple[Any, ...] | Failure) -> None:
-        number = request.id
-        if self.due.get(number) is request:
-            if isinstance(outcome, Failure):
-                self.failures[number] = outcome
-            else:
-                self.steps[number] = Step(number, *outcome, request.kind == RESET)  # type: ignore[call-arg]
-            del self.due[number]
-        elif request in self.calls:
-            self.calls[request] = outcome
+    def take_back(self, taken: Mapping[int, Order]) -> None:
+        """For results that have not reached the caller."""
+        current = {n: order for n, order in taken.items() if self.latest.get(n) is order}
+        self.ready = current | self.ready

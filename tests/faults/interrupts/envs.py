@@ -68,7 +68,6 @@ class Stepping(Workload):
     def heal(self):
         for _ in range(10):
             self.play()
-        # A reply is kept until the pool next talks to the server.
         assert self.pool.receive(at_least=0, timeout=0) == []
 
 
