@@ -75,8 +75,8 @@ __all__ = [
 ]
 
 # Loading a model takes seconds, so those calls must not use up the threads of the short ones.
-# Environments run the user's code and watch a connection of their own, so they share no thread.
-_COMMON, _FOR_WEIGHTS = ThreadPool(8), ThreadPool(4)
+# Nor must an environment pool's, which start and end processes.
+_COMMON, _FOR_WEIGHTS, _FOR_POOLS = ThreadPool(8), ThreadPool(4), ThreadPool(4)
 _GATED = ("get", "take", "reserve", "sample")
 _END = object()
 
@@ -382,7 +382,7 @@ class _TrajectoryWriter(_Wrapper, wraps=TrajectoryWriter):
     pass
 
 
-class EnvPool(_Wrapper, wraps=rt.EnvPool, submit=on_a_thread_of_its_own):
+class EnvPool(_Wrapper, wraps=rt.EnvPool, submit=_FOR_POOLS.submit):
     pass
 
 

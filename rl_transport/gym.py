@@ -104,9 +104,10 @@ class RemoteVectorEnv(VectorEnv[Any, Any, Any]):
                 raise ValueError(f"there are {len(seeds)} seeds for {self.num_envs} environments")
             seeds = [seeds[number] for number in ids]
         self._lockstep.reset(ids, seeds, options)
-        results, infos = self._lockstep.receive(), {}
+        results = self._lockstep.receive()
         observations = _batch(self.single_observation_space, results.observations, self.num_envs)
         each = split(results.infos, self.num_envs)
+        infos: dict[str, Any] = {}
         for number in ids:
             infos = self._add_info(infos, each[number] or {}, number)
         self._ended[ids] = False

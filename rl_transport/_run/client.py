@@ -341,16 +341,10 @@ class ObjectClient:
         key = (counter, *topics)
         if key not in self._signals:
             signal = Signal(self.membership.listener, list(map(self.channel, topics)))
-            self.adopt_signal(self._signals.setdefault(key, signal), counter, *topics)
+            signal = self._signals.setdefault(key, signal)
+            if counter:
+                self._timed_signals = {**self._timed_signals, counter: signal}
         return self._signals[key]
-
-    def adopt_signal(self, signal: Signal, counter: str, *topics: str) -> None:
-        """Close a signal with this client. It takes the place of one for the same topics."""
-        if (earlier := self._signals.get((counter, *topics), signal)) is not signal:
-            earlier.close()
-        self._signals[(counter, *topics)] = signal
-        if counter:
-            self._timed_signals = {**self._timed_signals, counter: signal}
 
     def _time_waited(self) -> str:
         """Time waited since the last call, which rides along with the next one."""

@@ -207,9 +207,7 @@ def test_waits_for_rows_samples_weights_and_pace(join, background):
     says(run, "held back by the pacing of queue paced")
 
 
-def test_an_environment_stuck_in_step_is_named_and_its_request_can_be_seen(
-    server, join, background, run_name
-):
+def test_an_environment_stuck_in_step_is_named(server, join, background, run_name):
     go_on = threading.Event()
 
     class Env:

@@ -10,7 +10,7 @@ import pytest
 import rl_transport as rt
 from rl_transport import aio
 from tests.envs.support import Echo, await_arrival, by_id, play, restart
-from tests.support import eventually
+from tests.support import cut_off, eventually
 
 SCREEN = (200, 300)
 
@@ -112,6 +112,34 @@ def test_the_late_write_of_a_replaced_server_reaches_nobody(started, join, backg
     gate.touch()
     assert isinstance(first.exception(30), rt.LeaseLost)
     assert totals(stacked(pool)) == {0: 1}
+
+
+def step_after_a_pause(pipe, url, name):
+    pool = rt.EnvPool(rt.connect(url, name, heartbeat_timeout=1.5), 1)
+    restart(pool)
+    pipe.send(by_id(pool.receive(at_least=0)))
+    pipe.recv()
+    pool.call("number", timeout=30)
+    with pytest.raises(rt.WorkerFailed, match="another pool has used it"):
+        play(pool, {0: 1})
+    restart(pool)
+    pool.send({0: 7})
+    pipe.send(totals(stacked(pool)))
+
+
+@pytest.mark.slow
+def test_a_pool_that_returns_after_another_reads_no_old_arrays(
+    started, join, background, spawn, server, run_name
+):
+    background(rt.serve_env, join(), Camera, [0])
+    trainer = spawn(step_after_a_pause, server.url, run_name)
+    assert trainer.receive() == {}
+    cut_off(server.url, trainer.pid)
+    with pytest.raises(KeyError), started(1):
+        raise KeyError
+    trainer.resume()
+    trainer.send()
+    assert trainer.receive() == {0: 7}
 
 
 def test_an_observation_that_differs_from_the_first_arrives_as_it_is(started):

@@ -163,7 +163,9 @@ def test_a_pool_in_the_middle_of_a_step(start_redis, join, background, loss):
     assert env.stepping.wait(60)
     reply = background(pool.receive, timeout=60)
     restart(server)
-    if loss:  # the step is held back, or its reply could come before the news
+    # A step is not stored, so going back to a snapshot loses nothing of it.
+    if loss not in (None, "rolled back"):
+        # The step is held back, or its reply could come before the news.
         with pytest.raises(rt.Unavailable, match=REPORTS[loss]):
             reply.result()
         env.may_step.set()

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_transport._base.errors import Closed
+from rl_transport._base.errors import Closed, Unavailable
+from rl_transport._base.operations import this_operation
 from rl_transport._channel.caller import Call, Caller
 from rl_transport._channel.links import Link
 from rl_transport._channel.packets import Message
@@ -17,7 +18,12 @@ from rl_transport._objects.envs.columns import Column
 from rl_transport._objects.envs.messages import HEAD, Ids
 from rl_transport._objects.envs.shared_arrays import SharedArrays
 from rl_transport._run.client import ObjectClient, Seat
+from rl_transport._run.waiting import cancellation
 
+_FIRST_WAIT_SECONDS = 0.05
+"""A failure among the first replies is not seen for at most so long."""
+_AWAITED_SECONDS = 0.002
+"""An awaited call keeps its thread for so long, which spares quick steps two changes of thread."""
 _SLOW_SECONDS = 0.5
 _MOST_AWAITED = 1000
 _NO_RANGE = range(0)
@@ -54,6 +60,7 @@ class Order(Call):
     ids: Ids
     resets: Mapping[int, Any]
     """The keywords for those of the environments that are to be reset."""
+    bare: bytes = b""
     question: Question | None = None
     serial: int = 0
     given_at: float = 0.0
@@ -86,7 +93,8 @@ class PoolCaller(Caller):
     def post(self, orders: Iterable[Order]) -> None:
         """Safe to repeat. An order that has been posted, and has no reply yet, is sent again."""
         with self._lock:
-            now, again = time.monotonic(), []
+            now = time.monotonic()
+            again: list[Call] = []
             for order in orders:
                 if order.serial:
                     again.append(order)
@@ -96,11 +104,28 @@ class PoolCaller(Caller):
                 order.serial = server.last_serial = server.last_serial + 1
                 order.signal, order.given_at = self.signal, now
                 server.open[order.serial], self.unsent[order] = order, None
-            self._move([*again]) if again else self._send_unsent(overtakes=True)
+            if again:
+                self._move(again)
+            else:
+                self._send_unsent(overtakes=True)
             if self._sending.links:
                 self._sending.flush()
         if self.unsent:
             self._ask_for_upkeep()
+
+    def read_replies(self) -> None:
+        """The first wait, and usually the last. It ends when all replies are in, or at news."""
+        is_awaited = cancellation.get() is not None
+        self.pump.with_turn(self._read_for, _AWAITED_SECONDS if is_awaited else _FIRST_WAIT_SECONDS)
+
+    def _read_for(self, seconds: float) -> None:
+        until = min(time.monotonic() + seconds, this_operation().wait_deadline)
+        arrived, signal = self.arrived, self.signal
+        seen = signal.rings - len(arrived)
+        # Each reply rings once, so any further ring is news.
+        while len(arrived) < self._sent_calls and signal.rings == seen + len(arrived):
+            if (left := until - time.monotonic()) <= 0 or not self.pump.read(left):
+                return
 
     def ask_again(self, order: Order) -> None:
         """For a reply whose slot has gone before it was read."""
@@ -136,17 +161,18 @@ class PoolCaller(Caller):
     def _choose(self, call: Call) -> Link | None:
         assert isinstance(call, Order)
         server, ids = call.server, call.ids if type(call.ids) is range else _NO_RANGE
-        call.key = HEAD.pack(
+        head = HEAD.pack(
             server.series,
             self._term,
             call.serial,
             next(iter(server.open), call.serial),
             server.mode,
-            server.arrays is not None,
+            server.arrays.number if server.arrays else 0,
             ids.start,
             ids.stop,
             ids.step,
         )
+        call.key = head + call.bare
         return self.links.get(server.seat)
 
     def _on_message(self, link: Link, message: Message) -> None:
@@ -203,6 +229,8 @@ class PoolCaller(Caller):
             self.catch_up()  # the replies may only be unread
         known = self.version
         self.report()
+        if isinstance(self.error, Unavailable) and not self.client.membership.rollbacks.count:
+            self.error = None  # the outage is over, and nobody has had to wait for Redis
         if (version := self.version) != known or self.doubtful:
             self.signal.ring()
         if version != self._version_of_files:

@@ -1,12 +1,11 @@
 """Gives a pool's orders to the servers that have its environments, and files their replies."""
 
 import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
-
-import numpy as np
 
 from rl_transport._base.errors import CodecError
 from rl_transport._base.interrupts import unless_interrupt
@@ -19,7 +18,7 @@ from rl_transport._objects.envs import scripts
 from rl_transport._objects.envs.calling import Order, PoolCaller, Question, Server
 from rl_transport._objects.envs.columns import Column, join, split, take
 from rl_transport._objects.envs.local_servers import LocalServers
-from rl_transport._objects.envs.messages import COLUMNS, Ids, Mode, as_index, compact
+from rl_transport._objects.envs.messages import COLUMNS, EMPTY, Ids, Mode, as_index, bare, compact
 from rl_transport._objects.envs.roster import Roster
 from rl_transport._objects.envs.shared_arrays import SharedArrays
 from rl_transport._objects.envs.tracker import Failure, Tracker, worker_failed
@@ -52,17 +51,19 @@ class Dispatcher:
         self._roster = Roster(size, own_servers=local is not None)
         self._routes: dict[object, dict[str, tuple[Ids, Any]]] = {}
         self._next_server_check = 0.0
+        self._opened: PoolCaller | None = None
 
     def _caller(self) -> PoolCaller:
-        caller = self._ends.opened(PoolCaller) or self._ends.open(PoolCaller)
-        if caller.error is not None:
+        if (caller := self._opened) is None:
+            caller = self._opened = self._ends.open(PoolCaller)
+        if caller.error or caller.failure:
             self._raise_error(caller)
         return caller
 
     def _raise_error(self, caller: PoolCaller) -> None:
         if self._client.is_closed:
             self._client.seat()
-        error, caller.error = caller.failure or caller.error, caller.failure
+        error, caller.error = caller.failure or caller.error, None
         if error is not None:
             raise error.with_traceback(None)
 
@@ -136,12 +137,12 @@ class Dispatcher:
                     return give(caller)
 
     def _route(self, ids: Ids) -> dict[str, tuple[Ids, Any]]:
-        """For each server's seat, its share of these ids, and their places among them."""
+        """For each server's seat, its share of these ids in rising order, and their places."""
         key = ids if type(ids) is range else tuple(ids)
         if (route := self._routes.get(key)) is None:
             places, seats = defaultdict(list), self._roster.seats
-            for place, number in enumerate(ids):
-                places[seats[number]].append(place)
+            for place in sorted(range(len(ids)), key=ids.__getitem__):
+                places[seats[ids[place]]].append(place)
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
             route = self._routes[key] = {
@@ -158,13 +159,15 @@ class Dispatcher:
         orders = []
         for seat in steps | restarts if resets else steps:
             own, index = steps.get(seat) or ([], slice(0))
-            body = take(actions, index)
-            keywords = NO_RESETS
-            if type(body) is not np.ndarray or type(own) is not range or seat in restarts:
-                body = {"actions": join(body) if type(body) is list else body}
-                if seat in restarts:
-                    keywords = body["resets"] = {n: resets[n] for n in restarts[seat][0]}
-                    own = compact([*own, *keywords])
+            column, keywords = take(actions, index), NO_RESETS
+            if seat in restarts:
+                keywords = {number: resets[number] for number in restarts[seat][0]}
+                own = compact(sorted([*own, *keywords]))
+            if type(own) is range and (packed := bare(column, keywords)):
+                server = caller.servers.get(seat) or self._new_server(caller, seat)
+                orders.append(Order(EMPTY, server=server, ids=own, resets=keywords, bare=packed))
+                continue
+            body = {"actions": join(column) if type(column) is list else column, "resets": keywords}
             try:
                 orders.append(self._order(caller, seat, own, body, keywords))
             except CodecError:
@@ -192,9 +195,11 @@ class Dispatcher:
             body["ids"] = ids
         frame: Frame = encode(body, self._client.membership.allow_pickle)
         frame.detach()  # it may be sent later, or again
-        if (server := caller.servers.get(seat)) is None:
-            server = caller.servers[seat] = Server(seat, self._mode)
+        server = caller.servers.get(seat) or self._new_server(caller, seat)
         return Order(frame, server=server, ids=ids, resets=resets)
+
+    def _new_server(self, caller: PoolCaller, seat: str) -> Server:
+        return caller.servers.setdefault(seat, Server(seat, self._mode))
 
     def _blame(self, *values: Iterable[tuple[int, Any]]) -> None:
         """Raise an error that names the environment whose value cannot travel."""
@@ -234,6 +239,8 @@ class Dispatcher:
     def receive(self, enough: float, or_all: bool, how: Reading, hand_out: Callable[[], T]) -> T:
         """Once `enough` results are ready `or_all` that are due, call `hand_out` with the guard."""
         caller, tracker, started = self._caller(), self.tracker, time.monotonic()
+        if enough == math.inf and tracker.due and not tracker.failures:
+            caller.read_replies()
         for _ in rounds(caller.signal, self._describe_wait):
             with self.guard.take():
                 self._catch_up(caller, how)
@@ -265,7 +272,7 @@ class Dispatcher:
 
     def _catch_up(self, caller: PoolCaller, how: Reading) -> None:
         """With the guard. It asks Redis nothing, unless the servers have changed."""
-        if caller.error is not None:
+        if caller.error or caller.failure:
             self._raise_error(caller)
         roster, has_ended = self._roster, False
         if self._local and (caller.has_lost_link or time.monotonic() >= self._next_server_check):
@@ -305,7 +312,7 @@ class Dispatcher:
             reply = caller.decode(message.body, how)
         except CodecError as error:
             return {"refusal": f"its reply cannot be read: {error}"}
-        if reply is not OUT_OF_REACH and "arrays" in reply and server.arrays is None:
+        if reply is not OUT_OF_REACH and "arrays" in reply:
             member = self._client.seat().member
             try:
                 server.arrays = SharedArrays.open(member, reply["arrays"])

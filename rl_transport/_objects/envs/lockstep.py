@@ -23,6 +23,8 @@ from rl_transport._objects.envs.results import Piece, piece_of
 from rl_transport._objects.envs.spaces import portable
 from rl_transport._run.run import Run
 
+_OUT_OF_STEP = "reset() all environments first: they are new, or a call has failed"
+
 
 class MissingAttribute(WorkerFailed, AttributeError):
     """Callers of a local vector environment catch AttributeError, and `hasattr` does too."""
@@ -72,7 +74,7 @@ class Lockstep:
 
     def require_in_step(self) -> None:
         if not self.is_in_step:
-            raise ValueError("reset() all environments first: they are new, or a call has failed")
+            raise ValueError(_OUT_OF_STEP)
 
     def reset(self, ids: Iterable[int], seeds: Any, options: Mapping[str, Any] | None) -> None:
         self.is_in_step, self._steps = False, []
@@ -113,6 +115,9 @@ class Lockstep:
 
     def _gather(self) -> Results:
         size, observations, infos, finals = len(self._ids), [], [], {}
+        tracker = self.pool._dispatcher.tracker
+        if len(tracker.running) < size:  # a question in between has reported the failure
+            raise ValueError(_OUT_OF_STEP)
         rewards, terminated, truncated = np.empty(size), np.empty(size, bool), np.empty(size, bool)
         has_infos = False
         for order, ids, columns in self._pieces():
@@ -123,7 +128,7 @@ class Lockstep:
             if order.reply:
                 has_infos |= "info" in order.reply
                 finals.update(order.reply.get("finals", ()))
-        self.pool._dispatcher.tracker.ready = {}
+        tracker.ready = {}
         merged = merge(infos, size) if has_infos else {}
         return Results(merge(observations, size), rewards, terminated, truncated, merged, finals)
 

@@ -3,9 +3,10 @@
 The channel may deliver an order twice, or after later ones. So the orders to one server are
 numbered, and the server carries out each of them once and in turn.
 
-An order's body is a dict. It has `questions`, or a column of `actions` for the first of its
-environments and the `resets` of the others. It has `ids` unless the head gives them as a range. If
-it would have only an array of actions, it is that array.
+An order's environments are in rising order. Its body is a dict with `questions`, or with the
+`resets` of some environments and a column of `actions` for the others. It has `ids` unless the head
+gives them as a range. The usual order, a small array of actions and any plain resets for a range,
+needs no codec: those follow the head, and the body is empty.
 
 A reply is a dict with `failures` by id, and with the `answers` or the columns of the other
 environments. It leaves out a column that lies in the shared arrays, and infos that are all empty.
@@ -15,14 +16,26 @@ If that leaves nothing, its body is empty. It may also describe the shared `arra
 
 import enum
 import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
+from operator import countOf
 from typing import Any, TypeAlias
 
-HEAD = struct.Struct("<8sQQQB?iii")
-"""An order's key in the channel: the name of its series of orders, the pool's term, its serial, the
-oldest serial that the pool still waits for, the mode, whether the pool has the shared arrays, and
-the start, stop and step of its ids."""
+import numpy as np
 
+from rl_transport._values.codec import Frame
+
+HEAD = struct.Struct("<8sQQQBxxxQiii")
+"""An order's key in the channel: the name of its series of orders, the pool's term, its serial, the
+oldest serial that the pool still waits for, the mode, the number of the shared arrays that it has
+or 0, and the start, stop and step of its ids."""
+
+_ARRAY = struct.Struct("<cxxxii4x")  # the dtype's letter, the size, and the length of a row or -1
+_ARRAY_AT = HEAD.size + _ARRAY.size
+_MOST_BARE_BYTES = 8192
+
+UNSEEDED = {"seed": None}
+EMPTY = Frame.of(b"")
 COLUMNS = "observation", "reward", "terminated", "truncated", "info"
 
 Ids: TypeAlias = range | list[int]
@@ -37,6 +50,29 @@ class Mode(enum.IntEnum):
     SAME_STEP = 3
     SB3 = 4
     """Like `SAME_STEP`, but an observation is forced into its space, as `DummyVecEnv` does."""
+
+
+def bare(actions: Any, resets: Mapping[int, Any]) -> bytes:
+    """The bytes that follow the head, or none if this order needs the codec."""
+    if type(actions) is not np.ndarray or actions.ndim > 2 or not actions.dtype.isnative:
+        return b""
+    if not 0 < actions.nbytes <= _MOST_BARE_BYTES - 4 * len(resets):
+        return b""
+    if resets and countOf(resets.values(), UNSEEDED) < len(resets):
+        return b""
+    width = actions.shape[1] if actions.ndim == 2 else -1
+    packed = _ARRAY.pack(actions.dtype.char.encode(), actions.size, width) + actions.tobytes()
+    return packed + array("i", resets).tobytes() if resets else packed
+
+
+def read_bare(key: bytes) -> dict[str, Any]:
+    """The order as its body would have it."""
+    letter, size, width = _ARRAY.unpack_from(key, HEAD.size)
+    actions = np.frombuffer(bytearray(key), letter, size, _ARRAY_AT)
+    order: dict[str, Any] = {"actions": actions if width < 0 else actions.reshape(-1, width)}
+    if rest := key[_ARRAY_AT + actions.nbytes :]:
+        order["resets"] = dict.fromkeys(array("i", rest), UNSEEDED)
+    return order
 
 
 def compact(numbers: Sequence[int]) -> Ids:

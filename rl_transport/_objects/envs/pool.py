@@ -19,7 +19,7 @@ from rl_transport._objects.envs.calling import PoolCaller, Question
 from rl_transport._objects.envs.columns import from_stacked
 from rl_transport._objects.envs.dispatcher import Dispatcher
 from rl_transport._objects.envs.local_servers import LocalServers
-from rl_transport._objects.envs.messages import Mode
+from rl_transport._objects.envs.messages import UNSEEDED, Mode
 from rl_transport._objects.envs.results import Step, Steps, listed, pieces_of, stacked_steps
 from rl_transport._objects.envs.spaces import register_spaces
 from rl_transport._objects.envs.tracker import Failure, worker_failed
@@ -28,7 +28,6 @@ from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
 
 _MAX_ENVS = 100_000
-_UNSEEDED = {"seed": None}
 _MAX_SEED = 2**256  # Gymnasium gives an unseeded environment a seed of 128 bits
 Seeds = int | Iterable[int | None] | Mapping[int, int | None] | None
 
@@ -143,7 +142,7 @@ class EnvPool(Handle):
         else:
             kind = type(actions).__name__
             raise TypeError(f"without ids, actions must map ids to actions, not be a {kind}")
-        resets = dict.fromkeys(self._ids(reset), _UNSEEDED)
+        resets = dict.fromkeys(self._ids(reset), UNSEEDED)
         if resets and not resets.keys().isdisjoint(numbers):
             raise ValueError("an environment is named twice")
         self._dispatcher.send(numbers, column, resets)

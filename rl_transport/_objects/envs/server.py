@@ -11,7 +11,7 @@ from rl_transport._base.operations import operation
 from rl_transport._channel.end import OUT_OF_REACH
 from rl_transport._channel.responder import Incoming, Responder
 from rl_transport._objects.envs import scripts
-from rl_transport._objects.envs.messages import HEAD, Mode
+from rl_transport._objects.envs.messages import HEAD, Mode, read_bare
 from rl_transport._objects.envs.roster import OUTSIDE
 from rl_transport._objects.envs.spaces import register_spaces
 from rl_transport._objects.envs.stepping import Stepper
@@ -19,9 +19,11 @@ from rl_transport._payload.reader import Reading
 from rl_transport._run.client import Seat
 from rl_transport._run.handle import Handle
 from rl_transport._run.run import Run
+from rl_transport._run.waiting import stop_if_cancelled
 from rl_transport._values.codec import Frame, encode
 
 _MOST_AT_ONCE = 1024
+_FIRST_WAIT_SECONDS = 0.02
 _USUAL = Reading()
 
 
@@ -106,12 +108,28 @@ class _EnvResponder(Responder):
         elif reply.status == b"finished":
             raise Finished(f"the pool of {client.title} has closed")
 
+    def take_orders(self) -> list[Incoming]:
+        """A pool withdraws no order, so there is no need to read on before these are handed out."""
+        stop_if_cancelled()
+        self.pump.with_turn(self._read_if_idle)
+        if self._error is not None or not self.waiting:
+            return self.take(_MOST_AT_ONCE, 0.0, self._describe)
+        with self._lock:
+            taken = list(self.waiting)
+            self.waiting.clear()
+        return taken
+
+    def _read_if_idle(self) -> None:
+        """It is brief, since a thread that reads for itself does not see that it is cancelled."""
+        if self._is_idle():
+            self.pump.read(_FIRST_WAIT_SECONDS)
+
     def part(self) -> None:
         """Its environments end with it, so it does not wait for its last replies to be read."""
         with self._lock:
             self._sending.check()
 
-    def describe(self, elapsed: str) -> str:
+    def _describe(self, elapsed: str) -> str:
         return f"no pool has asked anything of {self.client.title} for {elapsed}"
 
 
@@ -131,24 +149,31 @@ class _Series:
         serial, oldest, replies = head[2], head[3], self._replies
         while replies and (first := next(iter(replies))) < oldest:
             del replies[first]
-        if serial in replies:
+        if serial == self._next and not self._early:  # as usual
+            if (reply := self._carry_out(incoming, head)) is not None:
+                self._settle(reply, [(incoming, reply)])
+        elif serial in replies:
             self._responder.reply([(incoming, replies[serial])], None)
         elif serial < self._next:
             self._responder.fail([incoming], "its reply has been read already")
         else:
             self._early.setdefault(serial, []).append((incoming, head))
-        while copies := self._early.pop(self._next, None):
+        while self._early and (copies := self._early.pop(self._next, None)):
             for copy in copies:
                 if (reply := self._carry_out(*copy)) is not None:
-                    replies[self._next] = reply
-                    self._next += 1
-                    self._responder.reply([(each, reply) for each, _ in copies], None)
+                    self._settle(reply, [(each, reply) for each, _ in copies])
                     break
+
+    def _settle(self, reply: Frame, answers: list[tuple[Incoming, Frame]]) -> None:
+        self._replies[self._next] = reply
+        self._next += 1
+        self._responder.reply(answers, None)
 
     def _carry_out(self, incoming: Incoming, head: Any) -> Frame | None:
         """None if this copy's slot has gone. The pool then sends another."""
+        _, _, _, key, body = incoming.message
         try:
-            order = self._responder.decode(incoming.message.body, _USUAL)
+            order = self._responder.decode(body, _USUAL) if body else read_bare(key)
         except CodecError as error:
             return encode({"refusal": f"its server cannot read the request: {error}"})
         if order is OUT_OF_REACH:
@@ -174,8 +199,8 @@ class _Server(Handle):
         series, highest_term = None, 0
         try:
             while True:
-                for incoming in responder.take(_MOST_AT_ONCE, 0.0, responder.describe):
-                    name, term, _, oldest, mode, *_ = head = HEAD.unpack(incoming.message.key)
+                for incoming in responder.take_orders():
+                    name, term, _, oldest, mode, *_ = head = HEAD.unpack_from(incoming.message.key)
                     if series is None or name != series.name:
                         if term < highest_term:
                             responder.fail([incoming], "a newer pool has taken it over")

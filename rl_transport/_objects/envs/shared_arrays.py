@@ -33,6 +33,8 @@ class SharedArrays:
     def __init__(self, description: dict[str, Any], segment: Segment) -> None:
         self.description = description
         """What a pool needs to `open` them. `layout` has each array, without any rows."""
+        self.number: int = description["number"]
+        """A server makes new ones if another pool has had it in between. This tells them apart."""
         self._rows = {number: row for row, number in enumerate(description["ids"])}
         self._remembered: dict[range, tuple[Any, tuple[Column, ...]]] = {}
         memory, count, start = segment.data(0, segment.slot_size), len(self._rows), 0
@@ -55,14 +57,14 @@ class SharedArrays:
         layout = observations, np.empty(0), np.empty(0, np.bool_), np.empty(0, np.bool_)
         sizes: list[int] = []
         _map_arrays(lambda empty: sizes.append(_room_for(empty, len(ids))), layout)
-        file = f"{member.id}-{next(member.serials)}"
+        file = f"{member.id}-{(number := next(member.serials))}"
         try:
             segment = Segment.create(names.file_path(member.epoch, file), 1, sum(sizes))
             segment.reserve(0, sum(sizes))
         except unless_interrupt(OSError):
             names.remove_files(member.epoch, [file])
             return None
-        return cls({"file": file, "ids": ids, "layout": layout}, segment)
+        return cls({"file": file, "number": number + 1, "ids": ids, "layout": layout}, segment)
 
     @classmethod
     def open(cls, member: Member, description: dict[str, Any]) -> "SharedArrays":

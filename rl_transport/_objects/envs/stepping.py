@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 from rl_transport._base.errors import CodecError
 from rl_transport._objects.envs import attributes, observations
 from rl_transport._objects.envs.columns import join, split
-from rl_transport._objects.envs.messages import COLUMNS, Ids, Mode
+from rl_transport._objects.envs.messages import COLUMNS, EMPTY, Ids, Mode
 from rl_transport._objects.envs.shared_arrays import SharedArrays
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.membership import traceback_of
 from rl_transport._server import names
 from rl_transport._values.codec import Frame, encode
 
-_EMPTY = Frame.of(b"")
 _NO_RESETS: Mapping[int, Any] = {}
 
 
@@ -48,23 +46,23 @@ class Stepper:
         if self._arrays is not None:
             names.remove_files(self._member.epoch, [self._arrays.description["file"]])
 
-    def carry_out(self, ids: Ids, order: Any, is_near: bool, has_arrays: bool) -> Frame:
+    def carry_out(self, ids: Ids, order: Any, is_near: bool, known_arrays: int) -> Frame:
         """`is_near` says that the pool reaches this host's shared memory."""
         self._rows, self._failures, self._finals = [], {}, {}
-        if type(order) is np.ndarray:
-            self._step(ids, order, _NO_RESETS)
-        elif "questions" in order:
-            return self._answer(order.get("ids", ids), order["questions"])
-        else:
-            ids, resets = order.get("ids", ids), order.get("resets", _NO_RESETS)
-            actions = split(order.get("actions", []), len(ids) - len(resets))
+        ids, resets = order.get("ids", ids), order.get("resets", _NO_RESETS)
+        if "questions" in order:
+            return self._answer(ids, order["questions"])
+        actions = order["actions"]
+        if resets or type(actions) is not np.ndarray:
+            each = iter(split(actions, len(ids) - len(resets)))
+            actions = [None if number in resets else next(each) for number in ids]
             self._never_reset.difference_update(resets)
-            self._step(ids, itertools.chain(actions, itertools.repeat(None)), resets)
+        self._step(ids, actions, resets)
         try:
-            return self._reply(is_near, has_arrays)
+            return self._reply(is_near, known_arrays)
         except (CodecError, OverflowError):
             self._revise(self._made_to_travel, "its reply cannot travel: {}".format)
-            return self._reply(False, has_arrays)
+            return self._reply(False, known_arrays)
 
     def _step(self, ids: Ids, actions: Iterable[Any], resets: Mapping[int, Any]) -> None:
         envs, ended = self._envs, self._ended
@@ -100,7 +98,7 @@ class Stepper:
         self._finals[number] = final
         return observation, info
 
-    def _reply(self, is_near: bool, has_arrays: bool) -> Frame:
+    def _reply(self, is_near: bool, known_arrays: int) -> Frame:
         columns, misfits = self._share(is_near)
         if misfits and (self._is_for_vector or not self._has_tried_to_share):
             if self._is_for_vector:
@@ -110,16 +108,16 @@ class Stepper:
                 first = self._rows[0][0]
                 self._arrays = SharedArrays.create(self._member, sorted(self._envs), first)
             columns, misfits = self._share(is_near)
-        reply = {COLUMNS[place]: join(columns[place]) for place in misfits}
+        reply = {COLUMNS[place]: join(columns[place]) for place in misfits} if misfits else {}
         if type(infos := join(columns[4])) is not dict or infos:
             reply["info"] = infos
-        if self._arrays is not None and len(misfits) < 4 and not has_arrays:
+        if self._arrays is not None and len(misfits) < 4 and self._arrays.number != known_arrays:
             reply["arrays"] = self._arrays.description
         if self._finals:
             reply["finals"] = self._finals
         if self._failures:
             reply["failures"] = self._failures
-        return self._encode(reply) if reply else _EMPTY
+        return self._encode(reply) if reply else EMPTY
 
     def _share(self, is_near: bool) -> tuple[list[tuple[Any, ...]], list[int]]:
         """The results as five sequences, and which of the first four are not in shared memory."""
