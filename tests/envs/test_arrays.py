@@ -10,6 +10,7 @@ import pytest
 import rl_transport as rt
 from rl_transport import aio
 from tests.envs.support import Echo, await_arrival, by_id, play, restart
+from tests.payload.tools import states
 from tests.support import cut_off, eventually
 
 SCREEN = (200, 300)
@@ -116,8 +117,7 @@ def test_the_late_write_of_a_replaced_server_reaches_nobody(started, join, backg
 
 def step_after_a_pause(pipe, url, name):
     pool = rt.EnvPool(rt.connect(url, name, heartbeat_timeout=1.5), 1)
-    restart(pool)
-    pipe.send(by_id(pool.receive(at_least=0)))
+    pipe.send(list(restart(pool)))
     pipe.recv()
     pool.call("number", timeout=30)
     with pytest.raises(rt.WorkerFailed, match="another pool has used it"):
@@ -133,9 +133,11 @@ def test_a_pool_that_returns_after_another_reads_no_old_arrays(
 ):
     background(rt.serve_env, join(), Camera, [0])
     trainer = spawn(step_after_a_pause, server.url, run_name)
-    assert trainer.receive() == {}
+    assert trainer.receive() == [0]
     cut_off(server.url, trainer.pid)
-    with pytest.raises(KeyError), started(1):
+    run = join()
+    eventually(lambda: "dead" in states(run))
+    with pytest.raises(KeyError), started(1, run):
         raise KeyError
     trainer.resume()
     trainer.send()

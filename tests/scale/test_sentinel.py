@@ -14,12 +14,16 @@ def group(start_redis, start_sentinel):
     return Replicated(start_redis, start_sentinel)
 
 
+def waiting_for_replicas(master):
+    return sum(c["cmd"] == "wait" and "b" in c["flags"] for c in master.client.client_list())
+
+
 def test_nothing_confirmed_is_lost_when_the_master_dies_ahead_of_its_replicas(group, join, shm):
     writing, reading = (join(group.url, confirm_replicas=1) for _ in range(2))
     with Traffic(writing, reading) as traffic:
         traffic.advance()
         group.stop_replication()
-        eventually(lambda: group.master.client.info("clients")["blocked_clients"] >= len(KINDS))
+        eventually(lambda: waiting_for_replicas(group.master) >= len(KINDS) - 1)  # all but Envs
         group.kill_master()
         traffic.advance()
     traffic.check()

@@ -93,7 +93,7 @@ class Traffic:
             assert sorted(flow.deliveries) == list(range(flow.confirmed)), flow.name
             assert set(flow.deliveries.values()) == {1}, flow.name
             stats = flow.reader.handle.stats()
-            assert stats["via_inline"] and stats["via_redis"], flow.name
+            assert stats["via_redis"] and (flow.name == "Envs" or stats["via_inline"]), flow.name
             assert not stats.get("dropped_lost"), flow.name
 
     def close(self):

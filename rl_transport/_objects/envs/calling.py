@@ -128,10 +128,14 @@ class PoolCaller(Caller):
                 return
 
     def ask_again(self, order: Order) -> None:
-        """For a reply whose slot has gone before it was read."""
+        """For a reply whose slot has gone before it was read, or the refusal of an old term."""
         with self._lock:
             order.outcome = None
             self.post([order])
+
+    def is_outdated(self, order: Order) -> bool:
+        """Whether the pool has been taken for dead, and has returned, since it sent the order."""
+        return bool(HEAD.unpack_from(order.key)[1] < self._term)
 
     def close(self, order: Order) -> None:
         """Once its reply has been filed. Safe to repeat."""
@@ -216,6 +220,7 @@ class PoolCaller(Caller):
         named = {"awaited": " ".join(map(str, awaited)), "age": round(age * 1e6)}
 
         def call(seat: Seat) -> scripts.Report:
+            self._term = int(seat.fields["term"])
             # The totals are those of one seat, and begin again with the next.
             counts = list(self.counts.items()) if seat is self._seat else []
             totals = [word for pair in counts for word in pair]

@@ -307,7 +307,8 @@ class Dispatcher:
         assert isinstance(message, Message)
         if message.kind == FAILURE:
             caller.report()  # which raises if a newer pool is the reason
-            return {"refusal": caller.text_of(message)}
+            is_outdated = caller.is_outdated(order)
+            return OUT_OF_REACH if is_outdated else {"refusal": caller.text_of(message)}
         try:
             reply = caller.decode(message.body, how)
         except CodecError as error:
