@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import gymnasium
 import numpy as np
@@ -131,6 +132,39 @@ def test_a_reset_recovers_from_an_exception_and_from_a_death(join):
     with pytest.raises(rt.WorkerFailed, match="exit code -9"):
         remote.step(action)
     assert assert_in_step(remote, SyncVectorEnv([Maze] * 2), 20)
+
+
+def test_a_run_of_plain_steps_is_broken_by_an_info_an_exception_and_a_timeout(join):
+    go_on = threading.Event()
+
+    class Summing(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Box(0, 99, (1,), np.int64)
+
+        def reset(self, *, seed=None, options=None):
+            self.total = np.array([seed])
+            return self.total, {}
+
+        def step(self, action):
+            assert action[0] != 8 and (action[0] != 9 or go_on.wait(60))
+            self.total = self.total + action
+            return self.total, 1.0, False, False, {"seven": 7} if action[0] == 7 else {}
+
+    def step(*actions):
+        observations, *_, infos = envs.step(np.array(actions)[:, None])
+        return observations.ravel().tolist(), list(infos)
+
+    with RemoteVectorEnv(join(), 2, make_env=Summing, threads=2, timeout=60) as envs:
+        for action, error in [(8, rt.WorkerFailed), (9, rt.Timeout), (0, None)]:
+            envs.reset(seed=10)
+            assert [step(1, 2), step(1, 2)] == [([11, 13], []), ([12, 15], [])]
+            assert [step(1, 7), step(1, 1)] == [([13, 22], ["seven", "_seven"]), ([14, 23], [])]
+            if error is not None:
+                envs._lockstep.timeout = 0.1 if error is rt.Timeout else 60
+                with pytest.raises(error):
+                    step(1, action)
+                envs._lockstep.timeout = 60
+                if error is rt.Timeout:
+                    go_on.set()
 
 
 def test_mistakes_are_named(join):

@@ -127,6 +127,9 @@ class PoolCaller(Caller):
             if (left := until - time.monotonic()) <= 0 or not self.pump.read(left):
                 return
 
+    def note_wait(self, started: float) -> None:
+        self.counts["reader_wait_us"] += int((time.monotonic() - started) * 1e6)
+
     def ask_again(self, order: Order) -> None:
         """For a reply whose slot has gone before it was read, or the refusal of an old term."""
         with self._lock:

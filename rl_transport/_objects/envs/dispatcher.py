@@ -91,6 +91,38 @@ class Dispatcher:
             dismiss(tracker.hold)
             return self._post(caller, orders)
 
+    def repeat(self, orders: list[Order], actions: Any) -> bool | None:
+        """The usual vector step: the last step's orders, all received, go out with new `actions`.
+
+        The tracker names them already. It hears of them only if a reply is slow or says more than
+        that the shared arrays are filled. Then this returns False, and `receive` does the rest. It
+        returns None if it has sent nothing.
+        """
+        caller, tracker = self._caller(), self.tracker
+        with self.guard.take():
+            is_news = caller.version != self._roster.version or self._roster.departures
+            if is_news or tracker.failures or len(tracker.running) < len(actions):
+                return None
+            for order in orders:
+                if not (order.bare and (packed := bare(actions[as_index(order.ids)], NO_RESETS))):
+                    return None
+                order.bare, order.serial, order.outcome = packed, 0, None
+            on_failure(caller, functools.partial(caller.post, orders))
+            caller.post(orders)
+            dismiss(caller)
+            caller.read_replies()
+            for order in orders:
+                if type(reply := order.outcome) is not Message or reply.body:
+                    tracker.due.update(range(len(actions)))
+                    return False
+            for order in orders:
+                assert order.server.arrays is not None
+                order.columns = (*order.server.arrays.read(order.ids), _NO_INFOS)
+                order.reply = None
+                caller.close(order)
+            caller.note_wait(orders[0].given_at)
+        return True
+
     def reset(self, resets: Mapping[int, Any]) -> None:
         def give(caller: PoolCaller) -> None:
             orders = self._orders(caller, [], [], resets)
@@ -247,7 +279,7 @@ class Dispatcher:
                 if tracker.failures:
                     self._raise_failures(tracker.failures)
                 if len(tracker.ready) >= enough or (or_all and not tracker.due):
-                    caller.counts["reader_wait_us"] += int((time.monotonic() - started) * 1e6)
+                    caller.note_wait(started)
                     result = hand_out()
                     break
         return result

@@ -83,7 +83,8 @@ class Lockstep:
     @operation
     def send(self, actions: Any) -> None:
         """`actions` is an array or a list, with one for every environment."""
-        self._send(actions)
+        self._begin_step(actions)
+        self._steps = self.pool._dispatcher.send(self._ids, actions, NO_RESETS)
 
     @operation
     def receive(self) -> Results:
@@ -93,16 +94,22 @@ class Lockstep:
 
     @operation
     def step(self, actions: Any) -> Results:
-        self._send(actions)
-        return self.pool._dispatcher.receive(math.inf, True, USUAL, self._gather)
+        self._begin_step(actions)
+        dispatcher, is_done = self.pool._dispatcher, None
+        if self._steps and type(actions) is np.ndarray:
+            is_done = dispatcher.repeat(self._steps, actions)
+        if is_done:
+            return self._gather()
+        if is_done is None:
+            self._steps = dispatcher.send(self._ids, actions, NO_RESETS)
+        return dispatcher.receive(math.inf, True, USUAL, self._gather)
 
-    def _send(self, actions: Any) -> None:
+    def _begin_step(self, actions: Any) -> None:
         self.require_in_step()
         if len(actions) != len(self._ids):
             raise ValueError(f"there are {len(actions)} actions for {len(self._ids)} environments")
         limit_time(self.timeout)
         self.is_in_step = False
-        self._steps = self.pool._dispatcher.send(self._ids, actions, NO_RESETS)
 
     def _pieces(self) -> list[Piece]:
         """An environment that a reset has left out still has its result with its last order."""

@@ -200,7 +200,8 @@ class _Server(Handle):
         try:
             while True:
                 for incoming in responder.take_orders():
-                    name, term, _, oldest, mode, *_ = head = HEAD.unpack_from(incoming.message.key)
+                    head = HEAD.unpack_from(incoming.message.key)
+                    name, term, _, oldest, mode = head[:5]
                     if series is None or name != series.name:
                         if term < highest_term:
                             responder.fail([incoming], "a newer pool has taken it over")
@@ -209,7 +210,8 @@ class _Server(Handle):
                             series.stepper.close()
                         stepper = Stepper(self._client, envs, Mode(mode))
                         series = _Series(responder, stepper, name, oldest)
-                    highest_term = max(term, highest_term)
+                    if term > highest_term:
+                        highest_term = term
                     series.admit(incoming, head)
         except Finished:
             return
