@@ -25,6 +25,7 @@ from rl_transport import (
     Item,
     LeaseLost,
     Step,
+    Steps,
     Timeout,
     TransportError,
     Unavailable,
@@ -59,6 +60,7 @@ __all__ = [
     "Run",
     "Service",
     "Step",
+    "Steps",
     "Table",
     "Timeout",
     "TrainerFetcher",
@@ -74,8 +76,8 @@ __all__ = [
 ]
 
 # Loading a model takes seconds, so those calls must not use up the threads of the short ones.
-# Environments run the user's code and watch a connection of their own, so they share no thread.
-_COMMON, _FOR_WEIGHTS = ThreadPool(8), ThreadPool(4)
+# Nor must an environment pool's, which start and end processes.
+_COMMON, _FOR_WEIGHTS, _FOR_POOLS = ThreadPool(8), ThreadPool(4), ThreadPool(4)
 _GATED = ("get", "take", "reserve", "sample")
 _END = object()
 
@@ -385,7 +387,7 @@ class _VectorWriter(_Wrapper, wraps=VectorWriter):
     pass
 
 
-class EnvPool(_Wrapper, wraps=rt.EnvPool, submit=on_a_thread_of_its_own):
+class EnvPool(_Wrapper, wraps=rt.EnvPool, submit=_FOR_POOLS.submit):
     pass
 
 

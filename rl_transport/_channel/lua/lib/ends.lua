@@ -8,7 +8,7 @@ M.SILENT = OBJECT .. 'silent' -- those that run but send no heartbeats
 local FORMER, MOST_FORMER = OBJECT .. 'former_ends', 32 -- the seats that have left last
 local GONE = '\5' -- the kind of packet, as in packets.py
 
-local function announce_change()
+function M.announce_change()
   remember('roster', recall('roster') + 1)
   wake('servers')
 end
@@ -18,7 +18,7 @@ function M.enlist(file)
   local before = call('HGET', M.SERVERS, ME)
   if before == file then return false end
   call('HSET', M.SERVERS, ME, file)
-  announce_change()
+  M.announce_change()
   return not before
 end
 
@@ -34,12 +34,16 @@ local function remove_lists(id)
   spend(4)
 end
 
+function M.unlist(id)
+  remove_lists(id)
+  call('SREM', M.SILENT, id)
+  if call('HDEL', M.SERVERS, id) == 1 then M.announce_change() end
+end
+
 -- Any seat may have been a caller, so responders are told to forget its requests. The notice follows those in their
 -- lists. In an object with more responders than one script can tell, the others may still answer them.
 function M.end_left(id)
-  remove_lists(id)
-  call('SREM', M.SILENT, id)
-  if call('HDEL', M.SERVERS, id) == 1 then announce_change() end
+  M.unlist(id)
   for _, server in ipairs(call('HRANDFIELD', M.SERVERS, PAGE / 2)) do
     call('RPUSH', OBJECT .. 'requests:' .. server, id .. ' ' .. GONE)
     call('EXPIRE', OBJECT .. 'requests:' .. server, 600) -- as in inbox.py
@@ -49,6 +53,6 @@ end
 
 function M.note_silence(id, is_silent_now)
   if call('HEXISTS', M.SERVERS, id) == 1 and call(is_silent_now and 'SADD' or 'SREM', M.SILENT, id) == 1 then
-    announce_change()
+    M.announce_change()
   end
 end
