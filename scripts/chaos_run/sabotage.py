@@ -16,7 +16,7 @@ EDITS = {
         "if #pages == 0 then return {'lost'} end": "if #pages == 0 then return {'ok'} end",
     },
     "late-write-guard": {
-        "if row and has_lost(row, kind, number, holder, stage) then": "if false then",
+        "if span and has_lost(span, kind, number, holder, stage) then": "if false then",
     },
     "launch-guard": {
         "if args.label == '' and args.trains == 0 and serial and": "if false and",

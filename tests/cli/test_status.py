@@ -57,8 +57,12 @@ def test_looking_changes_nothing(start_redis, shm):
         handles = furnish(run)
         run.status()
 
+    def read(key):  # reading a large hash can change the order in which it is dumped
+        is_hash = server.client.type(key) == b"hash"
+        return server.client.hgetall(key) if is_hash else server.client.dump(key)
+
     def contents():
-        return {key: server.client.dump(key) for key in server.client.keys("*")}, [*shm.iterdir()]
+        return {key: read(key) for key in server.client.keys("*")}, [*shm.iterdir()]
 
     before = contents()
     for words in LOOKING:

@@ -51,6 +51,20 @@ function M.end_left(id)
   end
 end
 
+-- rest() has the name and the total of each of the calling end's counters, so a repeat adds nothing. `on_more` gets
+-- those that have grown, and by how much.
+function M.count_totals(on_more)
+  local seat = PREFIX .. 'seat:' .. ME
+  for i = REST, #ARGV, 2 do
+    local name, more = ARGV[i], ARGV[i + 1] - (call('HGET', seat, '#' .. ARGV[i]) or 0)
+    if more > 0 then
+      call('HSET', seat, '#' .. name, ARGV[i + 1])
+      count(name, more)
+      on_more(name, more)
+    end
+  end
+end
+
 function M.note_silence(id, is_silent_now)
   if call('HEXISTS', M.SERVERS, id) == 1 and call(is_silent_now and 'SADD' or 'SREM', M.SILENT, id) == 1 then
     M.announce_change()

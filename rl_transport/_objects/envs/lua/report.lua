@@ -3,18 +3,12 @@
 -- servers that send no heartbeats.
 
 local Ends = require('channel.ends')
-local Seats = require('run.seats')
 
 local seat = PREFIX .. 'seat:' .. ME
-for i = REST, #ARGV, 2 do
-  local name, more = ARGV[i], ARGV[i + 1] - (Seats.seat_field(ME, '#' .. ARGV[i]) or 0)
-  if more > 0 then
-    call('HSET', seat, '#' .. name, ARGV[i + 1])
-    count(name, more)
-    if string.match(name, '^via_') then count('consumed', more) end
-    if name ~= 'reader_wait_us' then count('produced', more) end
-  end
-end
+Ends.count_totals(function(name, more)
+  if string.match(name, '^via_') then count('consumed', more) end
+  if name ~= 'reader_wait_us' then count('produced', more) end
+end)
 if args.awaited == '' then
   call('HDEL', seat, 'awaited')
 else

@@ -8,15 +8,10 @@ local Writers = require('delivery.writers')
 if call('HLEN', Ends.SERVERS) >= PAGE and call('HEXISTS', Ends.SERVERS, ME) == 0 then return {'crowded'} end
 if Ends.enlist(args.file) then Writers.note_writer() end
 local seat = PREFIX .. 'seat:' .. ME
-for i = REST, #ARGV, 2 do
-  local name, more = ARGV[i], ARGV[i + 1] - (Seats.seat_field(ME, '#' .. ARGV[i]) or 0)
-  if more > 0 then
-    call('HSET', seat, '#' .. name, ARGV[i + 1])
-    count(name, more)
-    if name == 'failed' then count('consumed', more) end
-    if name ~= 'batches' then count('produced', more) end
-  end
-end
+Ends.count_totals(function(name, more)
+  if name == 'failed' then count('consumed', more) end
+  if name ~= 'batches' then count('produced', more) end
+end)
 call('HSET', seat, 'unanswered', args.unanswered)
 if args.is_idle == 1 then Seats.note_wait('calls') else call('HDEL', seat, 'wait') end
 return {'ok'}
