@@ -81,7 +81,7 @@ def test_every_method_is_there_and_awaited(name):
             twin = getattr(getattr(aio, name), method)
             assert inspect.signature(twin) == inspect.signature(function)
             is_iterated = typing.get_origin(function.__annotations__["return"]) is Iterator
-            is_entered = method in ("reserve", "producer", "writer", "open")
+            is_entered = method in ("reserve", "producer", "writer", "vector_writer", "open")
             assert inspect.iscoroutinefunction(twin) or is_iterated or is_entered, method
 
 

@@ -100,11 +100,8 @@ class End(ABC):
 
     def _link_by_socket(self, peer: str, opened: socket.socket) -> SocketLink:
         link = SocketLink(peer, opened, self._arena, self._watch_backlog)
-        # Nobody would ever read a link that is half made. If it is closed, its caller comes again.
-        on_failure(link, functools.partial(self._close_link, link))
         self._links.add(link)
         self.pump.watch(opened, functools.partial(self._read_socket, link))
-        dismiss(link)
         return link
 
     def _link_by_redis(self, peer: str) -> RedisLink:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rl_transport._base import operations
-from rl_transport._base.interrupts import ignoring, unless_interrupt
+from rl_transport._base.interrupts import ignoring, undisturbed, unless_interrupt
 from rl_transport._base.text import log
 from rl_transport._channel import links
 from rl_transport._channel.end import End
@@ -27,7 +27,7 @@ from rl_transport._channel.packets import (
 )
 from rl_transport._channel.pump import PumpSignal
 from rl_transport._run.client import ObjectClient, Seat
-from rl_transport._run.waiting import rounds, sleep_on, stop_if_cancelled
+from rl_transport._run.waiting import POLL_SECONDS, rounds, sleep_on, stop_if_cancelled
 from rl_transport._server import names
 from rl_transport._values.codec import Frame
 
@@ -194,6 +194,11 @@ class Responder(End):
                 self._file = file
 
     def _accept(self, events: int) -> None:
+        """An interrupt inside `accept` would leave a socket open that nobody ever reads."""
+        with ignoring(TimeoutError):  # the thread goes on
+            undisturbed(self._accept_now, POLL_SECONDS)
+
+    def _accept_now(self) -> None:
         try:
             with self._lock:
                 if self._listening is None:

@@ -13,7 +13,8 @@ from rl_transport._values import codec
 from tests.scale import meter
 
 EPISODE = {"obs": np.zeros((32, 4), np.float32), "reward": np.ones(32), "info": {"seed": 1}}
-NOT_FOR_ITEMS = "run.beat", "payload.reclaim", "run.audit"
+NOT_FOR_ITEMS = "run", "payload"
+"""The packages whose scripts are heartbeats and upkeep."""
 
 
 class Episodes:
@@ -60,7 +61,7 @@ def scripts(monkeypatch):
     names = []
 
     def run_and_note(server, script, *arguments, run=Server.run):
-        if script.name not in NOT_FOR_ITEMS:
+        if script.name.partition(".")[0] not in NOT_FOR_ITEMS:
             names.append(script.name)
         return run(server, script, *arguments)
 

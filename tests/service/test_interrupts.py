@@ -1,6 +1,8 @@
 """An interrupt at the worst moments, which one that comes by a timer seldom meets."""
 
 import asyncio
+import socket
+import threading
 
 import numpy as np
 import pytest
@@ -9,7 +11,6 @@ import rl_transport as rt
 from rl_transport import aio
 from rl_transport._channel.caller import Caller
 from rl_transport._channel.links import SocketLink
-from rl_transport._channel.pump import Pump
 from rl_transport._payload.arena import Arena
 from tests.service.support import PATIENCE, announce, serving
 from tests.service.test_calls import waiting
@@ -32,15 +33,18 @@ def interrupt_once(monkeypatch):
     return arm
 
 
-def test_a_caller_whose_arrival_was_interrupted_is_served(join, background, interrupt_once):
+def test_no_interrupt_can_lose_a_caller_that_is_being_accepted(join, background, monkeypatch):
+    def accept(listening, intact=socket.socket.accept):
+        accepted = intact(listening)
+        if threading.current_thread() is threading.main_thread():  # where handlers run
+            raise KeyboardInterrupt
+        return accepted
+
     server, client = announce(rt.Service(join(), "echo")), rt.Service(join(), "echo")
+    monkeypatch.setattr(socket.socket, "accept", accept)
     reply = background(client.call, 1, timeout=PATIENCE)
-    eventually(lambda: any(end._sent_calls for end in list(client._ends._ends.values())))
-    interrupt_once(Pump, "watch")
-    with pytest.raises(KeyboardInterrupt):
-        next(server.batches(1, timeout=PATIENCE))
-    with serving(server):
-        assert reply.result(PATIENCE).value == 1
+    next(server.batches(1, timeout=PATIENCE)).reply([2])
+    assert reply.result(PATIENCE).value == 2
 
 
 @pytest.mark.parametrize("moment", [(SocketLink, "close"), (Caller, "_on_closed")])
