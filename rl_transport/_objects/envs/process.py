@@ -114,11 +114,22 @@ def _main(work: Callable[..., None], cores: int, has_gradients: bool, progress: 
     threading.Thread(target=_end_with_trainer, args=(stopping,), daemon=True).start()
     multiprocessing.current_process().daemon = False  # a simulator may start processes
     _reseed()
+    _let_the_trainer_finish_sending()
     if torch := sys.modules.get("torch"):
         torch.set_grad_enabled(has_gradients)  # torch keeps this for each thread
         torch.set_num_threads(min(cores, torch.get_num_threads()))
     with contextlib.suppress(LeaseLost):
         work(shielded=stopping.postponed)
+
+
+def _let_the_trainer_finish_sending() -> None:
+    """A server that took the trainer's core as it woke would keep the others from their orders.
+
+    A batch process has the same share of the processor, but displaces nobody when it wakes.
+    """
+    with contextlib.suppress(OSError):  # a sandbox may refuse
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _reseed() -> None:
