@@ -9,6 +9,7 @@ import random
 import resource
 import signal
 import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -100,6 +101,18 @@ class Deep(Echo):
         libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes)
         libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
         return size.value
+
+
+class Scheduled(Echo):
+    def policy(self):
+        return os.sched_getscheduler(0)
+
+
+def test_only_the_pools_own_processes_become_batch_processes(started):
+    if os.sched_getscheduler(0) != os.SCHED_OTHER or subprocess.call(["chrt", "-b", "0", "true"]):
+        pytest.skip("this process has no say in its scheduling")
+    assert started(1, make_env=Scheduled, processes=1).call("policy") == [os.SCHED_BATCH]
+    assert started(1, make_env=Scheduled, threads=1, name="t").call("policy") == [os.SCHED_OTHER]
 
 
 def test_an_unlimited_stack_stays_large(started):

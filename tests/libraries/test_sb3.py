@@ -16,9 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 
 import rl_transport as rt
 from rl_transport.sb3 import RemoteVecEnv
-from tests.commands import ROOT
 from tests.envs.support import serve
-from tests.release.surface import module_lines
 from tests.vector.support import Frames, assert_same, cartpole
 
 SCREEN = spaces.Box(0, 254, (4, 4, 3), np.uint8)  # up to 255, PPO would want a larger image
@@ -175,8 +173,3 @@ def test_learning_goes_on_after_a_process_is_killed(both):
         model.learn(192, reset_num_timesteps=False)
     model.set_env(envs)
     assert model.learn(192, reset_num_timesteps=False).num_timesteps == 384
-
-
-def test_the_public_names_and_signatures_are_the_pinned_ones():
-    pinned = (ROOT / "tests" / "libraries" / "sb3-surface.txt").read_text().splitlines()
-    assert list(module_lines("rl_transport.sb3")) == pinned

@@ -186,6 +186,17 @@ def test_tensors_become_lists_and_padding_is_refused(join, serve, tmp_path):
         roll_out(run, tmp_path)
 
 
+def test_what_would_generate_from_part_of_the_input_is_refused(join, tmp_path, monkeypatch):
+    trainer = Job(run := join(), tmp_path).trainer
+    monkeypatch.setattr(trainer, "is_fsdp_enabled", True)
+    with pytest.raises(ValueError, match="only a shard"):
+        trainer.rollout_func(["ab"], trainer)
+    monkeypatch.setattr(trainer, "_tokenize_prompts", lambda prompts: ([[6, 7]], ["an image"]))
+    with pytest.raises(ValueError, match="cannot have images"):
+        trainer.rollout_func(["ab"], trainer)
+    assert rt.Weights(run, "rollouts").stats()["produced"] == 0
+
+
 def test_rollouts_of_another_trainers_weights_are_refused(join, serve, tmp_path, monkeypatch):
     trainer, other = Job(join(), tmp_path).trainer, rt.Weights(join(), "rollouts")
 

@@ -42,6 +42,20 @@ def test_a_caller_gets_its_reply_with_the_version(service, background, via):
     assert [stats[name] for name in ("produced", "consumed", "batches", "servers")] == [1] * 4
 
 
+def test_a_reply_without_a_key_is_no_filler(service):
+    with serving(service()):
+        item = service().call(1, timeout=PATIENCE)
+    assert (item.key, item.is_filler) == (None, False)
+
+
+def test_a_servers_wait_for_calls_is_counted(service):
+    server = service()
+    with pytest.raises(rt.Timeout):
+        next(server.batches(1, timeout=0.3))
+    stats = server.stats()
+    assert stats["reader_wait_seconds"] > 0.1 and stats["produced"] == 0
+
+
 def test_requests_are_stacked_and_each_caller_gets_its_row(service, background):
     server, client = announce(service()), service()
     values = [{"obs": np.full(2, n), "state": (torch.full((3,), n), "text")} for n in range(5)]

@@ -2,12 +2,12 @@
 
 import functools
 import operator
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 
-from rl_transport._base import operations
 from rl_transport._base.arguments import MAX_BATCH, choice, flag, integer, seconds
 from rl_transport._base.errors import Closed, CodecError, WorkerFailed
 from rl_transport._base.operations import limit_time, on_failure, operation
@@ -31,6 +31,16 @@ from rl_transport._values.items import Item
 
 _MOST_KEY_BYTES = 4096
 _USUAL = Reading()
+
+
+class Reply(Item):
+    """An item whose key is that of its call, so it may have none without being a filler."""
+
+    __slots__ = ()
+
+    @property
+    def is_filler(self) -> bool:
+        return False
 
 
 class Service(Handle):
@@ -75,7 +85,7 @@ class Service(Handle):
         if usual := caller.exchange(call):
             version = None if usual[1] == NO_VERSION else usual[1]
             value = decode(usual[0], allow_pickle=allow_pickle, device=how.device)
-            return Item(value, key, None, version, None, 1, "shm")
+            return Reply(value, key, None, version, None, 1, "shm")
         while True:
             if call.outcome is None:
                 call.signal = PumpSignal(caller.pump)
@@ -93,7 +103,7 @@ class Service(Handle):
             caller.send_again(call)
         via = call.link.via if call.link else "redis"
         caller.finish(call)
-        return Item(value, key, None, reply.version, None, len(call.servers_lost) + 1, via)
+        return Reply(value, key, None, reply.version, None, len(call.servers_lost) + 1, via)
 
     def batches(
         self,
@@ -125,11 +135,12 @@ class Service(Handle):
         try:
             responder = self._ends.open(ServiceResponder)
             while not requests:
-                responder.waits_since = operations.this_operation().started
+                since = responder.waits_since = time.monotonic()
                 try:
                     taken = responder.take(most, linger, responder.describe)
                 finally:
                     responder.waits_since = None
+                    responder.counts["reader_wait_us"] += int((time.monotonic() - since) * 1e6)
                 requests = [found for each in taken if (found := _decoded(responder, each, how))]
         except Closed:
             return None

@@ -10,7 +10,7 @@ if Ends.enlist(args.file) then Writers.note_writer() end
 local seat = PREFIX .. 'seat:' .. ME
 Ends.count_totals(function(name, more)
   if name == 'failed' then count('consumed', more) end
-  if name ~= 'batches' then count('produced', more) end
+  if name ~= 'batches' and name ~= 'reader_wait_us' then count('produced', more) end
 end)
 call('HSET', seat, 'unanswered', args.unanswered)
 if args.is_idle == 1 then Seats.note_wait('calls') else call('HDEL', seat, 'wait') end
