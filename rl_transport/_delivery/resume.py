@@ -54,7 +54,7 @@ class Checkpoints:
 
     def commit(self, state: Mapping[str, Any] | None) -> None:
         self._identity()
-        if (state := state or self._saved) is None:
+        if (state := self._saved if state is None else state) is None:
             raise ValueError("commit() frees what a state covers; call state_dict() and save first")
         for team, (_, trained) in self._covered(state).items():
             for page in _pages(trained):

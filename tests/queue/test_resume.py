@@ -83,6 +83,14 @@ def test_commit_frees_only_what_the_state_covers(trainer):
     assert counters(trainer, "items", "kept_bytes") == (8, 4 * size_of(0))
 
 
+def test_committing_the_empty_state_frees_nothing(trainer):
+    take(trainer, 8)
+    trainer.state_dict()
+    trainer.commit({})
+    trainer.load_state_dict({})
+    assert trainer.get(20, timeout=PATIENCE).values == list(range(20))
+
+
 @pytest.mark.core
 def test_trained_items_count_against_bytes_only(open_queue):
     queue = open_queue(reader="t", max_items=2, max_bytes=4 * size_of(blob(0)), when_full="raise")
