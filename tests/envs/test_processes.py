@@ -107,6 +107,19 @@ class Scheduled(Echo):
     def policy(self):
         return os.sched_getscheduler(0)
 
+    def pid(self):
+        return os.getpid()
+
+
+def test_by_default_there_is_a_process_for_each_allotted_core(started):
+    allotted = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allotted)])
+    try:
+        pool = started(4, make_env=Scheduled)
+    finally:
+        os.sched_setaffinity(0, allotted)
+    assert len(set(pool.call("pid"))) == 1
+
 
 def test_only_the_pools_own_processes_become_batch_processes(started):
     if os.sched_getscheduler(0) != os.SCHED_OTHER or subprocess.call(["chrt", "-b", "0", "true"]):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 import secrets
 import threading
 import time
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rl_transport._base import operations
+from rl_transport._base.cores import usable_cores
 from rl_transport._base.fork import reset_in_children
 from rl_transport._objects.envs.process import STOPPING_SECONDS, ServerProcess
 from rl_transport._objects.envs.server import serve, takes_id
@@ -76,7 +76,7 @@ class LocalServers(Part):
     ) -> None:
         takes_id(make_env)
         self._serve = functools.partial(serve, run, make_env, **options)
-        cores = max(1, len(os.sched_getaffinity(0)) // len(shares))
+        cores = max(1, usable_cores() // len(shares))
         in_process = functools.partial(ServerProcess, start_method=start_method, cores=cores)
         self._kind: Callable[..., _InThread | ServerProcess] = _InThread if threads else in_process
         self._shares = shares

@@ -4,13 +4,13 @@ import functools
 import itertools
 import math
 import multiprocessing
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from rl_transport._base.arguments import choice, flag, integer, integers, text
+from rl_transport._base.cores import usable_cores
 from rl_transport._base.errors import TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.operations import limit_time, on_failure, operation
@@ -66,7 +66,7 @@ class EnvPool(Handle):
                 raise ValueError("start_method is only for a pool that starts processes")
         local = None
         if make_env is not None:
-            count = integer("processes or threads", given[0] if given else os.cpu_count() or 1, 1)
+            count = integer("processes or threads", given[0] if given else usable_cores(), 1)
             shares = [range(first, self._size, count) for first in range(min(count, self._size))]
             local = LocalServers(
                 run,

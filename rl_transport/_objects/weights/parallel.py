@@ -2,12 +2,12 @@
 
 import contextvars
 import functools
-import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from rl_transport._base.cores import usable_cores
 from rl_transport._base.interrupts import (
     Wakeup,
     start_thread,
@@ -19,7 +19,7 @@ from rl_transport._values.codec import gpu
 
 T = TypeVar("T")
 
-_THREADS = max(2, min(4, os.cpu_count() or 2))
+_THREADS = max(2, min(4, usable_cores()))
 _IDLE_SECONDS = 0.2
 _STOP = object()
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import click
 
+from rl_transport._base.cores import usable_cores
+
 _POOLS = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "RAYON")]
 _MOST_NUMEXPR_THREADS = 64
 _OWN_FILES = 128
@@ -18,8 +20,7 @@ def thread_variables(processes: int, command: Sequence[str]) -> dict[str, str]:
     # The libraries fall back on OpenMP's variable, so setting their own would overrule the user.
     if processes < 2 or "OMP_NUM_THREADS" in given:
         return {}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = max(1, (cores or 1) // processes)
+    share = max(1, usable_cores() // processes)
     sizes = dict.fromkeys(_POOLS, share)
     sizes["NUMEXPR_NUM_THREADS"] = min(share, _MOST_NUMEXPR_THREADS)
     return {name: str(size) for name, size in sizes.items() if name not in given}
