@@ -78,3 +78,47 @@ def test_a_trainer_that_resumes_where_it_was_loses_nothing(join, worker, trainer
     trainer.close()
     assert len(take(rt.Queue(join(), "q"), 2, version=21)) == 2
     assert counters(worker, "dropped_stale") == (0,)
+
+
+def launched(join):
+    (run := join()).begin()
+    return run
+
+
+@pytest.fixture
+def relaunched(join, worker):
+    """The first launch has left four rollouts of versions 0 and 1, and got as far as 2."""
+    with launched(join) as run:
+        trainer = rt.Queue(run, "q")
+        assert play(worker, 0, "earlier") == 6
+        take(trainer, 2, version=0)
+        assert play(worker, 1, "earlier") == 2
+        take(trainer, 2, version=1)
+        with worker.reserve(version=2, timeout=PATIENCE):
+            pass
+    return lambda: rt.Queue(launched(join), "q")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("version", [0, 3], ids=["from the start", "counting on"])
+def test_a_launch_without_a_checkpoint_gets_no_earlier_rollout(worker, relaunched, version):
+    trainer = relaunched()
+    play(worker, version, "new")
+    taken = trainer.get(2, at_least=0, version=version, min_version=0)
+    assert set(taken.values) <= {"new"} and counters(worker, "dropped_stale") == (4,)
+    taken.release()
+    play(worker, version, "new")
+    assert take(trainer, 2, version=version) == ["new"] * 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_launch_that_resumes_keeps_the_rollouts_of_its_own_past(worker, relaunched, version):
+    assert take(relaunched(), 2, version=version) == ["earlier"] * 2
+    assert counters(worker, "dropped_stale") == (0,)
+
+
+def test_a_rollout_that_is_being_played_as_a_launch_begins_is_dropped(worker, relaunched):
+    with worker.reserve(version=2, timeout=PATIENCE) as slot:
+        relaunched()
+        slot.put("earlier")
+    assert counters(worker, "dropped_stale", "items", "reserved") == (1, 4, 0)

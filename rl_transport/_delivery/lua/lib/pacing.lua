@@ -49,14 +49,26 @@ function M.has_trainer_left()
   return seat and (Seats.seat_field(seat, 'state') ~= 'open' or Presence.is_connected(member_of(seat)) == false)
 end
 
+-- Until the new launch's trainer has read, `state.earlier_version` is the highest that the earlier launch has reached.
+function M.note_launch() remember('earlier_version', math.max(recall('version'), recall('newest'))) end
+
+-- Whether a new launch's trainer has not resumed from the earlier launch's weights. It starts at version 0, or has only
+-- counted on from that launch's last version. Either way, equal or close numbers say nothing about the weights.
+local function starts_afresh(version)
+  local earlier = tonumber(state.earlier_version or '')
+  remember('earlier_version', nil)
+  return earlier and (version == 0 or version > earlier)
+end
+
 -- Notes the version with which the trainer reads. `state.used` counts the items that it has taken at that version.
 -- Returns whether the trainer has gone back: it reads with a lower version than before, or is a new handle that has not
 -- got as far as the workers. It then has abandoned the versions above `gone_back_to`, up to `gone_back_from`, and will
--- use their numbers again.
+-- use their numbers again. There follows whether it has abandoned all the weights of earlier launches.
 function M.follow_trainer(group, version, opened)
   local before = tonumber(state.version or version)
   local highest = math.max(before, tonumber(state.newest or before))
-  local has_gone_back = version < (opened > tonumber(state.read_at or opened) and highest or before)
+  local is_afresh = starts_afresh(version)
+  local has_gone_back = is_afresh or version < (opened > tonumber(state.read_at or opened) and highest or before)
   if has_gone_back then
     remember('gone_back_to', version)
     remember('gone_back_from', highest)
@@ -71,7 +83,7 @@ function M.follow_trainer(group, version, opened)
     remember('newest', nil)
     M.wake_workers()
   end
-  return has_gone_back
+  return has_gone_back, is_afresh
 end
 
 -- Whether a worker's version is an abandoned one that the trainer has not reached again. It may have published one more
@@ -111,6 +123,6 @@ function M.note_taken(items) remember('used', math.max(0, recall('used') + items
 
 function M.clear()
   call('UNLINK', M.DUE, M.RESERVED)
-  for _, field in ipairs({'version', 'newest', 'used', 'gone_back_to'}) do remember(field, nil) end
+  for _, field in ipairs({'version', 'newest', 'used', 'gone_back_to', 'earlier_version'}) do remember(field, nil) end
   M.wake_workers()
 end

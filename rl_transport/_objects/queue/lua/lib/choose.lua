@@ -18,8 +18,10 @@ function M.admit(job)
   Groups.add_group(job.group)
   job.is_paced = job.options[VERSION] ~= '' and Pacing.is_paced() ~= nil
   if not job.is_paced then return end
-  job.has_gone_back = Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]), tonumber(job.opened))
+  local is_afresh
+  job.has_gone_back, is_afresh = Pacing.follow_trainer(job.group, tonumber(job.options[VERSION]), tonumber(job.opened))
   if job.has_gone_back then remember('gone_back_after', recall('last')) end
+  if is_afresh then remember('abandoned_until', recall('earlier_last')) end
   if job.options[MIN_VERSION] == '' then job.options[MIN_VERSION] = int(job.options[VERSION] - limit('max_lag')) end
 end
 
@@ -65,7 +67,7 @@ local function drop_stale(job)
   local need = job.most * job.ranks
   job.urgent, job.fresh = job.urgent or 0, job.fresh or 0
   -- After the trainer has gone back, all abandoned rollouts go at once, since they take up the room for new ones.
-  if job.has_gone_back and not Reservations.abandon_reservations() then return false end
+  if job.has_gone_back and not Reservations.abandon_reservations('(' .. state.gone_back_to) then return false end
   local unchecked = job.has_gone_back and math.huge or need - job.urgent
   if job.is_paced and not job.is_due_checked and unchecked > 0 then
     check_due(job, math.min(Items.page(), unchecked))

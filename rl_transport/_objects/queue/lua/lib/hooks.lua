@@ -15,11 +15,13 @@ local Writers = require('delivery.writers')
 local M = ...
 
 M.void_team, M.void_leases, M.void_unclaimed = Leases.void_team, Leases.void_leases, Leases.void_unclaimed
-M.on_configure, M.undo_launch = Writers.forget_waits, Writers.undo_launch
+M.on_configure = Writers.forget_waits
 M.on_former_writer_failed = Writers.former_writer_failed
 
 function M.upgrade() return Upgrading.upgrade_step() end
 function M.modules_with_jobs() return {Leases, Taking, Groups, DeadLetters, Reservations, Putting} end
+
+function M.undo_launch(job, is_earlier) return Reservations.note_launch() and Writers.undo_launch(job, is_earlier) end
 
 function M.expected_producers() return limit('producers') end
 

@@ -5,9 +5,9 @@ local Jobs = require('run.jobs')
 local Pacing = require('delivery.pacing')
 local M = ...
 
--- Marks one page of the reservations that are being played with abandoned weights. Returns whether none are left.
-function M.abandon_reservations()
-  local scored, lowest = {}, '(' .. state.gone_back_to
+-- Marks one page of the reservations from version `lowest` up as abandoned. Returns whether none are left.
+function M.abandon_reservations(lowest)
+  local scored = {}
   for i, name in ipairs(call('ZRANGEBYSCORE', Pacing.RESERVED, lowest, Pacing.ANY_VERSION, 'LIMIT', 0, PAGE)) do
     scored[2 * i - 1], scored[2 * i] = Pacing.ABANDONED, name
   end
@@ -16,14 +16,24 @@ function M.abandon_reservations()
   return #scored == 0
 end
 
--- `state.gone_back_after` is the last item from before the trainer went back.
+-- What is being played as a launch begins will come after `state.earlier_last`, where it would pass for that launch's.
+function M.note_launch()
+  if not M.abandon_reservations('-inf') then return false end
+  Pacing.note_launch()
+  remember('earlier_last', recall('last'))
+  return true
+end
+
+-- `state.gone_back_after` is the last item from before the trainer went back, and `state.abandoned_until` the last from
+-- before a launch that started afresh.
 function M.is_abandoned_item(id, version)
-  return state.gone_back_to and version > recall('gone_back_to') and tonumber(id) <= recall('gone_back_after')
+  return tonumber(id) <= recall('abandoned_until')
+    or state.gone_back_to and version > recall('gone_back_to') and tonumber(id) <= recall('gone_back_after')
 end
 
 function M.is_abandoned_put(version, reservation)
-  return state.gone_back_to and (Pacing.is_abandoned_version(tonumber(version))
-    or tonumber(call('ZSCORE', Pacing.RESERVED, reservation) or 0) == tonumber(Pacing.ABANDONED))
+  return Pacing.is_abandoned_version(tonumber(version))
+    or tonumber(call('ZSCORE', Pacing.RESERVED, reservation) or 0) == tonumber(Pacing.ABANDONED)
 end
 
 function M.cancel(reservation)

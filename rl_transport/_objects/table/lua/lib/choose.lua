@@ -108,6 +108,7 @@ function M.admit(job)
   job.version = job.options[2]
   refused = Paced.admit(job)
   if refused then return refused end
+  Staleness.note_fresh_start(job)
   job.is_inspecting = M.must_inspect(job)
   if job.is_inspecting then job.seen, job.stale, job.leased = 0, {}, {} end
   if job.max_tokens then Tokens.begin(job, job.most / M.unit_size(job)) end

@@ -40,6 +40,8 @@ function M.on_former_writer_failed(ending)
 end
 
 function M.undo_launch(job, is_earlier)
+  remember('launches', recall('launches') + 1)
+  Pacing.note_launch()
   Supply.forget_failures(Items.groups())
   for _, stage in ipairs(Items.groups()) do Supply.expect_reader(stage, true) end
   return Writers.undo_launch(job, is_earlier)

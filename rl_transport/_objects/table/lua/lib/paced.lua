@@ -90,9 +90,9 @@ local function admit_trainer(job)
     if state.trainer and not Pacing.has_trainer_left() then return 'other_trainer ' .. state.trainer end
     job.unsorted = {Pacing.RESERVED, Pacing.DUE}
   end
-  if Pacing.follow_trainer(job.group, version, tonumber(job.opened)) then
-    job.max_version = int(math.min(version, tonumber(job.max_version or version)))
-  end
+  local has_gone_back
+  has_gone_back, job.is_afresh = Pacing.follow_trainer(job.group, version, tonumber(job.opened))
+  if has_gone_back then job.max_version = int(math.min(version, tonumber(job.max_version or version))) end
   job.min_version = job.min_version or int(version - limit('max_lag'))
 end
 

@@ -14,8 +14,9 @@
 -- row: "[" if a span begins or began there, or else "-". The others are its shared cells, how many of its rows are
 -- stored, their highest age, and for each stage how many are WAITING and how many UNREADY or LEASED. Once it has them,
 -- `top` is the highest version of its rows, and `taken` and `ended` say what the last source was when each stage first
--- took the group and when it finished it. `repeats` has the stages that `redo` has made do it again. While loaded, it
--- also has its `number` and its name as `id`. trimming.lua and paced.lua describe the fields that they add.
+-- took the group and when it finished it. `launch` counts the launches that the table had outlived when the group got
+-- its first version. `repeats` has the stages that `redo` has made do it again. While loaded, it also has its `number`
+-- and its name as `id`. trimming.lua and paced.lua describe the fields that they add.
 
 local Cells = require('table.cells')
 local Ending = require('delivery.ending')
@@ -232,6 +233,7 @@ function M.add_rows(stage, status, amount)
 end
 
 function M.raise_top(group, version)
+  if not group.top then group.launch = state.launches end
   if not group.top or (group.top ~= version and tonumber(group.top) < tonumber(version)) then
     group.top, M.changed[group] = version, true
     call('ZADD', M.VERSIONS, version, group.id)

@@ -24,11 +24,23 @@ local function spans_to_come(job, group)
   return spans
 end
 
+-- A trainer that starts afresh has abandoned the weights of all earlier launches, whatever their numbers. Without
+-- pacing, it shows that by taking with `max_version` 0. `state.fresh_launch` is the latest launch that began so.
+function M.note_fresh_start(job)
+  job.is_afresh = (job.is_afresh or job.max_version == '0') and state.fresh_launch ~= state.launches
+  if job.is_afresh then remember('fresh_launch', state.launches) end
+end
+
+local function is_from_before_fresh_start(job, group)
+  return (job.max_version or job.role == 'trainer') and tonumber(group.launch or 0) < recall('fresh_launch')
+end
+
 local function has_stale_row(job, spans)
   local lowest, highest = tonumber(job.min_version or '') or -math.huge, tonumber(job.max_version or '') or math.huge
   for _, span in ipairs(spans) do
     local version = Rows.version_of(span)
-    if version and (tonumber(version) < lowest or tonumber(span.newest or version) > highest) then return true end
+    if version and (tonumber(version) < lowest or tonumber(span.newest or version) > highest
+      or is_from_before_fresh_start(job, span.group)) then return true end
   end
   return false
 end
@@ -160,7 +172,8 @@ end
 -- `max_version` are dealt with now, however far they are from the front.
 local function look_for_newer(job)
   local most = math.ceil(Items.page() / limit('group_size'))
-  local names = call('ZRANGEBYSCORE', Rows.VERSIONS, '(' .. job.max_version, '+inf', 'LIMIT', job.passed or 0, most)
+  local lowest = job.is_afresh and '-inf' or '(' .. job.max_version
+  local names = call('ZRANGEBYSCORE', Rows.VERSIONS, lowest, '+inf', 'LIMIT', job.passed or 0, most)
   for _, name in ipairs(names) do
     if has_stale_row(job, spans_to_come(job, group_named(name))) then job.stale[#job.stale + 1] = name end
   end
