@@ -32,6 +32,42 @@ def drawn(buffer, count=500, **options):
     return buffer.transitions(count, timeout=PATIENCE, **options).data
 
 
+def test_gymnasiums_mode_and_its_final_dicts_are_taken_as_they_come(open_buffer):
+    def make():
+        env = gymnasium.make("CartPole-v1", max_episode_steps=5)
+        half = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+        space = gymnasium.spaces.Dict(cart=half, pole=gymnasium.spaces.Tuple([half]))
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda obs: {"cart": obs[:2], "pole": (obs[2:],)}, space
+        )
+
+    envs = gymnasium.vector.SyncVectorEnv([make] * 3, autoreset_mode="SameStep")
+    buffer, finals = open_buffer(seed=0), set()
+    envs.reset(seed=0)
+    envs.step(np.zeros(3, int))
+    obs, _ = envs.reset(options={"reset_mask": np.array([False, True, False])})
+    with buffer.vector_writer(3, autoreset=envs.autoreset_mode) as writer:
+        for _ in range(5):
+            following, reward, terminated, truncated, info = envs.step(np.zeros(3, int))
+            last = {"obs": info["final_obs"]} if "final_obs" in info else None
+            steps, obs = {"obs": obs, "reward": reward}, following
+            writer.append(steps, terminated=terminated, truncated=truncated, last=last)
+            finals |= {each["pole"][0].tobytes() for each in info.get("final_obs", ()) if each}
+    found = {row.tobytes() for row in drawn(buffer)["next_obs"]["pole"][0]}
+    assert len(finals) == 3 and finals <= found
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 4000}, {"max_bytes": "60KB"}])
+def test_a_burst_evicts_the_oldest_steps_and_not_whole_environments(open_buffer, limit):
+    buffer = open_buffer(seed=0, **limit)
+    with buffer.vector_writer(64) as writer:
+        for time in range(400):
+            writer.append(**rows(time, 64))
+    moments, environments = drawn(buffer, 5000)["obs"].T
+    assert len(set(environments)) == 64
+    assert moments.min() >= 400 - 1.25 * buffer.stats()["items"] / 64 > 0
+
+
 @pytest.mark.parametrize("autoreset", ["next_step", "same_step"])
 def test_transitions_are_those_of_gymnasiums_physics(open_buffer, autoreset):
     mode = {"autoreset_mode": gymnasium.vector.AutoresetMode[autoreset.upper()]}

@@ -12,7 +12,7 @@ from rl_transport._objects.trajectories import scripts
 from rl_transport._objects.trajectories.additions import Addition, ChunkEntry, Track
 from rl_transport._objects.trajectories.chunks import Ending
 from rl_transport._objects.trajectories.layout import Layout
-from rl_transport._objects.trajectories.replies import Appended
+from rl_transport._objects.trajectories.replies import Appended, Declared
 from rl_transport._objects.trajectories.sealing import entries_of
 from rl_transport._payload.sender import Sender
 from rl_transport._payload.writer import Writer
@@ -21,6 +21,7 @@ from rl_transport._run.waiting import Cancelled, caller, rounds
 
 _CHUNK_STEPS, _CHUNK_BYTES = 1024, 2 * 2**20
 _MOST_STEPS, _MOST_BYTES = 2**15, 32 * 2**20
+_LEAST_IN_A_ROUND = 256  # smaller chunks would be mostly bookkeeping
 _WINDOW_FOR_A_WRITER = 8
 _CHUNKS_IN_A_BUDGET, _COMMITS_IN_A_BUDGET = 8, 4
 
@@ -33,12 +34,25 @@ class Allowance:
         """How many steps may be unconfirmed under pacing."""
         self.budget = 0
         """How many bytes the buffer may hold."""
+        self.max_steps = 0
         self._title = title
+
+    def adopt(self, reply: Declared | Appended) -> None:
+        self.window, self.budget, self.max_steps = reply.window, reply.budget, reply.max_steps
+
+    def steps_in_a_round(self, step_bytes: int) -> float:
+        """How many steps are sealed together, at most.
+
+        Sealing puts one environment's steps after another's, and eviction follows that order. So it
+        would take whole environments and not the oldest steps, if these were much of the buffer.
+        """
+        holds = min(self.max_steps or math.inf, (self.budget or math.inf) / (step_bytes + 64))
+        return max(_LEAST_IN_A_ROUND, holds / _CHUNKS_IN_A_BUDGET)
 
     def note(self, reply: Appended, taken: list[ChunkEntry]) -> None:
         if not taken:
             return
-        self.window, self.budget = reply.window, reply.budget
+        self.adopt(reply)
         if reply.is_first_shortage:
             log.warning(
                 "%s evicts its oldest steps at %s, to leave its server room. To keep more, give "
@@ -92,7 +106,7 @@ class Appender(Sender[Addition]):
         with self._lock:
             if self.layout is None:
                 self._source, self._rollbacks = reply.source, rollbacks
-                self._allowance.window, self._allowance.budget = reply.window, reply.budget
+                self._allowance.adopt(reply)
         return self._adopt(Layout(reply.details))
 
     def widen(self, known: Layout, wider: Layout) -> Layout:
@@ -196,7 +210,8 @@ class Appender(Sender[Addition]):
                     self._declare_again(self.layout)
             finally:  # tracks must move on, also past steps that are lost
                 number = self._finished_size
-                entries += entries_of(additions, self._source, number, self._steps_in_a_chunk)
+                most = self._allowance.steps_in_a_round(self.layout.step_bytes)
+                entries += entries_of(additions, self._source, number, self._steps_in_a_chunk, most)
             for group in _groups(entries, budget // _COMMITS_IN_A_BUDGET if budget else math.inf):
                 self._writer.write_now(group)
         except (Exception, Cancelled) as error:

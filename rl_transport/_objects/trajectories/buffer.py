@@ -1,5 +1,6 @@
 """The handle on one trajectory buffer."""
 
+import enum
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -96,16 +97,18 @@ class TrajectoryBuffer(Handle):
         return TrajectoryWriter(self._client, self._appender, self._replica, new_track)
 
     def vector_writer(
-        self, size: int, *, autoreset: str = "next_step", worker: int | None = None
+        self, size: int, *, autoreset: str | enum.Enum = "next_step", worker: int | None = None
     ) -> VectorWriter:
         """A writer for `size` environments that are stepped together.
 
         `autoreset` is "next_step" if they are reset by the step after an episode's end, as in
-        Gymnasium. It is "same_step" if the final step resets them, as in Isaac Lab and SB3.
+        Gymnasium. It is "same_step" if the final step resets them, as in Isaac Lab and SB3. A
+        Gymnasium vector environment's `autoreset_mode` will do too.
         """
         self._appender.here.check()
         size, worker = integer("size", size, 1, _MAX_ENVIRONMENTS), version_label(worker, "worker")
-        is_next = choice("autoreset", autoreset, ("next_step", "same_step")) == "next_step"
+        mode = autoreset.name.lower() if isinstance(autoreset, enum.Enum) else autoreset
+        is_next = choice("autoreset", mode, ("next_step", "same_step")) == "next_step"
         return VectorWriter(self._client, self._appender, self._replica, worker, size, is_next)
 
     @operation

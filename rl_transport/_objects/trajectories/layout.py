@@ -4,6 +4,7 @@ import importlib
 import itertools
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,17 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     return dict(enumerate(value)) if isinstance(value, tuple) else None
+
+
+def _children_of_rows(value: Any) -> Mapping[Any, Any] | None:
+    """Gymnasium's final observations are an array with a dict, a tuple or None in each place."""
+    if not (isinstance(value, np.ndarray) and value.dtype == object):
+        return None
+    columns: dict[Any, Any] = defaultdict(lambda: np.empty(value.shape, object))
+    for place, row in np.ndenumerate(value):
+        for key, part in (_children(row) or {}).items():
+            columns[key][place] = part
+    return dict(columns) or None
 
 
 def _leaf_of(field: Field) -> list[Any]:
@@ -234,6 +246,8 @@ class Layout:
 
         def visit(node: list[Any], value: Any, path: Path) -> None:
             children, where = _children(value), shown_path(path, root)
+            if children is None and is_partial and node[0] != _LEAF:
+                children = _children_of_rows(value)
             if (node[0] == _LEAF) != (children is None):
                 has = "one array" if node[0] == _LEAF else "fields inside"
                 raise ValueError(

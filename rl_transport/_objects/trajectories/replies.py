@@ -6,15 +6,17 @@ from rl_transport._run.replies import Written
 from rl_transport._server.replies import Reply
 
 
-class Declared(Reply, ok="source window budget"):
+class Declared(Reply, ok="source window budget max_steps"):
     source: int
     window: int
     budget: int
+    max_steps: int
 
 
-class Appended(Written, any="taken window budget is_first_shortage"):
+class Appended(Written, any="taken window budget max_steps is_first_shortage"):
     window: int
     budget: int
+    max_steps: int
     is_first_shortage: bool
 
 

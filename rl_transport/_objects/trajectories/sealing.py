@@ -95,11 +95,20 @@ class _Draft:
 
 
 def entries_of(
-    additions: list[Addition], source: int, number: int, most_steps: Callable[[Track], int]
+    additions: list[Addition],
+    source: int,
+    number: int,
+    most_steps: Callable[[Track], int],
+    most_together: float = math.inf,
 ) -> Iterator[ChunkEntry]:
     """One for each chunk. Steps are numbered among the handle's, going on from `number`."""
     drafts: dict[Track, _Draft | VectorDraft] = {}
+    first = number
     for addition in additions:
+        if addition.steps and number - first >= most_together:
+            for each in drafts.values():
+                yield from each.sealed()
+            drafts, first = {}, number
         track, layout, lacks = addition.track, addition.layout, addition.lacks
         draft = drafts.get(track)
         is_unlike = draft and lacks is not None and draft.lacks not in (None, lacks)

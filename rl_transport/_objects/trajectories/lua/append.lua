@@ -50,4 +50,5 @@ Log.evict()
 wake('data')
 local is_first_shortage = state.shortage == 'untold'
 if is_first_shortage then remember('shortage', 'told') end
-return {status, taken, Log.window(select(2, Limiter.owed())), int(Memory.budget() or 0), is_first_shortage and 1 or 0}
+return {status, taken, Log.window(select(2, Limiter.owed())), int(Memory.budget() or 0), int(limit('max_steps') or 0),
+  is_first_shortage and 1 or 0}
