@@ -205,7 +205,10 @@ class ObjectClient:
         handle = self.type.handle_name
         if self.is_closed:
             return Closed(f"this {handle} is closed")
-        return LeaseLost(f"a newer {handle} has taken this one's place in {self.title}")
+        return LeaseLost(
+            f"a newer {handle} has taken this one's place in {self.title}. If both are to work "
+            "side by side, give each a name of its own"
+        )
 
     def follow_member(self) -> None:
         """Take a seat under a new member without waiting for the next call."""

@@ -156,6 +156,19 @@ def test_a_full_episode_budget(join, background):
     assert storing.result(60) == 1
 
 
+def test_a_wait_says_that_groups_are_incomplete_or_used_up(join):
+    table = rt.Table(join(), "rows", stages={"train": ["x"]}, group_size=4)
+    table.add_groups([0, 1])
+    table.write([0, 1, 2, 4, 5, 6], {"x": range(6)})
+    with pytest.raises(rt.Timeout, match="6 rows ready, but fewer than 4 of them in whole groups"):
+        table.take("train", 4, timeout=0)
+    table.write([3, 7], {"x": range(2)})
+    table.take("train", 8, timeout=0).ack()
+    assert table.add_groups([0, 1]) == []
+    with pytest.raises(rt.Timeout, match=r"All its 8 rows so far are done with\. add_groups skips"):
+        table.take("train", 4, timeout=0)
+
+
 def test_a_full_table_names_the_stage_that_lacks_a_column(join, background):
     run = join()
     stages = {"reward": ["response"], "train": ["reward"]}

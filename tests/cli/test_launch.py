@@ -168,3 +168,5 @@ def test_workers_that_outlast_the_trainer_are_named(job):
 def test_an_unquoted_trainer_gets_a_hint():
     words = ["launch", "--trainer", sys.executable, "train.py", "--", sys.executable, "work.py"]
     assert "put that whole command in quotes" in CliRunner().invoke(main, words).output
+    words = ["launch", "--role", f"actor={sys.executable}", "act.py"]
+    assert "put that whole command in quotes" in CliRunner().invoke(main, words).output

@@ -169,6 +169,20 @@ def test_a_paused_caller_holds_up_nobody(join, spawn, server, run_name, remote):
         assert paused.receive() == list(range(300))
 
 
+def test_status_tells_of_a_request_that_an_idle_server_has_left_unanswered(
+    service, join, background
+):
+    run, server = join(), service()
+    reply = background(service().call, 1, timeout=PATIENCE)
+    batches = server.batches(1)
+    (request,) = next(batches)
+    background(next, batches, None)
+    eventually(lambda: "has yet to answer 1 request" in run.status()["diagnosis"])
+    request.reply(2)
+    assert reply.result(PATIENCE).value == 2
+    server.close()
+
+
 def test_nobody_waits_for_servers_that_have_all_failed(service, join):
     run = join()
     client = service()

@@ -25,6 +25,9 @@ class ServiceStatus(ObjectStatus, kind="service"):
             endings = "".join(f" ({ending})" for ending in last_ending(self.status))
             who = counted(callers, "caller")
             yield Topic.READERS_WAIT, f"{self.title} has {who} and no server{endings}"
+        elif "calls" in waits and (unanswered := self.stats.get("unanswered")):
+            held = counted(unanswered, "request")
+            yield Topic.READERS_WAIT, f"{self.title} waits for calls, but has yet to answer {held}"
         elif "calls" in waits:
             yield Topic.IDLE, f"{self.title} waits for calls"
 

@@ -15,6 +15,7 @@ _MAX_TOKENS = 10**10  # times the most ranks, it keeps within the digits of a st
 class TakeOptions(NamedTuple):
     """The options of a take that its reader needs again. Names are escaped."""
 
+    whole: bool
     pad: bool
     redo: str | None
     max_tokens: int | None
@@ -63,4 +64,6 @@ def take_options(
         "can_update": callable(version) or None,
     }
     text = json.dumps({name: value for name, value in options.items() if value is not None})
-    return TakeOptions(options["pad"], options["redo"], max_tokens, counted, (text,))
+    return TakeOptions(
+        options["whole"], options["pad"], options["redo"], max_tokens, counted, (text,)
+    )

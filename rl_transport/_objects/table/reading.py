@@ -272,6 +272,8 @@ class TableSource:
             return f"nobody has declared the stages of {self._title} after {elapsed}"
         ready, budget = stats[f"waiting:{stage}"], order.options.max_tokens
         has = f"{ready} rows ready, too few for max_tokens={budget}," if budget else ""
+        if ready >= need > 0 and order.options.whole and order.version is None and not budget:
+            has = f"{ready} rows ready, but fewer than {need} of them in whole groups,"
         is_held = stats["finished"] and not ready + stats[f"unready:{stage}"]
         parts = [
             f"stage {stage!r} of {self._title} has {has or f'{ready} of {need} rows ready'} "
@@ -283,6 +285,10 @@ class TableSource:
             if order.version is not None and "version" in stats
             else "",
             "" if stats["produced"] else "Nobody has ever written a row",
+            f"All its {stats['produced']} rows so far are done with. add_groups skips a group that "
+            "the table has had, also in an earlier launch, unless that run was emptied with --fresh"
+            if stats["produced"] and not stats["items"]
+            else "",
             f"{stats['dropped_stale']} rows were dropped as stale"
             if stats["dropped_stale"]
             else "",

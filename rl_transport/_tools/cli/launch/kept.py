@@ -20,7 +20,7 @@ from rl_transport._tools.cli.common import plain
 _LONGEST_NAME = 64
 _DYING_SECONDS = 2.0
 _STOPPING_SECONDS = 120.0
-_ENDINGS = {"closed": "ended well", "failed": "failed"}
+_ENDINGS = {"closed": "ended well", "failed": "failed or was interrupted"}
 
 
 def folder_of(run_name: str) -> Path:

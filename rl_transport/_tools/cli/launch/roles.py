@@ -61,13 +61,16 @@ def check_programs(trainer: list[str] | None, roles: Sequence[Role]) -> None:
         raise Mistake(
             "there is nothing to run: give --trainer, --role, or the workers' command after --"
         )
-    for words in (trainer, *(role.command for role in roles)):
+    commands = trainer, *(role.command for role in roles)
+    for words in commands:
         if words and shutil.which(words[0]) is None:
-            is_unquoted = words is not trainer and trainer and len(trainer) == 1
+            is_unquoted = any(
+                other and other is not words and len(other) == 1 for other in commands
+            )
             raise Mistake(
                 f"{shown(words[0])} is not a program on PATH, or is not executable"
-                + ". If it belongs to --trainer, put that whole command in quotes"
-                * bool(is_unquoted)
+                + ". If it belongs to --trainer or --role, put that whole command in quotes"
+                * is_unquoted
             )
 
 
