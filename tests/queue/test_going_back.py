@@ -111,6 +111,14 @@ def test_a_launch_without_a_checkpoint_gets_no_earlier_rollout(worker, relaunche
     assert take(trainer, 2, version=version) == ["new"] * 2
 
 
+def test_a_job_that_counts_from_one_starts_afresh_at_one(join, worker):
+    with launched(join) as run:
+        play(worker, 1, "earlier")
+        take(rt.Queue(run, "q"), 2, version=1)
+    assert not rt.Queue(launched(join), "q").get(2, at_least=0, version=1)
+    assert counters(worker, "dropped_stale") == (4,)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_launch_that_resumes_keeps_the_rollouts_of_its_own_past(worker, relaunched, version):
     assert take(relaunched(), 2, version=version) == ["earlier"] * 2

@@ -52,12 +52,14 @@ end
 -- Until the new launch's trainer has read, `state.earlier_version` is the highest that the earlier launch has reached.
 function M.note_launch() remember('earlier_version', math.max(recall('version'), recall('newest'))) end
 
--- Whether a new launch's trainer has not resumed from the earlier launch's weights. It starts at version 0, or has only
--- counted on from that launch's last version. Either way, equal or close numbers say nothing about the weights.
+-- Whether a new launch's trainer has not resumed from the earlier launch's weights. It starts where an earlier trainer
+-- started, or has only counted on from the last version. Either way, equal or close numbers say nothing of the weights.
 local function starts_afresh(version)
   local earlier = tonumber(state.earlier_version or '')
+  local is_afresh = earlier and (not state.version or version <= recall('first_version') or version > earlier)
+  if is_afresh or not state.version then remember('first_version', version) end
   remember('earlier_version', nil)
-  return earlier and (version == 0 or version > earlier)
+  return is_afresh
 end
 
 -- Notes the version with which the trainer reads. `state.used` counts the items that it has taken at that version.
