@@ -20,6 +20,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -33,7 +34,12 @@ import numpy as np
 import rl_transport as rt
 from rl_transport import aio
 
-STAGES = {"rollout": ["prompt"], "train": ["tokens", "is_generated", "log_probs", "reward"]}
+# An attempt that fails may have written every row. The trainer waits for "ended", which only the
+# write that completes a group has.
+STAGES = {
+    "rollout": ["prompt"],
+    "train": ["tokens", "is_generated", "log_probs", "reward", "ended"],
+}
 
 # The model's tokens are the guesses. The tool has two for each guess: "lower" and "higher".
 NUMBERS = 8
@@ -165,7 +171,9 @@ class Agent:
                 await group.release()  # transport
                 continue
             with contextlib.suppress(rt.LeaseLost):  # somebody else has been given the group
-                await self.table.write([], completes=group, trim=True)  # transport
+                rows = list(itertools.compress(group, ended))
+                marks = {"ended": [True] * len(rows)}
+                await self.table.write(rows, marks, completes=group, trim=True)  # transport
 
 
 def act(run: rt.Run, options: Options) -> None:

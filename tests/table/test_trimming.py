@@ -64,6 +64,23 @@ def test_earlier_writes_count_but_not_those_of_an_earlier_attempt(table):
     assert table.take("rollout", 4).values == [{"prompt": "p1", "response": "unfinished"}]
 
 
+@pytest.mark.parametrize("has_acknowledged", [False, True])
+def test_a_row_that_is_being_trained_on_is_not_trimmed(open_table, has_acknowledged):
+    table = open_table(stages={"rollout": ["prompt"], "train": ["response"]}, group_size=2)
+    trainer = open_table(reader="trainer")
+    table.add_groups([0], shared={"prompt": ["p"]})
+    failed = table.take("rollout", 2)
+    table.write([0, 1], {"response": ["early"] * 2})
+    failed.release()
+    again, trained = table.take("rollout", 2), trainer.take("train", 2, timeout=20)
+    if has_acknowledged:
+        trained.ack()
+    table.write([0], {"response": ["late"]}, completes=again, trim=True)
+    trained.ack()
+    trainer.commit(trainer.state_dict())
+    assert counters(table, "consumed", "dropped", "items") == (2, 0, 0)
+
+
 def test_a_group_without_any_written_row_is_dropped_by_name(table):
     roll_out(table, [4])
 

@@ -20,12 +20,23 @@ local function set_aside(span, stage)
   Marks.discard({span.id}, 'dropped_unused')
 end
 
+-- What an earlier attempt wrote may have let the later stages take a row. If they all have, it is too late to trim it.
+local function has_gone_on(span, stage)
+  local taken, has_gone = span.group.taken or {}, false
+  for _, other in ipairs(Rows.stages()) do
+    local status = span.stages[other]
+    if status ~= Rows.LEASED and status ~= Rows.DONE then return false end
+    has_gone = has_gone or tonumber(taken[other] or 0) > tonumber(taken[stage] or math.huge)
+  end
+  return has_gone
+end
+
 -- A group that loses all its rows is dropped by name.
 function M.trim(page)
   local unused, groups, ids = {}, {}, {}
   for _, span in ipairs(Rows.spans_of(page.ids)) do
     local is_unused = span.stages[page.group] == Rows.LEASED and not (span.filled and span.filled[page.group])
-    if is_unused and not Rows.is_left_partial(span, page.group) then
+    if is_unused and not Rows.is_left_partial(span, page.group) and not has_gone_on(span, page.group) then
       if not unused[span.group] then groups[#groups + 1] = span.group end
       add_to(unused, span.group, span)
     end
