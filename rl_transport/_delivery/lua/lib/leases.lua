@@ -203,7 +203,7 @@ function M.acknowledge(page, holder)
   if page.range and Items.is_done_with(page.group, page.range) then
     Items.consume(page.range)
     Waiters.note_change()
-    spend(1 + M.size_of(page.range) / 4)
+    Marks.spend_on(1 + M.size_of(page.range) / 4)
     return M.delete_page(page)
   end
   local others = {}
