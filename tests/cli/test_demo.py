@@ -78,8 +78,8 @@ def test_roles_start_in_either_order(demo, join, shm):
         worker.ends()
 
     crew = demo("--role", "worker", "--workers", 3)
-    for index in range(3):
-        crew.until(f"Worker {index} waits for a trainer with --workers 3")
+    with join() as run:  # the earlier launch's number of workers binds nobody
+        eventually(lambda: sum(each["state"] == "alive" for each in run.status()["workers"]) == 3)
     assert_solved(demo("--role", "trainer", "--workers", 3, "--seed", 1).ends(), workers=3)
     crew.ends()
     assert not list(shm.iterdir())
