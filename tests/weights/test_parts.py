@@ -209,6 +209,7 @@ def fill_shards(pipe, url, name):
 
 
 def test_a_rank_downloads_the_pieces_that_its_shard_has_elements_in(server, run_name, join, spawn):
+    pytest.importorskip("torch", minversion="2.5", reason="DTensor is public from PyTorch 2.5")
     rank = spawn(fill_shards, server.url, run_name, remote=True)
     trainer = rt.Weights(join(), delta=True)
     assert rank.receive() == "ready"
