@@ -112,6 +112,7 @@ def test_counters_must_add_up(stats):
         ({"leftovers": ["a chunk"]}, "left over"),
         ({"stats": {}}, "counters"),
         ({"notes": [Note("client", "CRASH", "Traceback")]}, "error"),
+        ({"notes": [Note("client", "ERROR", "while closing a writer of t: it is gone")]}, "error"),
         ({"notes": [Note("client", "WARNING", f"the server {ROLLED_BACK}")]}, "error"),
     ],
 )
@@ -138,6 +139,11 @@ def test_a_kill_or_a_rejoin_explains_items_that_were_never_sampled():
         assert kinds(history(*calls, killed, stream="replay", produced=3)) == expected
     unexplained.notes.append(Note("client", "WARNING", REJOINED))
     assert kinds(unexplained) == set()
+
+
+def test_an_outage_explains_that_a_writer_could_not_be_closed():
+    note = Note("client", "ERROR", "while closing a writer of t: cannot reach Redis at a:1")
+    assert kinds(dataclasses.replace(history(WRITE, READ, ACK), notes=[note])) == set()
 
 
 def test_an_interrupted_sample_explains_no_loss():
