@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import json
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +65,7 @@ class Goal:
     options: dict[str, Any]
     times: float
     against: tuple[str, ...]
-    """The names of peers, of which the fastest counts."""
+    """The names of peers, of which the one with the lowest ratio counts."""
 
 
 OURS = {"episodes": Episodes, "queue": Queue}
@@ -131,12 +130,12 @@ def report_goals(results: Mapping[str, Rates], objects: list[str]) -> None:
         rates = results.get(goal.workload, {})
         if not rates.keys() >= set(goal.against):
             continue
-        peer = max(goal.against, key=lambda name: statistics.median(rates[name]))
         line = f"{label(goal.workload, goal.options):<32}{goal.times:>6}"
         for kind in objects:
-            times = ratio(rates[label(kind, goal.options)], rates[peer])
+            own = rates[label(kind, goal.options)]
+            times = min(ratio(own, rates[peer]) for peer in goal.against)
             line += f"{times:>8.2f} {'met' if times >= goal.times else 'missed':<6}"
-        print(f"{line}  {peer}")
+        print(f"{line}  {' and '.join(goal.against)}")
 
 
 def main() -> None:
