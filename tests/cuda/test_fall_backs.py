@@ -99,8 +99,8 @@ def test_the_cap_holds_and_slots_return_after_acknowledgement(anywhere):
     assert len(writer.warnings()) == 1
 
 
-def test_empty_slots_of_one_size_make_room_for_another(machine):
-    reader, writer = machine.reader(), machine.writer(via="cuda", max_gpu_bytes=8 * MIB)
+def test_empty_slots_of_one_size_make_room_for_another(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer(via="cuda", max_gpu_bytes=8 * MIB)
     for number, size in enumerate([3 * MIB, 7 * MIB, 1000, 7 * MIB]):
         writer.write(number, size)
         assert reader.read(number)[:2] == (number, "cuda")
@@ -156,6 +156,7 @@ def test_the_pinned_buffer_works_in_and_out_of_inference_mode(machine):
 
 def claim_rocm(actor):
     actor.start_cuda()
+    actor.gpus()  # torch remembers them, and so does not ask AMD's library
     torch.version.hip = "6.2.41133"
 
 

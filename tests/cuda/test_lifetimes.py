@@ -31,8 +31,8 @@ def test_a_view_keeps_its_slot_until_it_is_dropped_or_its_reader_dies(anywhere, 
     assert anywhere.reader().read(1)[:2] == (1, "cuda")
 
 
-def test_a_copy_keeps_no_slot(machine):
-    reader, writer = machine.reader(), machine.writer(**ONE_SLOT)
+def test_a_copy_keeps_no_slot(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer(**ONE_SLOT)
     for number in range(3):
         writer.write(number, FILLS_IT)
         reader.read(number, keep=True)
@@ -48,15 +48,15 @@ def test_a_dropped_view_waits_for_queued_kernels(machine):
     assert reader.calls()["synchronize"] == 1
 
 
-def test_a_dead_reader_s_item_goes_to_another_and_its_slot_returns(machine):
+def test_a_dead_reader_s_item_goes_to_another_and_its_slot_returns(anywhere):
     first, writer = (
-        machine.reader("queue", heartbeat_timeout=1),
-        machine.writer("queue", **ONE_SLOT),
+        anywhere.reader("queue", heartbeat_timeout=1),
+        anywhere.writer("queue", **ONE_SLOT),
     )
     writer.write(0, FILLS_IT)
     first.read(0, copy=False, keep=True, ack=False)
     first.kill()
-    second = machine.reader("queue")
+    second = anywhere.reader("queue")
     assert second.read(0)[:2] == (0, "cuda")
     writer.write(1, FILLS_IT)
     assert second.read(1)[:2] == (1, "cuda")
@@ -128,12 +128,12 @@ def forget_writer(actor):
     gc.collect()
 
 
-def test_closing_a_run_saves_the_payloads_of_a_handle_that_was_dropped(machine):
-    reader, writer = machine.reader(), machine.writer()
+def test_closing_a_run_saves_the_payloads_of_a_handle_that_was_dropped(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer()
     writer.write(0)
     writer.do(forget_writer)
     writer.close()
-    assert reader.read(0, timeout=5) == (0, "redis", "first")
+    assert reader.read(0, timeout=5) == (0, "redis", anywhere.uuids[0])
 
 
 def close_impatiently(actor):
@@ -215,11 +215,11 @@ def test_a_killed_writer_s_payload_is_counted_as_lost_and_never_read(machine, ki
     eventually(lambda: standin.memory_in_use(machine.memory) == 0)
 
 
-def test_a_writer_taken_for_dead_loses_nothing(machine):
-    reader, writer = machine.reader("queue"), machine.writer("queue", heartbeat_timeout=1)
+def test_a_writer_taken_for_dead_loses_nothing(anywhere):
+    reader, writer = anywhere.reader("queue"), anywhere.writer("queue", heartbeat_timeout=1)
     writer.write(0)
     writer.write(1)
-    machine.cut_off(writer)
+    anywhere.cut_off(writer)
     eventually(lambda: "dead" in reader.states())
     assert reader.read(0)[:2] == (0, "cuda")
     writer.resume()
@@ -260,8 +260,8 @@ def in_fork(actor, action, *arguments):
     return process.exitcode, ours.poll() and ours.recv()
 
 
-def test_a_forked_reader_gets_cpu_tensors_and_leaves_its_parent_s_view_alone(machine):
-    reader, writer = machine.reader(), machine.writer()
+def test_a_forked_reader_gets_cpu_tensors_and_leaves_its_parent_s_view_alone(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer()
     writer.write(0)
     writer.write(1)
     reader.read(0, copy=False, keep=True)
@@ -271,8 +271,8 @@ def test_a_forked_reader_gets_cpu_tensors_and_leaves_its_parent_s_view_alone(mac
     assert reader.kept() == [0]
 
 
-def test_a_forked_child_leaves_its_parent_s_payloads_alone(machine):
-    reader, writer = machine.reader(), machine.writer()
+def test_a_forked_child_leaves_its_parent_s_payloads_alone(anywhere):
+    reader, writer = anywhere.reader(), anywhere.writer()
     writer.write(0)
     assert writer.do(in_fork, "gpus") == (0, [])
-    assert reader.read(0) == (0, "cuda", "first")
+    assert reader.read(0) == (0, "cuda", anywhere.uuids[0])

@@ -189,11 +189,13 @@ def test_weights_fill_a_module_in_every_reader(anywhere):
 
 
 @pytest.mark.parametrize("kind", ["episodes", "queue"])
-def test_unconfirmed_writes_keep_what_the_tensors_held(machine, kind):
-    reader, writer = machine.reader(kind), machine.writer(kind)
+def test_unconfirmed_writes_keep_what_the_tensors_held(anywhere, kind):
+    reader, writer = anywhere.reader(kind), anywhere.writer(kind)
     for number in range(20):
         writer.write(number, confirm=False)
-    assert [reader.read(n) for n in range(20)] == [(n, "cuda", "first") for n in range(20)]
+    assert [reader.read(n) for n in range(20)] == [
+        (n, "cuda", anywhere.uuids[0]) for n in range(20)
+    ]
 
 
 def test_a_handle_is_exported_and_opened_once(machine):
