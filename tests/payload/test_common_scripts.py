@@ -73,6 +73,19 @@ def play_requests(run, via, choose):
         fetcher.fetch(wanted[:7]).ack()
 
 
+def play_requests_one_by_one(run, via, choose):
+    """Each store finds nothing more to play, so the worker has to ask."""
+    fetcher, publisher = rt.TrainerFetcher(run), rt.RolloutPublisher(run, 0, 1, via=via)
+    for _ in range(40):
+        numbers = publisher.requests(timeout=0)
+        with contextlib.suppress(rt.Timeout):
+            while True:
+                fetcher.request([choose.randrange(150)])
+                yield (number := next(numbers))
+                if choose.random() < 0.9:
+                    publisher.store(value(choose), number=number)
+
+
 def play_episodes(run, via, choose):
     fetcher = rt.TrainerFetcher(run, max_bytes=200_000)
     publishers = [rt.RolloutPublisher(run, worker, 2, via=via) for worker in range(2)]
@@ -104,7 +117,8 @@ def play_weights(run, via, choose):
         (play_queue, {"put", "take"}),
         (play_queue_of_one_group, {"put", "take", "end_lease"}),
         (play_episodes, {"store"}),
-        (play_requests, {"store"}),
+        (play_requests, {"store", "claim"}),
+        (play_requests_one_by_one, {"store", "claim"}),
         (play_weights, {"pin"}),
     ],
 )

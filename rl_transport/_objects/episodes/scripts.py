@@ -74,5 +74,6 @@ STORED = _kind.repeatable("stored", "cursor").replying(replies.StoredNumbers)
 AGREE = shared.agree(_kind)
 
 _kind.add_common_case(STORE)
+_kind.add_common_case(CLAIM)
 
 padded: Callable[[int], bytes] = b"%015d".__mod__

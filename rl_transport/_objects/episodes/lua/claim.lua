@@ -7,7 +7,6 @@ local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
 local Parts = require('episodes.parts')
-local Seats = require('run.seats')
 
 local passed, busy, numbers = {}, {}, rest()
 for i, number in ipairs(numbers) do
@@ -18,33 +17,21 @@ for i, number in ipairs(numbers) do
     busy[number] = true
   end
 end
-local seat = PREFIX .. 'seat:' .. ME
-if args.takes == 0 then
-  if args.is_unseen == 1 then call('HDEL', seat, 'playing') end
-  return {'nothing'}
-end
-call('HDEL', seat, 'playing')
-if Ending.is_finished(args.opened) then return {'finished'} end
-call('SADD', Demand.HELPERS, args.worker .. ' ' .. args.agent)
-
-local function hand_out(number, attempt)
-  call('HSET', seat, 'playing', number, 'round', Current.round, 'began', int(now()))
-  return {'number', number, attempt, Current.numbering()}
-end
+local is_finished = args.takes == 1 and Ending.is_finished(args.opened)
+if is_finished or args.is_unseen == 1 then call('HDEL', PREFIX .. 'seat:' .. ME, 'playing') end
+if is_finished then return {'finished'} end
+if args.takes == 0 then return {'nothing'} end
+Demand.note_helper()
 
 -- A claim belongs to the whole worker. If another of its agents has claimed a number, this agent plays that one too.
 for _, number in ipairs(#Current.needed > 1 and Demand.wanted_with(Demand.claimed_by(args.worker)) or {}) do
   if not busy[number] and not Parts.part_of(Parts.stored_parts(number), args.worker, args.agent) then
-    return hand_out(number, Demand.failures_of(number) + 1)
+    return Claiming.hand_out(number, Demand.failures_of(number) + 1)
   end
 end
 local number, attempt = Claiming.claim_lowest(busy, passed, #numbers)
-if not number then
-  Seats.note_wait('request')
-  return {'nothing'}
-end
-if #Current.needed > 1 then
+if number and #Current.needed > 1 then
   Parts.remove_parts(number, args.worker, true, 'dropped_discarded') -- left from an earlier try
   Current.announce(args.worker)
 end
-return hand_out(number, attempt)
+return Claiming.hand_out(number, attempt)

@@ -181,8 +181,7 @@ if #highest > 0 then call('ZADD', Parts.NAMED, 'GT', unpack(highest)) end
 local claimed, attempt
 if taken > 0 then
   count('produced', produced)
-  Claiming.note_progress(last, produced)
-  if args.claims == 1 and is_sole_agent and not finished then claimed, attempt = Claiming.claim_next() end
+  claimed, attempt = Claiming.note_stored(last, produced, args.claims == 1 and is_sole_agent and not finished)
   if not is_sole_agent then
     call('HSET', PREFIX .. 'seat:' .. ME, 'attempt', call('HGET', Workers.worker_key(args.worker), 'attempt') or 0)
   end

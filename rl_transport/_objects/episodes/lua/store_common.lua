@@ -27,9 +27,7 @@ else
 end
 count('produced', 1)
 Demand.note_arrivals({number})
-Claiming.note_progress(number, 1)
-local claimed, attempt
-if args.claims == 1 then claimed, attempt = Claiming.claim_next() end
+local claimed, attempt = Claiming.note_stored(number, 1, args.claims == 1)
 local words = 'ok 1 0 ' .. number .. ' ' .. following .. ' ' .. current .. ' 0 0 -1'
 return claimed and words .. ' ' .. claimed .. ' ' .. attempt or words,
   args.reclaimed ~= '' and Payloads.freed_slots(args.reclaimed)

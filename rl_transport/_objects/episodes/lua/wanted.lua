@@ -4,7 +4,7 @@
 local Demand = require('episodes.demand')
 local Jobs = require('run.jobs')
 
-call('SADD', Demand.HELPERS, args.worker .. ' ' .. args.agent)
+Demand.note_helper()
 local reply = {'ok'}
 for i, pool in ipairs({tonumber(args.worker), Demand.ANYONE, Demand.claimed_by(args.worker)}) do
   local first = ARGV[REST + i - 1] ~= '' and Jobs.rank_after(Demand.WANTED, int(pool), ARGV[REST + i - 1])

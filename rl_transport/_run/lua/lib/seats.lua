@@ -8,7 +8,8 @@ M.EARLIER_CATALOGS = {PREFIX .. 'objects', PREFIX .. 'catalog'} -- of formats 1 
 function M.seat_field(seat, field) return call('HGET', PREFIX .. 'seat:' .. seat, field) end
 
 -- Tells status what the caller waits for. A wait asks again each second, so status ignores old notes.
-function M.note_wait(what) call('HSET', PREFIX .. 'seat:' .. ME, 'wait', int(now()) .. ' ' .. what) end
+-- `...` are more fields for the seat.
+function M.note_wait(what, ...) call('HSET', PREFIX .. 'seat:' .. ME, 'wait', int(now()) .. ' ' .. what, ...) end
 
 function M.forget_seat(seat)
   call('DEL', PREFIX .. 'seat:' .. seat)

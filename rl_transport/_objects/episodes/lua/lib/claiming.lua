@@ -5,6 +5,8 @@ local Demand = require('episodes.demand')
 local Seats = require('run.seats')
 local M = ...
 
+local SEAT = PREFIX .. 'seat:' .. ME
+
 -- Claims the lowest number that the caller's worker may play, and returns it with its attempt. It may name up to `most`
 -- numbers that it is still `busy` with, or that it has just `passed` over. Those come last, or a worker that skips a
 -- number would be handed it again and again, and never get to the others.
@@ -25,22 +27,34 @@ function M.claim_lowest(busy, passed, most)
   return best, state.has_failures and Demand.failures_of(best) + 1 or 1
 end
 
--- After a store. Returns -1 if there is nothing to play, and the caller then waits without asking again.
-function M.claim_next()
-  local seat, number, attempt = PREFIX .. 'seat:' .. ME, M.claim_lowest()
-  if number then
-    call('HSET', seat, 'playing', number, 'round', Current.round)
-    return number, attempt
-  end
-  call('HDEL', seat, 'playing')
-  Seats.note_wait('request')
-  return -1, 0
+-- Notes in the caller's seat the number that it now plays, or else that it waits. `...` are more fields for the seat.
+local function note_claim(number, ...)
+  if number then return call('HSET', SEAT, 'playing', number, 'round', Current.round, ...) end
+  call('HDEL', SEAT, 'playing')
+  Seats.note_wait('request', ...)
 end
 
--- For status: the caller has stored so many episodes up to `last`. Its seat keeps a moving average of their times.
-function M.note_progress(last, episodes)
-  local seat = PREFIX .. 'seat:' .. ME
-  local before = call('HMGET', seat, 'began', 'usual')
+-- The reply to a claim.
+function M.hand_out(number, attempt)
+  if not number then
+    note_claim()
+    return {'nothing'}
+  end
+  note_claim(number, 'began', int(now()))
+  return {'number', number, attempt, Current.numbering()}
+end
+
+-- The caller has stored so many episodes up to `last`. For status, its seat keeps a moving average of their times.
+-- If it `claims`, returns its next number and the attempt. After -1, for none, it waits without asking again.
+function M.note_stored(last, episodes, claims)
+  local before, began = call('HMGET', SEAT, 'began', 'usual'), int(now())
   local took = math.max(0, now() - (before[1] or args.opened)) / episodes
-  call('HSET', seat, 'last', last, 'began', int(now()), 'usual', int((3 * (before[2] or took) + took) / 4))
+  local usual = int((3 * (before[2] or took) + took) / 4)
+  if not claims then
+    call('HSET', SEAT, 'last', last, 'began', began, 'usual', usual)
+    return
+  end
+  local number, attempt = M.claim_lowest()
+  note_claim(number, 'last', last, 'began', began, 'usual', usual)
+  return number or '-1', attempt or '0'
 end

@@ -20,6 +20,8 @@ M.VACANT = OBJECT .. 'vacant' -- ended worker -> when it failed, or 0 if it clos
 M.SILENT = OBJECT .. 'silent' -- worker -> its seat whose process runs but sends no heartbeats
 M.HELPERS = OBJECT .. 'helpers' -- "worker agent" of publishers that may take over numbers
 
+function M.note_helper() call('SADD', M.HELPERS, args.worker .. ' ' .. args.agent) end
+
 M.vacancies = {}
 function M.is_vacant(worker)
   if M.vacancies[worker] == nil then M.vacancies[worker] = call('ZSCORE', M.VACANT, int(worker)) ~= false end
