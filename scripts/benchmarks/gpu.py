@@ -2,15 +2,18 @@
 
 Two tensors are in flight at a time. The reader has a usable GPU tensor before it answers, and the
 writer may change its own as soon as it has sent it. The bare copy and the host round trip stay
-within one process, which flatters them.
+within one process, which flatters them. A model's weights go one version at a time, and the reader
+copies them into tensors of its own.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,8 +30,10 @@ GOALS = {64: (COPIED, HOST, 20.0), 1000: (VIEWED, BARE, 0.5)}
 
 _IN_FLIGHT = 2
 _MARK = 7
+_LAYERS = 100
 
 _Transfers = Callable[[int], None]
+_Model = dict[str, Any]
 
 
 def _read_ours(pipe: Connection, url: str, copy: bool) -> None:
@@ -45,9 +50,11 @@ def _read_torch(pipe: Connection, queue: Any) -> None:
         pipe.send(int(queue.get()[-1]) == _MARK)
 
 
-def _across(send: Callable[[], object], pipe: Connection, count: int) -> None:
-    for index in range(count + _IN_FLIGHT):
-        if index >= _IN_FLIGHT and not harness.answer(pipe):
+def _across(
+    send: Callable[[], object], pipe: Connection, count: int, in_flight: int = _IN_FLIGHT
+) -> None:
+    for index in range(count + in_flight):
+        if index >= in_flight and not harness.answer(pipe):
             raise RuntimeError("a tensor has arrived changed, or through host memory")
         if index < count:
             send()
@@ -81,6 +88,66 @@ def _local(copy: Callable[[], object]) -> Iterator[_Transfers]:
     yield transfers
 
 
+def _model(megabytes: int, value: int) -> _Model:
+    """Layers of two matrices and a small vector, in bfloat16."""
+    sizes = megabytes * 10**6 // (3 * _LAYERS), megabytes * 10**6 // (6 * _LAYERS), 2048
+    return {
+        f"{layer}.{at}": torch.full((size,), value, dtype=torch.bfloat16).to("cuda")
+        for layer in range(_LAYERS)
+        for at, size in enumerate(sizes)
+    }
+
+
+def _fill(model: _Model, source: _Model) -> None:
+    for name, tensor in model.items():
+        tensor.copy_(source[name])
+
+
+def _take_mark(model: _Model) -> bool:
+    last = model[f"{_LAYERS - 1}.0"][-1]
+    has_mark = int(last) == _MARK
+    last.zero_()
+    return has_mark
+
+
+def _follow_ours(pipe: Connection, url: str, megabytes: int) -> None:
+    model = _model(megabytes, 0)
+    with rt.connect(url) as run, rt.Weights(run) as weights:
+        pipe.send("ready")
+        for version in itertools.count():
+            via = weights.latest(into=model, min_version=version).via
+            pipe.send(via == "cuda" and _take_mark(model))
+
+
+def _follow_torch(pipe: Connection, queue: Any, megabytes: int) -> None:
+    model = _model(megabytes, 0)
+    while True:
+        _fill(model, queue.get())
+        pipe.send(_take_mark(model))
+
+
+@contextlib.contextmanager
+def _our_weights(model: _Model, megabytes: int, url: str) -> Iterator[_Transfers]:
+    with (
+        harness.clean_slate(url),
+        rt.connect(url, max_gpu_bytes=max(2**32, 6 * megabytes * 10**6)) as run,
+        rt.Weights(run, via="cuda") as weights,
+        harness.child(_follow_ours, url, megabytes) as pipe,
+    ):
+        harness.answer(pipe)
+        yield functools.partial(_across, lambda: weights.publish(model), pipe, in_flight=1)
+
+
+@contextlib.contextmanager
+def _torch_weights(model: _Model, megabytes: int) -> Iterator[_Transfers]:
+    def send() -> None:
+        queue.put({name: tensor.clone() for name, tensor in model.items()})
+
+    queue = torch.multiprocessing.get_context("forkserver").Queue()
+    with contextlib.closing(queue), harness.child(_follow_torch, queue, megabytes) as pipe:
+        yield functools.partial(_across, send, pipe, in_flight=1)
+
+
 def _rates(transfers: _Transfers, seconds: float, rounds: int) -> list[float]:
     """Transfers per second."""
 
@@ -94,22 +161,44 @@ def _rates(transfers: _Transfers, seconds: float, rounds: int) -> list[float]:
     return [rate(count) for _ in range(rounds)]
 
 
-def _compare(url: str, megabytes: int, seconds: float, rounds: int) -> None:
+def _report(
+    title: str,
+    systems: dict[str, AbstractContextManager[_Transfers]],
+    megabytes: int,
+    options: argparse.Namespace,
+) -> dict[str, list[float]]:
+    rates = {}
+    for name, system in systems.items():  # one at a time, since each holds much GPU memory
+        with system as transfers:
+            found = _rates(transfers, options.seconds, options.rounds)
+        rates[name] = [rate * megabytes for rate in found]
+        torch.cuda.empty_cache()
+    harness.report(title, "MB/s", rates, [TORCH_QUEUE, HOST, BARE])
+    return rates
+
+
+def _compare_models(url: str, megabytes: int, options: argparse.Namespace) -> None:
+    model, target = _model(megabytes, _MARK), _model(megabytes, 0)
+    systems: dict[str, AbstractContextManager[_Transfers]] = {
+        COPIED: _our_weights(model, megabytes, url),
+        TORCH_QUEUE: _torch_weights(model, megabytes),
+        HOST: _local(lambda: _fill(target, {name: t.to("cpu") for name, t in model.items()})),
+        BARE: _local(lambda: _fill(target, model)),
+    }
+    _report(f"model of {megabytes} MB", systems, megabytes, options)
+
+
+def _compare(url: str, megabytes: int, options: argparse.Namespace) -> None:
     tensor = torch.full((megabytes * 10**6,), _MARK, dtype=torch.uint8).to("cuda")
     target = tensor.clone()
-    systems = {
+    systems: dict[str, AbstractContextManager[_Transfers]] = {
         COPIED: _ours(tensor, url, copy=True),
         VIEWED: _ours(tensor, url, copy=False),
         TORCH_QUEUE: _torch_queue(tensor),
         HOST: _local(lambda: tensor.to("cpu").to("cuda")),
         BARE: _local(lambda: target.copy_(tensor)),
     }
-    rates = {}
-    for name, system in systems.items():  # one at a time, since each holds much GPU memory
-        with system as transfers:
-            rates[name] = [rate * megabytes for rate in _rates(transfers, seconds, rounds)]
-        torch.cuda.empty_cache()
-    harness.report(f"{megabytes} MB", "MB/s", rates, [TORCH_QUEUE, HOST, BARE])
+    rates = _report(f"{megabytes} MB", systems, megabytes, options)
     if megabytes in GOALS:
         ours, yardstick, least = GOALS[megabytes]
         ratio = harness.ratio(rates[ours], rates[yardstick])
@@ -119,19 +208,22 @@ def _compare(url: str, megabytes: int, seconds: float, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 64, 1000])
+    parser.add_argument("--megabytes", type=int, nargs="*", default=[1, 64, 1000])
+    parser.add_argument("--models", type=int, nargs="*", default=[1000], help="in megabytes")
     parser.add_argument("--seconds", type=float, default=0.5, help="of one round")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if min(options.megabytes) < 1 or options.rounds < 1:
-        parser.error("--megabytes and --rounds must be at least 1")
+    if min([*options.megabytes, *options.models, options.rounds]) < 1:
+        parser.error("--megabytes, --models and --rounds must be at least 1")
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no NVIDIA GPU, which this benchmark needs")
     harness.preload("torch", "rl_transport")
     print(f"{torch.cuda.get_device_properties(0).name}, torch {torch.__version__}")
     with harness.redis_server() as url:
         for megabytes in options.megabytes:
-            _compare(url, megabytes, options.seconds, options.rounds)
+            _compare(url, megabytes, options)
+        for megabytes in options.models:
+            _compare_models(url, megabytes, options)
 
 
 if __name__ == "__main__":

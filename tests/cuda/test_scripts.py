@@ -44,13 +44,13 @@ def test_the_check_asks_for_every_dependency_that_its_tests_load():
 
 @pytest.mark.slow
 def test_the_benchmark_s_logic_runs_on_the_stand_in(machine):
-    options = ["--megabytes", "1", "2", "--seconds", "0", "--rounds", "1"]
+    options = ["--megabytes", "1", "2", "--models", "1", "--seconds", "0", "--rounds", "1"]
     result = run(
         sys.executable, "-m", "tests.cuda.rehearsal", *options, STAND_IN_MEMORY=machine.memory
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("stand-in, ")
-    assert result.stdout.count("\ntorch Queue ") == 2
+    assert result.stdout.count("\ntorch Queue ") == 3
     assert re.findall(r"goal: (.*) on an H100; here [\d.]+ x", result.stdout) == [
         "rl_transport at 20 x host round trip",
         "rl_transport copy=False at 0.5 x bare copy",

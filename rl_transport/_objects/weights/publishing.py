@@ -23,7 +23,6 @@ from rl_transport._objects.weights.meeting import (
     Rank,
     is_plain_timeout,
 )
-from rl_transport._objects.weights.parallel import in_parallel
 from rl_transport._objects.weights.refusals import (
     DraftLost,
     MeetingOver,
@@ -125,7 +124,7 @@ class Publisher:
         for attempt in itertools.count():
             draft, cutter = self._begin(), Cutter(self._client.membership.allow_pickle, None)
             try:
-                in_parallel(draft.send, cutter.cuts(value))
+                draft.send(cutter.cuts(value))
                 if isinstance(value, Iterator) and len(cutter.fields) == 1:
                     raise ValueError("the iterator of weights is empty; has it been used before?")
                 reply = self._commit([_share(draft, cutter)], label, "")
@@ -158,7 +157,7 @@ class Publisher:
         on_failure(meeting, meeting.give_up, upkeep)
         cutter = Cutter(self._client.membership.allow_pickle, rank.ranks.world_size)
         try:
-            in_parallel(draft.send, cutter.cuts(value))
+            draft.send(cutter.cuts(value))
             proposal = _proposal(rank, draft, cutter, label)
             while True:
                 try:
@@ -186,7 +185,7 @@ class Publisher:
         else:
             verdict = meeting.await_verdict(m.pack(proposal))
         if cutter.offers:
-            in_parallel(draft.send, cutter.cuts_of_offers(verdict.chosen[rank.ranks.rank]))
+            draft.send(cutter.cuts_of_offers(verdict.chosen[rank.ranks.rank]))
         share = m.pack(_share(draft, cutter))
         if meeting.leads:
             posts = [m.unpack(post) for post in meeting.gather(SENDING, share)]

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from rl_transport._objects.weights import scripts
 from rl_transport._objects.weights.cutting import Cut
 from rl_transport._objects.weights.host import HostStore
 from rl_transport._objects.weights.manifest import Piece, checksum_of
+from rl_transport._objects.weights.parallel import in_parallel
 from rl_transport._objects.weights.patches import make_patch
 from rl_transport._objects.weights.refusals import NoBase
 from rl_transport._objects.weights.replies import Uploaded
@@ -158,31 +160,37 @@ class Draft:
         to_be_patched = range(sys.maxsize if self.has_deltas else 0)
         self._host.evict(state.newest, set(map(int, state.retained)), to_be_patched)
 
-    def send(self, cut: Cut) -> None:
-        """Several threads may call this at once."""
-        stop_if_cancelled()
-        via, carriers = self._uploader.via, []
-        if cut.frame.gpu_parts and (via == "cuda" or (via == "auto" and self._stays_here)):
-            carriers.append("cuda")
-        if self._stays_here:
-            carriers.append("shm")
-        for carrier in carriers:
-            try:
-                return self._send_to_slot(cut, carrier)
-            except (NoSlot, OutOfReach) as error:
-                if carrier == via:
-                    raise
-                self._warn(f"{error}. Such pieces take a slower way")
-        return self._send_to_redis(cut)
+    def send(self, cuts: Iterable[Cut]) -> None:
+        """Pieces that stay on the GPU need no work outside the GIL, so threads would slow them."""
+        in_parallel(self._send_through_host, itertools.filterfalse(self._send_on_gpu, cuts))
 
-    def _send_to_slot(self, cut: Cut, carrier: str) -> None:
+    def _send_on_gpu(self, cut: Cut) -> bool:
+        """Returns whether it has."""
+        via = self._uploader.via
+        may = via == "cuda" or (via == "auto" and self._stays_here)
+        return may and bool(cut.frame.gpu_parts) and self._send_to_slot(cut, "cuda")
+
+    def _send_through_host(self, cut: Cut) -> None:
+        if not (self._stays_here and self._send_to_slot(cut, "shm")):
+            self._send_to_redis(cut)
+
+    def _send_to_slot(self, cut: Cut, carrier: str) -> bool:
+        stop_if_cancelled()
         frame = _hashed(cut.frame)
-        reply = self._upload(self._uploader.slot_writers[carrier], frame)
+        try:
+            reply = self._upload(self._uploader.slot_writers[carrier], frame)
+        except (NoSlot, OutOfReach) as error:
+            if carrier == self._uploader.via:
+                raise
+            self._warn(f"{error}. Such pieces take a slower way")
+            return False
         slot = reply.location.decode()
         self.pieces[cut.number] = Piece(frame.checksum, frame.size, reply.id, slot=slot)
         self._uploader.bases.pop(cut.number, None)
+        return True
 
     def _send_to_redis(self, cut: Cut) -> None:
+        stop_if_cancelled()
         frame, bases, size = _hashed(cut.frame), self._uploader.bases, cut.frame.size
         if self._uploader.via == "inline" and size > MAX_INLINE_BYTES:
             raise ValueError(f"via='inline' carries at most {amount(MAX_INLINE_BYTES)}")
