@@ -45,6 +45,8 @@ class Signal:
     def __init__(self, listener: Listener | None = None, channels: Sequence[bytes] = ()) -> None:
         self.rings = 0
         self.waited = 0.0
+        self.pages = 1
+        """How many a waiter goes through at each look. With more, it polls less often."""
         self._listener = listener
         self._channels = channels
         self._subscribed = False
@@ -56,7 +58,7 @@ class Signal:
         if self._listener is None or not self._channels:
             return POLL_SECONDS
         alike = self._listener.count(self._channels[0])
-        return POLL_SECONDS * crowd_factor(alike, self._listener.crowd_factor)
+        return POLL_SECONDS * crowd_factor(alike, self._listener.crowd_factor * self.pages)
 
     def ring(self) -> None:
         self.rings = next(self._counter)

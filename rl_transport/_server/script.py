@@ -26,6 +26,8 @@ _SHARED = {
 }
 _NOT_COMMON = re.compile(r"^ .* -- not in common scripts\n", re.MULTILINE)
 """Marks a line that does nothing in a common script, so that what it names need not be linked."""
+_GLOBALS = "ARGV, math, string, tonumber, type, unpack"
+"""Redis guards Lua's globals with a metatable, so the busiest are looked up only once."""
 RARE = [b"rare"]
 """What a common script answers if it has left the call to the whole one."""
 PRELUDES = "run.prelude", "run.whole", "run.common", "run.state"
@@ -115,7 +117,8 @@ class Script(Generic[R_co]):
             f"{name[1:]} = tonumber(ARGV[{at}])" if name[0] == "#" else f"{name} = ARGV[{at}]"
             for at, name in enumerate(self._declared, self.CONTEXT + 1)
         ]
-        head = f"local REST, args = {self.CONTEXT + len(fields) + 1}, {{{', '.join(fields)}}}\n"
+        head = f"local {_GLOBALS} = {_GLOBALS}\n"
+        head += f"local REST, args = {self.CONTEXT + len(fields) + 1}, {{{', '.join(fields)}}}\n"
         linked = self.linked()
         return (head + (linked.flat() if self._is_common else linked.with_lazy_modules())).encode()
 

@@ -131,6 +131,7 @@ class Fetching:
         listed, page_size = [*order.numbers, *order.ahead], -(-PAGE // len(self._agents or "1"))
         opened = self._client.seat().fields["opened"]
         grace = min(_CLOSED_GRACE_SECONDS, self._client.membership.heartbeat_timeout)
+        self._reader.data_signal.pages = max(1, len(listed) // page_size)
         start, progress = 0, b""
         found: list[int] = []
         while True:
