@@ -70,7 +70,6 @@ class End(ABC):
         self._has_news = True
         self._threads: dict[int, object] = {}
         self._received = memoryview(bytearray(RECEIVED_BYTES))
-        self.is_started = False
         self.pump = Pump()
 
     @abstractmethod
@@ -236,7 +235,6 @@ class End(ABC):
         if not self._threads:
             start_thread("channel", functools.partial(self._run, token := object()))
             self._threads.setdefault(0, token)
-        self.is_started = True
 
     def _ask_for_upkeep(self) -> None:
         self._upkeep.wake()

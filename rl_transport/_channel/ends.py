@@ -45,8 +45,7 @@ class Ends(Part):
                     end = self._ends[kind] = kind(self._client, **self._options)
             if self._client.is_closed:  # by another thread
                 end.stop()
-        if not end.is_started:
-            end.start()
+        end.start()
         return end  # type: ignore[return-value]
 
     def wind_down(self, has_failed: bool) -> None:

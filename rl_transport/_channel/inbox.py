@@ -170,21 +170,20 @@ class Inbox:
         if (asked_at := self.asked_at) is None:
             raise ConnectionLost("the server closed the connection")
         self.is_midway = True
-        if type(popped := self.connection.receive()) is ErrorReply:
-            self._raise_for(popped)
+        popped = self._receive()
         return self._note(popped[1] if popped else [], asked_at)
 
     def pop_now(self) -> list[bytes]:
         self.is_midway, asked_at = True, time.monotonic()
         self.connection.send(self._pop)
-        if type(popped := self.connection.receive()) is ErrorReply:
-            self._raise_for(popped)
-        return self._note(popped or [], asked_at)
+        return self._note(self._receive() or [], asked_at)
 
-    def _raise_for(self, reply: Any) -> None:
-        if str(reply).startswith("UNBLOCKED"):  # by a failover
-            raise ConnectionLost(str(reply))
-        self._server.checked(reply, self.connection.node)
+    def _receive(self) -> Any:
+        if type(reply := self.connection.receive()) is ErrorReply:
+            if str(reply).startswith("UNBLOCKED"):  # by a failover
+                raise ConnectionLost(str(reply))
+            self._server.checked(reply, self.connection.node)
+        return reply
 
     def _note(self, elements: list[bytes], asked_at: float) -> list[bytes]:
         if len(elements) < PAGE:

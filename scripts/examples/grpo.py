@@ -371,13 +371,14 @@ def main() -> None:
         parser.error("--group-size must be at least 2")
 
     if role == "trainer":
+        gpu = None
         if options.device == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(gpu := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         # torchrun keeps its store over a restart, and the dead ranks' addresses are still in it.
         store, rank, world_size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-        backend = "nccl" if options.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+        ranks = {"rank": rank, "world_size": world_size}
+        dist.init_process_group("nccl" if gpu else "gloo", store=store, device_id=gpu, **ranks)
     with rt.connect() as run:  # transport
         ROLES[role](run, options)
     if role == "trainer":

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rl_transport as rt
+from rl_transport._run import waiting
 from rl_transport._server.server import Server
 from rl_transport._values import codec
 from tests.scale import meter
@@ -137,3 +138,20 @@ def test_a_requested_episode_costs_its_worker_one_round_trip(join, scripts):
         assert publisher.store(EPISODE, number=next(numbers)) == expected
     # A worker that is held up for long between two episodes asks again.
     assert scripts.count("episodes.store_common") == 100 and len(scripts) <= 102
+
+
+def test_a_worker_that_has_had_to_wait_claims_with_the_common_script(join, scripts):
+    fetcher, publisher = rt.TrainerFetcher(join()), rt.RolloutPublisher(join(), 0, 1)
+    numbers = publisher.requests(timeout=0)
+    for expected in range(20):
+        fetcher.request([expected])
+        assert publisher.store(EPISODE, number=next(numbers)) == expected
+    assert scripts.count("episodes.claim_common") == 20 and "episodes.claim" not in scripts
+
+
+def test_a_fetch_of_eight_pages_polls_an_eighth_as_often(join, scripts, monkeypatch):
+    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.1)
+    with pytest.raises(rt.Timeout):
+        rt.TrainerFetcher(join()).fetch(range(8 * 1024), timeout=1.5)
+    # It also looks when it begins, when its subscription has begun, and when its time is up.
+    assert 1 <= scripts.count("episodes.fetch") / 8 <= 1 + 3

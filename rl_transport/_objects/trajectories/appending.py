@@ -21,7 +21,7 @@ from rl_transport._run.waiting import Cancelled, caller, rounds
 
 _CHUNK_STEPS, _CHUNK_BYTES = 1024, 2 * 2**20
 _MOST_STEPS, _MOST_BYTES = 2**15, 32 * 2**20
-_LEAST_IN_A_ROUND = 256  # smaller chunks would be mostly bookkeeping
+_LEAST_SEALED_TOGETHER = 256  # smaller chunks would be mostly bookkeeping
 _WINDOW_FOR_A_WRITER = 8
 _CHUNKS_IN_A_BUDGET, _COMMITS_IN_A_BUDGET = 8, 4
 
@@ -40,14 +40,17 @@ class Allowance:
     def adopt(self, reply: Declared | Appended) -> None:
         self.window, self.budget, self.max_steps = reply.window, reply.budget, reply.max_steps
 
-    def steps_in_a_round(self, step_bytes: int) -> float:
-        """How many steps are sealed together, at most.
+    def steps_in_budget(self, step_bytes: int) -> float:
+        return self.budget / (step_bytes + 64) if self.budget else math.inf
+
+    def steps_sealed_together(self, step_bytes: int) -> float:
+        """The most that may be.
 
         Sealing puts one environment's steps after another's, and eviction follows that order. So it
         would take whole environments and not the oldest steps, if these were much of the buffer.
         """
-        holds = min(self.max_steps or math.inf, (self.budget or math.inf) / (step_bytes + 64))
-        return max(_LEAST_IN_A_ROUND, holds / _CHUNKS_IN_A_BUDGET)
+        holds = min(self.max_steps or math.inf, self.steps_in_budget(step_bytes))
+        return max(_LEAST_SEALED_TOGETHER, holds / _CHUNKS_IN_A_BUDGET)
 
     def note(self, reply: Appended, taken: list[ChunkEntry]) -> None:
         if not taken:
@@ -194,10 +197,8 @@ class Appender(Sender[Addition]):
             most = min(_MOST_STEPS, _CHUNK_BYTES // max(1, size))
         if (window := self._allowance.window) and not track.is_restored:
             most = min(most, max(window, track.size))
-        if budget := self._allowance.budget:
-            # Whole chunks are evicted, so each must be a small part of the buffer.
-            most = min(most, budget // _CHUNKS_IN_A_BUDGET // (size + 64))
-        return max(1, most)
+        # Whole chunks are evicted, so each must be a small part of the buffer.
+        return max(1, int(min(most, self._allowance.steps_in_budget(size) / _CHUNKS_IN_A_BUDGET)))
 
     def _send(self, additions: list[Addition]) -> None:
         """It notes a failure and does not raise it, so that later additions are still sent."""
@@ -210,7 +211,7 @@ class Appender(Sender[Addition]):
                     self._declare_again(self.layout)
             finally:  # tracks must move on, also past steps that are lost
                 number = self._finished_size
-                most = self._allowance.steps_in_a_round(self.layout.step_bytes)
+                most = self._allowance.steps_sealed_together(self.layout.step_bytes)
                 entries += entries_of(additions, self._source, number, self._steps_in_a_chunk, most)
             for group in _groups(entries, budget // _COMMITS_IN_A_BUDGET if budget else math.inf):
                 self._writer.write_now(group)
