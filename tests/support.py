@@ -1,5 +1,6 @@
 """Real servers, real processes, and waiting for conditions."""
 
+import collections
 import gc
 import multiprocessing
 import os
@@ -57,10 +58,17 @@ def cut_off(url, pid):
                 client.srem(b"%bwatch:%b:members" % (prefix, member[:8]), member)
 
 
+_given_ports = collections.deque(maxlen=100)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The kernel may offer a port twice, until its first taker has begun to listen."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := probe.getsockname()[1]) not in _given_ports:
+                _given_ports.append(port)
+                return port
 
 
 def server_program():

@@ -94,16 +94,22 @@ class ThreadPool:
         """A long call delays the calls that are parked on its thread, so it picks one with few."""
         with self.lock:
             thread = min(self.idle, key=lambda each: each.parked, default=None)
-            if (thread is None or thread.parked) and self.threads < self._most_threads:
-                new = threading.Thread(
-                    target=_Thread(self).run, name="rl_transport-aio", daemon=True
-                )
-                new.start()
-                self._started.add(new)
-                self.threads += 1
-            elif thread is not None:
-                self.idle.discard(thread)
-                thread.wakeup.wake()
+            if self.threads >= self._most_threads or (thread is not None and not thread.parked):
+                if thread is not None:
+                    self.idle.discard(thread)
+                    thread.wakeup.wake()
+                return
+            self.threads += 1
+        # Not under the lock: `start` waits for the new thread, where a finalizer may submit a call.
+        try:
+            new = threading.Thread(target=_Thread(self).run, name="rl_transport-aio", daemon=True)
+            new.start()
+        except BaseException:
+            with self.lock:
+                self.threads -= 1
+            raise
+        with self.lock:
+            self._started.add(new)
 
 
 class _Thread:
