@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -25,8 +24,6 @@ from scripts.chaos_run.service_checker import check_calls
 REJOINED = "rejoined as a new member"
 WEIGHTS = ("weights", "deltas")
 ROLLED_BACK = "has lost recent writes"
-_CLOSED_IN_AN_OUTAGE = re.compile(r"while closing a writer of [^:]*: cannot reach Redis")
-"""It is logged if another exception is on its way out, for which the steps count as in doubt."""
 
 
 class Finding(NamedTuple):
@@ -111,8 +108,7 @@ def _whole_run(history: History) -> Iterator[Finding]:
     if (found := len(_damaged_labels(history))) > (done := history.faults.get(DAMAGE, 0)):
         yield Finding("corrupt", "deltas", f"{found} reads met damage, where faults explain {done}")
     for note in history.notes:
-        is_explained = note.level in ("WARNING", DAMAGED) or _CLOSED_IN_AN_OUTAGE.match(note.text)
-        if not is_explained or ROLLED_BACK in note.text:
+        if note.level not in ("WARNING", DAMAGED) or ROLLED_BACK in note.text:
             yield Finding("error", note.client, note.text)
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import rl_transport as rt
+
 OK, REFUSED, UNKNOWN = "ok", "refused", "unknown"
 INTERRUPTED = "Interrupted"
 """The `error` of a call that ended with the KeyboardInterrupt of a SIGINT."""
@@ -99,7 +101,13 @@ class Journal(logging.Handler):
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.note(record.levelname, self.format(record))
+        """If another exception is on its way out of a block, a failure to close is only logged.
+        That exception leaves the block's writes in doubt, so a fault may explain the failure."""
+        text = self.format(record)
+        is_explained = text.startswith("while closing") and any(
+            isinstance(each, rt.Unavailable | rt.Full | rt.Timeout) for each in record.args or ()
+        )
+        self.note("WARNING" if is_explained else record.levelname, text)
 
 
 def read_journals(directory: Path, history: History) -> None:

@@ -1,9 +1,11 @@
 """A sound history passes, and each way of spoiling it is found."""
 
 import dataclasses
+import logging
 
 import pytest
 
+import rl_transport as rt
 from scripts.chaos_run.checker import REJOINED, ROLLED_BACK, check
 from scripts.chaos_run.client import verdict
 from scripts.chaos_run.history import (
@@ -112,7 +114,6 @@ def test_counters_must_add_up(stats):
         ({"leftovers": ["a chunk"]}, "left over"),
         ({"stats": {}}, "counters"),
         ({"notes": [Note("client", "CRASH", "Traceback")]}, "error"),
-        ({"notes": [Note("client", "ERROR", "while closing a writer of t: it is gone")]}, "error"),
         ({"notes": [Note("client", "WARNING", f"the server {ROLLED_BACK}")]}, "error"),
     ],
 )
@@ -141,9 +142,21 @@ def test_a_kill_or_a_rejoin_explains_items_that_were_never_sampled():
     assert kinds(unexplained) == set()
 
 
-def test_an_outage_explains_that_a_writer_could_not_be_closed():
-    note = Note("client", "ERROR", "while closing a writer of t: cannot reach Redis at a:1")
-    assert kinds(dataclasses.replace(history(WRITE, READ, ACK), notes=[note])) == set()
+@pytest.mark.parametrize(
+    ("message", "failure", "expected"),
+    [
+        ("while closing a writer: %s", rt.Unavailable("cannot reach Redis"), set()),
+        ("while closing a writer: %s", rt.Full("Redis has reached its maxmemory"), set()),
+        ("while closing a writer: %s", rt.Unavailable(f"the server {ROLLED_BACK}"), {"error"}),
+        ("while closing a writer: %s", rt.Gone("it has been deleted"), {"error"}),
+        ("the upkeep has failed: %s", rt.Unavailable("cannot reach Redis"), {"error"}),
+    ],
+)
+def test_a_fault_explains_only_a_failure_to_close(tmp_path, message, failure, expected):
+    record = logging.makeLogRecord({"levelname": "ERROR", "msg": message, "args": (failure,)})
+    Journal(tmp_path / "client.jsonl").handle(record)
+    read_journals(tmp_path, found := history(WRITE, READ, ACK))
+    assert kinds(found) == expected
 
 
 def test_an_interrupted_sample_explains_no_loss():
