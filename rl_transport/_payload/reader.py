@@ -263,15 +263,15 @@ class Reader:
 
     def _locate(self, pending: dict[int, _Outside], results: list[Any]) -> bool:
         """Ask the ledger about what could not be read. Returns whether any has a new place."""
+        # This comes first, since a writer lets go of a payload once the ledger has its new place.
+        gpu_mappings = Payloads.of(self._client.seat().member).gpu_mappings
+        held = {at for at, each in pending.items() if gpu_mappings.writer_still_holds(each.place)}
         tried = [str(each.place) for each in pending.values()]
         replies = [self._client.call(scripts.LOCATE, page) for page in pages(tried)]
         fates = [fate for reply in replies for fate in reply.fates]
-        gpu_mappings = Payloads.of(self._client.seat().member).gpu_mappings
         moved = False
         for (at, each), fate in zip(list(pending.items()), fates, strict=True):
-            if fate == b"moving" or (
-                fate == b"lost" and gpu_mappings.writer_still_holds(each.place)
-            ):
+            if fate == b"moving" or (fate == b"lost" and at in held):
                 continue
             del pending[at]
             try:

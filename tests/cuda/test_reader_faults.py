@@ -1,5 +1,6 @@
 """A reader whose CUDA fails gets an error, and the value stays for everybody."""
 
+import os
 import signal
 import types
 
@@ -9,7 +10,10 @@ import torch
 import rl_transport as rt
 from rl_transport._payload.cuda import driver
 from rl_transport._payload.record import Location
+from rl_transport._payload.scripts import LOCATE
+from rl_transport._run.member import Member
 from rl_transport._values.codec import gpu
+from tests.cuda import standin
 from tests.cuda.test_values import KINDS
 from tests.support import eventually
 
@@ -173,3 +177,27 @@ def test_a_silent_writer_s_payload_is_not_lost_to_a_reader_that_cannot_open_it(m
     assert reader.stats()["dropped"] == 0
     writer.resume()
     assert reader.read(0, device="cpu") == (0, "redis", None)
+
+
+def let_the_writer_move_it_just_after_locating(actor, pid, memory):
+    call = Member.call
+
+    def call_and_dawdle(member, script, *arguments, **named):
+        reply = call(member, script, *arguments, **named)
+        if script is LOCATE and reply.fates == [b"lost"]:
+            os.kill(pid, signal.SIGCONT)
+            eventually(lambda: standin.memory_in_use(memory) == 0)
+        return reply
+
+    Member.call = call_and_dawdle
+
+
+def test_a_payload_that_its_writer_moves_while_a_reader_asks_for_it_is_not_lost(machine):
+    writer = machine.writer("queue", via="cuda", heartbeat_timeout=1)
+    writer.write(0)
+    reader = machine.reader("queue", refuses=["handles"])
+    machine.cut_off(writer)
+    eventually(lambda: "dead" in reader.states())
+    reader.do(let_the_writer_move_it_just_after_locating, writer.pid, machine.memory)
+    assert reader.read(0, device="cpu", timeout=5) == (0, "redis", None)
+    assert reader.stats()["dropped"] == 0
