@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from rl_transport import aio
 from rl_transport._base.operations import operation
 from rl_transport._objects.queue.slots import Slot
 from rl_transport._run.handle import Handle
+from tests.commands import ROOT
 
 NO_OPERATIONS = {
     "Weights.follow",
@@ -99,3 +101,10 @@ def test_collate_takes_a_batch_for_its_values(join):
 
 def test_aio_has_the_same_errors():
     assert (aio.Timeout, aio.Finished) == (rt.Timeout, rt.Finished)
+
+
+def test_no_pattern_is_compiled_during_a_call():
+    """`re` takes a signal handler's IndexError for the end of the pattern, and caches that."""
+    compiles = re.compile(r"^ +.*\bre\.(compile|search|(full)?match|find\w+|subn?|split)\(", re.M)
+    sources = [path for path in (ROOT / "rl_transport").rglob("*.py") if "_tools" not in path.parts]
+    assert sources and [path for path in sources if compiles.search(path.read_text())] == []

@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Sequence
 
+_PLAIN_NAME = re.compile(r"[\w.\-/]+")
 log = logging.getLogger("rl_transport")
 
 
 def shown(name: str) -> str:
     """A user's name for something, quoted unless it is a plain word."""
-    return name if re.fullmatch(r"[\w.\-/]+", name) else repr(name)
+    return name if _PLAIN_NAME.fullmatch(name) else repr(name)
 
 
 def printable(message: str) -> str:

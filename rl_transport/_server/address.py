@@ -8,6 +8,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from rl_transport._base.arguments import text
 
+_DATABASE = re.compile(r"[0-9]{1,9}")
 DEFAULT_URL = "redis://127.0.0.1:6379"
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
@@ -76,7 +77,7 @@ def parse_address(url: str | None) -> Address:
         raise ValueError("a Sentinel URL names its service: redis+sentinel://host:26379/service")
     service = path.pop(0) if has_sentinel else None
     db = options.pop("db", "/".join(path) or "0")
-    if not re.fullmatch(r"[0-9]{1,9}", db):
+    if not _DATABASE.fullmatch(db):
         raise ValueError("the URL's path must be a database number")
 
     login = _take_login(options, "")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rl_transport._base.errors import ConnectionLost, Unavailable
 from rl_transport._server.connection import Connection, ErrorReply
 
+_NUMBER = re.compile(r"\d+")
 _SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below any socket timeout
 
 
@@ -16,7 +17,7 @@ class Durability(NamedTuple):
     disk: bool = False
 
     def check(self, info: dict[str, str]) -> None:
-        version = tuple(map(int, re.findall(r"\d+", info.get("redis_version", "7.2"))[:2]))
+        version = tuple(map(int, _NUMBER.findall(info.get("redis_version", "7.2"))[:2]))
         if self.disk and version < (7, 2):
             raise Unavailable(
                 "confirm_disk needs Redis 7.2 or later; on this server, `appendfsync always` "

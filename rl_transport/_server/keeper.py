@@ -28,12 +28,14 @@ from rl_transport._server.local import KEEPER_ARGUMENTS
 from rl_transport._server.server import Server
 from rl_transport._server.topology import OLDEST_SERVER
 
+_VERSION = re.compile(r"v=(\d+)\.(\d+)")
+_LOG_PREFIX = re.compile(r"^\d+:\w .*? [#*] ")
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def _is_recent(program: str) -> bool:
     output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-    version = re.search(r"v=(\d+)\.(\d+)", output)
+    version = _VERSION.search(output)
     return version is not None and (int(version[1]), int(version[2])) >= OLDEST_SERVER
 
 
@@ -109,7 +111,7 @@ def _await_start(program: str, log: Iterable[str]) -> None:
     for line in log:
         if "ready to accept connections" in line.lower():
             return
-        lines.append(re.sub(r"^\d+:\w .*? [#*] ", "", line.strip()))
+        lines.append(_LOG_PREFIX.sub("", line.strip()))
     causes = [line for line in lines if "bind:" in line] or lines
     raise Unavailable(f"{program} ended: {causes[-1]}")
 

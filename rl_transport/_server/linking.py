@@ -15,6 +15,9 @@ _COMMENT = re.compile(r"(?:^|\s)--.*", re.MULTILINE)
 _STATEMENT_START = re.compile(r"^(?!end\b|else|until\b|[\s}])", re.MULTILINE)
 _DEFINED = re.compile(r"(?:local )?function (\w+)\(|local ([\w, ]+)|((?:\w+__\w+(?:, )?)+) =")
 _NAME = re.compile(r"'[^']*'|(?<![\w.])(\w+)")
+_WORD = re.compile(r"\w+")
+_QUALIFIER = re.compile(r"(?<![\w.])(\w+)\.")
+_FUNCTION = "function ", "local function "
 _PRELUDE = ""
 
 
@@ -46,14 +49,13 @@ def _parsed(name: str, text: str) -> _Module:
     text = _COMMENT.sub("", text)
     aliases = {alias: module for alias, module in _ALIAS.findall(text) if alias}
     prefixes = {alias: _prefix(module) for alias, module in {**aliases, "M": name}.items()}
-    use = re.compile(rf"(?<![\w.])({'|'.join(prefixes)})\.")
     module = _Module(aliases, [], {})
     assert "require('" not in _ALIAS.sub("", text), f"{name} must give each module a local name"
     for each in filter(str.strip, _STATEMENT_START.split(_ALIAS.sub("", text))):
-        flat = use.sub(lambda match: prefixes[match[1]], each)
+        flat = _QUALIFIER.sub(lambda match: prefixes.get(match[1], match[0]), each)
         module.statements.append(_Statement(name, each, flat, frozenset(_NAME.findall(flat))))
         defined = _DEFINED.match(flat)
-        for key in re.findall(r"\w+", "".join(defined.groups(""))) if defined else [""]:
+        for key in _WORD.findall("".join(defined.groups(""))) if defined else [""]:
             module.definitions.setdefault(key, []).append(module.statements[-1])
     return module
 
@@ -115,15 +117,15 @@ class Linked:
 
     def _with_aliases(self, name: str, kept: list[_Statement]) -> str:
         text = "".join(each.text for each in kept)
-        aliases = self._modules[name].aliases.items()
-        used = [(alias, module) for alias, module in aliases if re.search(rf"\b{alias}\b", text)]
+        aliases, words = self._modules[name].aliases.items(), set(_WORD.findall(text))
+        used = [(alias, module) for alias, module in aliases if alias in words]
         return "".join(f"local {alias} = require('{module}')\n" for alias, module in used) + text
 
     def flat(self) -> str:
         """All is defined at once, as local variables. That costs less for a small script."""
         order: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
         for name, kept in self._kept.items():
-            eager = "".join(s.flat for s in kept if not re.match(r"(local )?function ", s.flat))
+            eager = "".join(s.flat for s in kept if not s.flat.startswith(_FUNCTION))
             order.add(name, *(its for its in self._kept if its != name and _prefix(its) in eager))
         texts = {name: "".join(each.flat for each in kept) for name, kept in self._kept.items()}
         blocks = [

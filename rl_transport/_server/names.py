@@ -9,6 +9,7 @@ import xxhash
 from rl_transport._base.arguments import text
 from rl_transport._base.interrupts import ignoring
 
+_RUN_KEY = re.compile(rb"rlt:\{([^{}]+)\}:run")
 MAX_NAME = 4096
 
 
@@ -47,7 +48,7 @@ RUN_KEY_PATTERN = b"rlt:{*}:run"
 
 
 def run_of(key: bytes) -> str | None:
-    match = re.fullmatch(rb"rlt:\{([^{}]+)\}:run", key)
+    match = _RUN_KEY.fullmatch(key)
     return unescape(match[1]) if match else None
 
 

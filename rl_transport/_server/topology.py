@@ -10,12 +10,14 @@ from rl_transport._base.errors import ConnectionLost, Unavailable
 from rl_transport._server.address import Address, Node
 from rl_transport._server.connection import Connection, ErrorReply, login_refused, protected_mode
 
+_HASH_TAG = re.compile(rb"\{([^}]*)\}")
+_NUMBER = re.compile(r"\d+")
 OLDEST_SERVER = (7, 0)
 SLOTS = 16384
 
 
 def slot_of(key: bytes) -> int:
-    tag = re.search(rb"\{([^}]*)\}", key)
+    tag = _HASH_TAG.search(key)
     return binascii.crc_hqx(tag[1] if tag and tag[1] else key, 0) % SLOTS
 
 
@@ -101,7 +103,7 @@ class Topology:
         with closing(Connection(self._address, node, timeout)) as connection:
             info = server_info(connection)
             version = info.get("redis_version")
-            if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_SERVER:
+            if version and tuple(map(int, _NUMBER.findall(version)[:2])) < OLDEST_SERVER:
                 raise Unavailable(f"{node} runs Redis {version}; 7.0 or later is needed")
             if info.get("redis_mode", info.get("server_mode")) == "sentinel":
                 raise Unavailable(f"{node} is a Sentinel; use redis+sentinel://{node}/service")

@@ -12,6 +12,7 @@ from rl_transport._values.codec.blame import malformed
 from rl_transport._values.codec.builder import check_instance, checked_tensor, element_count
 from rl_transport._values.codec.header import HeaderReader
 
+_BITS = re.compile(r"\d{1,3}")
 _NUMPY_KINDS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _KNOWN_WIDTHS = re.compile(r"bool|(u?int|b?float|complex)(8|16|32|64|128)|float8_\w+")
 NOTHING: Any = object()
@@ -86,7 +87,7 @@ class Sketch(HeaderReader):
         count = checked_tensor(name, shape, uuid)
         if not _KNOWN_WIDTHS.fullmatch(name):
             self.guessed_dtype = name
-        bits = re.search(r"\d{1,3}", name)  # torch names each dtype by its width, except bool
+        bits = _BITS.search(name)  # torch names each dtype by its width, except bool
         size = count * max(1, int(bits[0]) // 8 if bits else 1)
         start = size and (self.claim(size) if uuid is None else self.claim_on_gpu(size))
         found = StandIn("Tensor", {"dtype": name, "shape": list(shape), "gpu": uuid is not None})
