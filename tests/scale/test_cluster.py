@@ -91,7 +91,8 @@ def test_the_slots_of_chunks_move_during_traffic(server, join, shm):
         return len(keys)
 
     kept = rt.Queue(reading, "kept")
-    kept.put_many([episode(number, 20_000) for number in range(200)])
+    for number in range(200):  # one by one, since a few bundles might miss all those slots
+        kept.put(episode(number, 20_000))
     with Traffic(writing, reading) as traffic:
         traffic.advance()
         before = redirects(server)
