@@ -1,6 +1,7 @@
 """Real servers, real processes, and waiting for conditions."""
 
 import collections
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -154,3 +155,14 @@ class Child:
         self.process.join(timeout)
         assert self.process.exitcode is not None, "the child is still running"
         return self.process.exitcode
+
+
+@contextlib.contextmanager
+def sender_held_up():
+    """The sender cannot run until the block ends, as when its process is busy."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)

@@ -127,8 +127,9 @@ class Member:
         self.joined = 0
         self.rollbacks = 0
         """How many rollbacks its process had met when it joined."""
-        self._rare_calls: dict[tuple[Script[Any], bytes], tuple[int, int]] = {}
-        """By script and scope: how many in a row, and how many more go straight to the whole."""
+        self._rare_calls: dict[tuple[Script[Any], bytes, bool], tuple[int, int]] = {}
+        """How many in a row, and how many more go straight to the whole script. By script, scope,
+        and whether the call follows a wait, after which a read is far more likely to succeed."""
         self._lanes: deque[tuple[int, int]] = deque()
         """Each free lane, and the serial of its last call."""
 
@@ -196,7 +197,7 @@ class Member:
         parts: list[Any] = RARE
         keys = self.keys.declared
         if (common := script.common) is not None:
-            key = script, arguments[0]
+            key = script, arguments[0], arguments[4] != b""
             rare, skips = self._rare_calls.pop(key, (0, 0))
             if skips:
                 self._rare_calls[key] = rare, skips - 1

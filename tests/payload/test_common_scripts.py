@@ -99,6 +99,18 @@ def play_episodes(run, via, choose):
             fetcher.restart(at=50)
 
 
+def play_batches(run, via, choose):
+    fetcher = rt.TrainerFetcher(run)
+    publishers = [rt.RolloutPublisher(run, worker, 2, via=via) for worker in range(2)]
+    batches = fetcher.batches(7, ahead=1, timeout=0)
+    for _ in range(150):
+        yield [publisher.store(value(choose)) for publisher in publishers]
+        with contextlib.suppress(rt.Timeout), next(batches) as batch:
+            yield batch.keys
+            continue
+        batches = fetcher.batches(choose.choice([1, 3]), ahead=choose.choice([0, 1]), timeout=0)
+
+
 def play_weights(run, via, choose):
     trainer, reader = rt.Weights(run, via=via), rt.Weights(run)
     for step in range(200):
@@ -117,7 +129,8 @@ def play_weights(run, via, choose):
         (play_queue, {"put", "take"}),
         (play_queue_of_one_group, {"put", "take", "end_lease"}),
         (play_episodes, {"store"}),
-        (play_requests, {"store", "claim"}),
+        (play_requests, {"store", "claim", "fetch", "free"}),
+        (play_batches, {"store", "fetch", "free"}),
         (play_requests_one_by_one, {"store", "claim"}),
         (play_weights, {"pin"}),
     ],

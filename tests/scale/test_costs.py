@@ -1,6 +1,5 @@
 """What the usual calls cost, in counts that do not depend on the machine."""
 
-import contextlib
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from rl_transport._run import waiting
 from rl_transport._server.server import Server
 from rl_transport._values import codec
 from tests.scale import meter
+from tests.support import sender_held_up
 
 EPISODE = {"obs": np.zeros((32, 4), np.float32), "reward": np.ones(32), "info": {"seed": 1}}
 NOT_FOR_ITEMS = "run", "payload"
@@ -43,17 +43,6 @@ def pair(request, join):
 def server(start_redis, monkeypatch):
     meter.install(monkeypatch)
     return start_redis()
-
-
-@contextlib.contextmanager
-def sender_held_up():
-    """The sender cannot run until the block ends, as when its process is busy."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1000)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from rl_transport._delivery.team import Ranks, Team
 from rl_transport._objects.episodes import diagnosis, scripts
 from rl_transport._objects.episodes.ranks import agreed_outcome
 from rl_transport._objects.episodes.replies import Decision, Outcome
-from rl_transport._objects.episodes.scripts import padded
+from rl_transport._objects.episodes.scripts import bounds_or_list, padded
 from rl_transport._payload.reader import Lost, Reader, Reading, drop_reason
 from rl_transport._run.client import ObjectClient
 from rl_transport._run.scripts import PAGE, pages, scan
@@ -85,9 +85,9 @@ class Fetching:
         free()
 
     def free(self, numbers: list[int], round_: bytes, outcome: str) -> None:
-        ascending = list(map(padded, sorted(set(numbers))))
-        if ascending:
-            self._client.call(scripts.FREE, ascending, round=round_, outcome=outcome)
+        if numbers:
+            named = bounds_or_list(sorted(set(numbers)))
+            self._client.call(scripts.FREE, round=round_, outcome=outcome, **named)
 
     def unfreed(self, start: int, size: int) -> tuple[bytes, list[int]]:
         """The round, and the first `size` numbers from `start` on that are not freed in it."""
@@ -138,7 +138,7 @@ class Fetching:
             asked = order.numbers[start : start + page_size]
             reply = self._client.call(
                 scripts.FETCH,
-                list(map(padded, listed[start : start + page_size])),
+                **bounds_or_list(listed[start : start + page_size]),
                 size=len(asked),
                 at_least=order.at_least,
                 max_steps=order.max_steps,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from rl_transport._base.arguments import byte_size, integer
 from rl_transport._base.errors import ConfigMismatch, Finished, Gone, WorkerFailed
@@ -60,12 +61,13 @@ CLAIM = _kind.once("claim", "worker agent #opened #done #takes #is_unseen").repl
 )
 WANTED = _kind.repeatable("wanted", "worker agent").replying(replies.Wanted)
 FETCH = _kind.repeatable(
-    "fetch", "#size #at_least #max_steps agents round #opened #grace #looks progress #is_last"
+    "fetch",
+    "#first #last #size #at_least #max_steps agents round #opened #grace #looks progress #is_last",
 ).replying(replies.Fetched)
 RECORDS = _kind.repeatable("records", "agents round").replying(replies.Records)
 MISSING = _kind.repeatable("missing", "#give_up").replying(replies.Missing)
 REQUEST = _kind.job("request", "#again")
-FREE = _kind.job("free", "round outcome")
+FREE = _kind.job("free", "#first #last round outcome")
 REJECT = _kind.repeatable("reject", "number record outcome")
 RESTART = _kind.once("restart", "#at").replying(replies.Restarted)
 FINISH = _kind.once("finish")
@@ -73,7 +75,14 @@ UNFREED = _kind.repeatable("unfreed", "#start #size").replying(replies.Unfreed)
 STORED = _kind.repeatable("stored", "cursor").replying(replies.StoredNumbers)
 AGREE = shared.agree(_kind)
 
-_kind.add_common_case(STORE)
-_kind.add_common_case(CLAIM)
+for _busy in STORE, CLAIM, FETCH, FREE:
+    _kind.add_common_case(_busy)
 
 padded: Callable[[int], bytes] = b"%015d".__mod__
+
+
+def bounds_or_list(numbers: list[int]) -> dict[str, Any]:
+    """The arguments that name some numbers: `first` and `last` if they are consecutive."""
+    if numbers and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return {"first": numbers[0], "last": numbers[-1]}
+    return {"first": None, "last": None, "rest": list(map(padded, numbers))}

@@ -16,6 +16,8 @@ function M.freed_until(number)
   return number >= M.range_first and M.range_last
 end
 
+function M.has_freed(first, last) return M.freed_until(first) or M.range_first <= last end
+
 function M.mark_freed(first, last)
   local after, joined = int(first - 1), {}
   repeat -- a new range usually touches at most two others

@@ -1,6 +1,7 @@
 -- Looks whether enough episodes are there, and else records that they are wanted and awaited.
--- Deletes nothing, so a repeat reads the same. The first `size` numbers in rest() are asked for;
--- the others are only requested. With `max_steps`, the first numbers that reach the cap are enough.
+-- Deletes nothing, so a repeat reads the same. The numbers are those from `first` to `last`, or else
+-- those in rest(). The first `size` are asked for, and the others only requested. With `max_steps`,
+-- the first numbers that reach the cap are enough.
 --
 -- A long fetch comes as several pages. Each but the last is answered with "more", and the next one
 -- gets its `progress`. Picks come only with a fetch of one page, and not if the caller only `looks`.
@@ -11,6 +12,7 @@ local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Index = require('episodes.index')
 local Launches = require('run.launches')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
@@ -24,9 +26,9 @@ if args.agents ~= '' then Current.needed = split(args.agents) end
 
 local so_far = args.progress ~= '' and cjson.decode(args.progress)
   or {seen = 0, found = 0, missing = 0, never_coming = 0, steps = '0'}
-local numbers, ahead = rest(args.size), {}
-for i = REST + args.size, #ARGV do ahead[#ahead + 1] = ARGV[i] end
-local listed = in_pieces('HMGET', Parts.INDEX, numbers)
+local numbers, ahead = args.first and Index.numbers(args.first, args.last, 1) or rest(), {}
+for i = args.size + 1, #numbers do ahead[i - args.size], numbers[i] = numbers[i], nil end
+local listed = Index.listed(numbers)
 local found, sets, positions, missing, steps = {}, {}, {}, {}, tonumber(so_far.steps)
 local before, set
 

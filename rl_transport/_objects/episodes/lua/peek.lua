@@ -1,14 +1,16 @@
--- One episode, with a part for each agent. Without a key, the lowest of the first thousand found.
+-- One episode, with a part for each agent. Without a key, the lowest of the first thousand or so that are found.
 
+local Index = require('episodes.index')
 local Parts = require('episodes.parts')
 local Upgrading = require('episodes.upgrading')
 
 local number = args.key ~= '' and pad(args.key)
-local found = not number and call('HSCAN', Parts.INDEX, 0, 'COUNT', 1000)[2] or {}
-for i = 1, #found, 2 do
-  if not number or found[i] < number then number = found[i] end
+for _, cursor in ipairs(number and {} or Index.FIRST_CURSORS) do
+  for _, found in ipairs((select(2, Index.scan(cursor)))) do
+    if not number or found < number then number = found end
+  end
 end
-local listed = number and call('HGET', Parts.INDEX, number) or ''
+local listed = number and Index.listed_at(number) or ''
 local parts = Upgrading.peek(listed)
 for _, part in ipairs(#parts == 0 and Parts.parts_of(listed) or {}) do
   local record, position = unpack(Parts.picks_of({number}, {part}))

@@ -4,6 +4,7 @@ local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Index = require('episodes.index')
 local Jobs = require('run.jobs')
 local Ledger = require('payload.ledger')
 local Parts = require('episodes.parts')
@@ -14,7 +15,7 @@ count('dropped_discarded', counter('items'))
 count('items', -counter('items'))
 count('bytes', -counter('bytes'))
 Ledger.free_all()
-call('UNLINK', Parts.INDEX, Parts.BUNDLES, Ranges.FREED, Parts.CURSORS, Parts.NAMED, Demand.WANTED,
+call('UNLINK', Index.SINGLES, Index.BLOCKS, Parts.BUNDLES, Ranges.FREED, Parts.CURSORS, Parts.NAMED, Demand.WANTED,
   Demand.AWAITED, Demand.FAILURES, Budget.BLOCKED, Workers.AGENTS)
 if args.at > 0 then Ranges.mark_freed(0, args.at - 1) end
 Ending.reopen()

@@ -1,8 +1,8 @@
 -- Stores bundles of episodes in order, for as long as the budget or a waiting fetch lets them in. Each bundle's
 -- arguments are its first number (none: the worker's next), the stride of its numbers, its origin and its steps. The
 -- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
--- "again" means that the search for the worker's next number needs another call. With `claims`, the caller has stored
--- the only number that it was playing, and the reply has the next, or -1 if there is none.
+-- "again" means that this script has done enough, as in a long search for the worker's next number. With `claims`, the
+-- caller has stored the only number that it was playing, and the reply has the next, or -1 if there is none.
 
 local Budget = require('delivery.budget')
 local Bundles = require('payload.bundles')
@@ -10,6 +10,7 @@ local Claiming = require('episodes.claiming')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Index = require('episodes.index')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
@@ -21,12 +22,17 @@ local is_sole_agent = #Current.needed == 1 and Current.needed[1] == args.agent
 local cursor, last, taken, produced, stale = nil, '-', 0, 0, 0
 local owed = {} -- what `owes` has said, which changes only when a wanted episode arrives
 
--- The index and the arrivals are written in one go, and before anything else looks at them.
+-- Singles and arrivals are written in one go, and before anything else looks at them.
 local known, written, completed, named = {}, {}, {}, {}
 
 local function listed(number)
-  known[number] = known[number] or call('HGET', Parts.INDEX, number) or ''
+  known[number] = known[number] or Index.listed_at(number) or ''
   return known[number]
+end
+
+local function write_singles()
+  in_pieces('HSET', Index.SINGLES, written)
+  known, written = {}, {}
 end
 
 local function write_arrivals()
@@ -42,14 +48,11 @@ local function own_next()
   return is_found and cursor or nil
 end
 
--- The padded numbers of a bundle, whose places in the index are then known.
-local function numbers_of(first, stride, items)
-  if items == 1 then return {first} end
-  local numbers, format = {}, string.format
-  first = tonumber(first)
-  for i = 1, items do numbers[i] = format('%015d', first + (i - 1) * stride) end
-  local texts = call('HMGET', Parts.INDEX, unpack(numbers))
-  for i = 1, items do known[numbers[i]] = known[numbers[i]] or texts[i] or '' end
+-- The padded numbers of a bundle that is no range, whose places in the index are then known.
+local function numbers_of(bundle)
+  if bundle.items == 1 then return {bundle.number} end
+  local numbers = Index.numbers(bundle.first, bundle.last, bundle.stride)
+  for i, text in ipairs(Index.listed(numbers)) do known[numbers[i]] = known[numbers[i]] or text or '' end
   return numbers
 end
 
@@ -64,13 +67,12 @@ local function is_duplicate(number)
   return Parts.part_of(parts, args.worker, args.agent) or (winner and winner[1].worker ~= args.worker)
 end
 
--- Why the first of these numbers that will not be kept will not be.
-local function reason_to_drop(numbers, stride, origin)
+-- Why the first of a bundle's episodes that will not be kept will not be.
+local function reason_to_drop(bundle, origin)
   local is_outdated = origin ~= '' and string.sub(origin, 2) ~= current
-  if is_outdated and (#numbers > 1 or is_stale(numbers[1], origin)) then return 'dropped_stale' end
-  local first = tonumber(numbers[1])
-  for i = 1, #numbers do
-    if Ranges.freed_until(first + (i - 1) * stride) or (listed(numbers[i]) ~= '' and is_duplicate(numbers[i])) then
+  if is_outdated and (bundle.items > 1 or is_stale(bundle.number, origin)) then return 'dropped_stale' end
+  for _, number in ipairs(bundle.singles or {}) do
+    if Ranges.freed_until(number + 0) or (listed(number) ~= '' and is_duplicate(number)) then
       return 'dropped_duplicate'
     end
   end
@@ -79,7 +81,7 @@ end
 -- For a number that may have parts of other agents or workers.
 local function add_part(number, part)
   local earlier = listed(number)
-  call('HSET', Parts.INDEX, number, earlier .. part)
+  Index.set(number, earlier .. part)
   if Parts.whole(Parts.parts_of(earlier .. part)) then
     call('SREM', Parts.unfinished(args.worker), number)
     Parts.remove_parts(number, args.worker, false, 'dropped_duplicate')
@@ -90,34 +92,58 @@ local function add_part(number, part)
   known[number] = nil
 end
 
-local function keep(numbers, stride, sizes, location, record, steps)
-  local part = Parts.add_bundle(publisher, numbers[1], stride, sizes, location, record, steps)
-  local at, done = #written, #completed
-  for i = 1, #numbers do
-    local number = numbers[i]
+local function note_named(number)
+  local owner = int(Demand.owner_of(number))
+  if tonumber(number) > tonumber(named[owner] or -1) then named[owner] = number end
+end
+
+local function keep_singles(numbers, part, is_named)
+  for _, number in ipairs(numbers) do
     if is_sole_agent and known[number] == '' then
-      written[at + 1], written[at + 2], known[number], completed[done + 1] = number, part, part, number
-      at, done = at + 2, done + 1
+      written[#written + 1], written[#written + 2], known[number] = number, part, part
+      completed[#completed + 1] = number
     else
       add_part(number, part)
-      done = #completed
     end
+    if is_named then note_named(number) end
   end
+end
+
+local function keep_range(bundle, part, is_named)
+  Index.add_range(bundle.first, bundle.last, part)
+  if is_named then note_named(pad(bundle.last)) end
+  if call('EXISTS', Demand.WANTED) == 0 then return end
+  Demand.note_arrivals(Index.numbers(bundle.first, bundle.last, bundle.stride))
+  owed = {}
 end
 
 -- The status that ends the call for a bundle over the budget, if any, and how many of its episodes may come in. Those
 -- up to the last one that a fetch waits for always may.
-local function over_budget(numbers, sizes, may_help)
+local function over_budget(bundle, sizes, may_help)
   write_arrivals()
   if owed[may_help] == nil then owed[may_help] = Demand.owes(args.worker, may_help) end
-  local is_needed = owed[may_help] or call('ZSCORE', Demand.AWAITED, numbers[1])
-  if is_needed then
-    local awaited, needed = #numbers > 1 and call('ZMSCORE', Demand.AWAITED, unpack(numbers)) or {true}, 0
-    for i, owner in ipairs(awaited) do needed = owner and tonumber(owner) ~= Demand.GIVEN_UP and i or needed end
-    return needed < #numbers and 'split' or nil, needed
+  if owed[may_help] or call('ZSCORE', Demand.AWAITED, bundle.number) then
+    if bundle.items == 1 then return end
+    local numbers, needed = Index.numbers(bundle.first, bundle.last, bundle.stride), 0
+    for i, owner in ipairs(in_pieces('ZMSCORE', Demand.AWAITED, numbers)) do
+      needed = owner and tonumber(owner) ~= Demand.GIVEN_UP and i or needed
+    end
+    return needed < bundle.items and 'split' or nil, needed
   end
-  if finished then return #numbers == 1 and 'discard' or 'split', 0 end -- nobody will make room any more
+  if finished then return bundle.items == 1 and 'discard' or 'split', 0 end -- nobody will make room any more
   return Budget.hold_back(args.worker, sizes)
+end
+
+-- A bundle's padded first `number`, and its numbers from `first` to `last`. It has `singles` unless it can be a range.
+local function bundle_at(number, stride, items)
+  local bundle = {number = number, first = number + 0, last = number + (items - 1) * stride, stride = stride + 0,
+    items = items}
+  if is_sole_agent and Index.is_range(bundle.stride, items) then
+    write_singles()
+    if Index.has_place_for(bundle.first, bundle.last, bundle.stride) then return bundle end
+  end
+  bundle.singles = numbers_of(bundle)
+  return bundle
 end
 
 -- Returns a status if the bundle is not taken.
@@ -132,14 +158,14 @@ local function store(sizes, location, record, number, stride, origin, steps)
   elseif not is_named and origin ~= 'n' .. current and not own_next() then
     return 'again'
   end
-  local numbers, step = numbers_of(number, tonumber(stride), items), tonumber(stride)
-  local dropped = reason_to_drop(numbers, step, origin)
+  local bundle = bundle_at(number, stride, items)
+  local dropped = reason_to_drop(bundle, origin)
   if dropped and items > 1 then return 'split', 0 end
   if not dropped and not Budget.has_room(items, bytes) then
     -- A fetch needs every agent's part of an episode. If this part were refused for lack of room,
     -- the agent that claimed the episode would wait for ever, so it is let in.
     local may_help = args.helps == 1 or (not is_sole_agent and origin == '' and is_named)
-    local status, fitting = over_budget(numbers, sizes, may_help)
+    local status, fitting = over_budget(bundle, sizes, may_help)
     if status == 'discard' then dropped = 'dropped_discarded' elseif status then return status, fitting end
   end
   if location == Payloads.ASKING then return 'room' end
@@ -148,22 +174,20 @@ local function store(sizes, location, record, number, stride, origin, steps)
     count(dropped, 1)
     if dropped == 'dropped_stale' then stale = stale + 1 end
   else
-    keep(numbers, stride, sizes, location, record, steps)
-    for i = 1, is_named and items or 0 do
-      local owner = int(Demand.owner_of(numbers[i]))
-      if tonumber(numbers[i]) > tonumber(named[owner] or -1) then named[owner] = numbers[i] end
-    end
+    local part = Parts.add_bundle(publisher, number, stride, sizes, location, record, steps)
+    if bundle.singles then keep_singles(bundle.singles, part, is_named) else keep_range(bundle, part, is_named) end
   end
-  if cursor and tonumber(number) == cursor and (is_own or origin ~= '') then
-    cursor = cursor + Current.num_workers * (step == Current.num_workers and items or 1)
+  if bundle.first == cursor and (is_own or origin ~= '') then
+    cursor = cursor + Current.num_workers * (bundle.stride == Current.num_workers and items or 1)
   end
-  last, taken, produced = numbers[items], taken + 1, produced + items
+  last, taken, produced = pad(bundle.last), taken + 1, produced + items
 end
 
 local status, fitting = Payloads.staging_fault(), nil
 if not status and args.counts_itself == 1 and not own_next() then status = 'again' end
 for i = REST, status and 0 or #ARGV, 7 do
   status, fitting = store(unpack(ARGV, i, i + 6))
+  if not status and work_left <= -PAGE and i + 7 <= #ARGV then status = 'again' end
   if status then break end
 end
 status = status or 'ok'
@@ -172,7 +196,7 @@ if cursor then
   if args.counts_itself == 1 then own_next() end
   call('HSET', Parts.CURSORS, publisher, int(cursor))
 end
-in_pieces('HSET', Parts.INDEX, written)
+write_singles()
 write_arrivals()
 local highest = {}
 for owner, number in pairs(named) do highest[#highest + 1], highest[#highest + 2] = number, owner end

@@ -5,6 +5,7 @@ local Claiming = require('episodes.claiming')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Index = require('episodes.index')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
@@ -16,9 +17,9 @@ if more or stride ~= '0' or args.is_first == 1 or args.counts_itself == 1 or loc
   or args.worker + 0 >= Current.num_workers or Ending.is_finished(args.opened) or Payloads.staging_fault()
   or not Budget.has_room(1, size + 0) then return end
 if is_own then number = pad(Parts.own_number_from(args.worker, call('HGET', Parts.CURSORS, publisher) or 0)) end
-if Ranges.freed_until(number + 0) or call('HEXISTS', Parts.INDEX, number) == 1 then return end
+if Ranges.freed_until(number + 0) or Index.listed_at(number) then return end
 
-call('HSET', Parts.INDEX, number, Parts.add_bundle(publisher, number, stride, size, location, record, steps))
+call('HSET', Index.SINGLES, number, Parts.add_bundle(publisher, number, stride, size, location, record, steps))
 local following = is_own and int(number + Current.num_workers) or '-'
 if is_own then
   call('HSET', Parts.CURSORS, publisher, following)

@@ -21,8 +21,9 @@ function M.bytes_of(sizes, position, items)
 end
 
 -- A bundle's memory is freed with its last item. Until then, the `bytes` of its other freed items count as `slack`.
-function M.note_freed(sizes, bytes, are_last)
-  local change = are_last and bytes - select(2, M.measure(sizes)) or bytes
+function M.slack_from(sizes, bytes, are_last) return are_last and bytes - select(2, M.measure(sizes)) or bytes end
+
+function M.add_slack(change)
   if change ~= 0 then remember('slack', recall('slack') + change) end
 end
 

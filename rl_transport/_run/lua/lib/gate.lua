@@ -58,9 +58,10 @@ end
 -- Entry point for a common script that only reads. The delete is a write, so that a server which has become a replica
 -- refuses the call.
 function M.read_if_common(main)
-  local reply = ARGV[5] == '' and M.is_seated() and not M.is_behind() and main()
+  local reply = M.is_seated() and not M.is_behind() and not M.has_much_garbage() and main()
   if not reply then return {'rare'} end
   M.allow_over_maxmemory()
+  if ARGV[5] ~= '' then M.count_wait() end
   reply[#reply + 1] = 0
   return reply
 end

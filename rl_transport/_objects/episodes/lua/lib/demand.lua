@@ -1,7 +1,7 @@
 -- What is wanted, who may play it, and who is waiting.
 
-local Budget = require('delivery.budget')
 local Current = require('episodes.current')
+local Index = require('episodes.index')
 local Jobs = require('run.jobs')
 local Parts = require('episodes.parts')
 local Ranges = require('delivery.ranges')
@@ -83,7 +83,7 @@ end
 -- Those of the numbers that are neither stored whole nor freed.
 function M.lacking(numbers)
   local found = {}
-  for i, listed in ipairs(in_pieces('HMGET', Parts.INDEX, numbers)) do
+  for i, listed in ipairs(Index.listed(numbers)) do
     if not (listed and Parts.whole(Parts.parts_of(listed))) and not Ranges.freed_until(tonumber(numbers[i])) then
       found[#found + 1] = numbers[i]
     end
@@ -140,42 +140,4 @@ function M.request_step(job)
     M.want(numbers)
   end
   return is_last and {'ok'}
-end
-
--- Frees a number that has parts of several agents or workers.
-local function free_parts(number, parts, outcome)
-  local winner = Parts.whole(parts)
-  for _, part in ipairs(parts) do
-    local won = winner and winner[1].worker == part.worker
-    Parts.remove({number}, {part}, won and outcome or 'dropped_discarded')
-    if not won or #parts > 1 then call('SREM', Parts.unfinished(part.worker), number) end
-  end
-end
-
--- Its input is ascending numbers.
-function M.free_step(job)
-  local numbers, is_last = Jobs.next_input(job, M.numbers_in_a_page())
-  spend(#numbers * math.max(1, #Current.needed))
-  local listed, stored, only_parts, simple = in_pieces('HMGET', Parts.INDEX, numbers), {}, {}, {}
-  local sole_agent, before, part = #Current.needed == 1 and Current.needed[1], nil, nil
-  for i = 1, #numbers do
-    if listed[i] and listed[i] ~= before then
-      local parts = Parts.parts_of(listed[i])
-      before, part = listed[i], #parts == 1 and parts[1].agent == sole_agent and parts[1]
-    end
-    if listed[i] and part then
-      only_parts[#only_parts + 1], simple[#only_parts + 1] = part, numbers[i]
-    elseif listed[i] then
-      free_parts(numbers[i], Parts.parts_of(listed[i]), job.outcome)
-    end
-    if listed[i] then stored[#stored + 1] = numbers[i] end
-  end
-  Parts.remove(simple, only_parts, job.outcome)
-  in_pieces('HDEL', Parts.INDEX, stored)
-  Ranges.mark_all_freed(numbers)
-  M.unwant(numbers)
-  if not is_last then return spend(PAGE) end
-  Budget.make_room()
-  if state.short then wake('data') end -- another fetch may be waiting for one of these
-  return {'ok'}
 end

@@ -4,6 +4,7 @@ local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
 local Ending = require('delivery.ending')
+local Freeing = require('episodes.freeing')
 local Jobs = require('run.jobs')
 local Members = require('run.members')
 local Review = require('run.review')
@@ -14,7 +15,7 @@ local Workers = require('episodes.workers')
 local M = ...
 
 function M.upgrade(job) return Upgrading.upgrade_step(job) end
-function M.modules_with_jobs() return {Demand, Workers} end
+function M.modules_with_jobs() return {Demand, Freeing, Workers} end
 
 function M.on_review()
   if Current.num_workers and int(Current.num_workers) ~= state.dealt_for then Workers.deal_again() end

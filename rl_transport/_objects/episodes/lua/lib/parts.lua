@@ -3,11 +3,11 @@
 
 local Bundles = require('payload.bundles')
 local Current = require('episodes.current')
+local Index = require('episodes.index')
 local Payloads = require('payload.payloads')
 local Ranges = require('delivery.ranges')
 local M = ...
 
-M.INDEX = OBJECT .. 'index' -- number -> its parts, each "worker agent bundle;"
 -- A bundle's id -> "left first stride payload sizes steps", where `left` of its parts are still stored, and `steps` has
 -- those of each, or is "-". Ids start with a number that grows. "r" and the id -> the record.
 M.BUNDLES = OBJECT .. 'sent'
@@ -48,7 +48,24 @@ function M.whole(parts)
   end
 end
 
-function M.stored_parts(number) return M.parts_of(call('HGET', M.INDEX, number)) end
+function M.stored_parts(number) return M.parts_of(Index.listed_at(number)) end
+
+-- The part, if it is all that is listed, and a whole episode.
+function M.sole_part(listed)
+  local parts = M.parts_of(listed)
+  return #parts == 1 and #Current.needed == 1 and parts[1].agent == Current.needed[1] and parts[1]
+end
+
+-- As `Index.between`, with parts for what is listed. Nothing unless all are sole parts, and no number is freed.
+function M.sole_parts_between(first, last)
+  if Ranges.has_freed(first, last) then return end
+  local numbers, parts, lengths, total = Index.between(first, last)
+  for i = 1, #parts do
+    parts[i] = M.sole_part(parts[i])
+    if not parts[i] then return end
+  end
+  return numbers, parts, lengths, total
+end
 
 -- Stores a bundle of the `publisher`, which is "worker agent". Returns the index's text for its parts.
 function M.add_bundle(publisher, first, stride, sizes, location, record, steps)
@@ -65,32 +82,34 @@ end
 local loaded = {} -- id -> bundle
 
 local function load_bundles(parts)
-  local ids = {}
+  local ids, listed = {}, {}
   for i = 1, #parts do
     local id = parts[i].bundle
-    if loaded[id] == nil then ids[#ids + 1], loaded[id] = id, false end
+    if loaded[id] == nil then ids[#ids + 1], listed[id], loaded[id] = id, parts[i].text, false end
   end
   for i, facts in ipairs(in_pieces('HMGET', M.BUNDLES, ids)) do
     -- If somebody has deleted a bundle, its parts count as missing their record.
     local left, others, first, stride, payload, sizes, steps =
       string.match(facts or '0 0 0 - 0 -', '^(%d+)( (%d+) (%d+) (%S+) (%d+) (%S+))$')
-    loaded[ids[i]] = {id = ids[i], left = tonumber(left), first = tonumber(first), stride = tonumber(stride),
-      payload = payload, sizes = sizes, steps = steps, others = others}
+    loaded[ids[i]] = {id = ids[i], listed = listed[ids[i]], left = tonumber(left), first = tonumber(first),
+      stride = facts and tonumber(stride) or recall('stride'), payload = payload, sizes = sizes, steps = steps,
+      others = others}
   end
 end
 
--- Joins parts into runs, each a bundle, a position in it, how many parts, and the first one's number.
-local function runs_of(numbers, parts)
+-- Joins parts into runs, each a bundle, a position in it, how many parts, and the first one's number. Where `lengths`
+-- has an entry, so many parts of a bundle begin at that number.
+local function runs_of(numbers, parts, lengths)
   load_bundles(parts)
   local runs = {}
   for i = 1, #parts do
-    local bundle, number = loaded[parts[i].bundle], tonumber(numbers[i])
+    local bundle, number, length = loaded[parts[i].bundle], tonumber(numbers[i]), lengths and lengths[i] or 1
     local run = bundle.latest_run
     if run and run.list == runs and number == run.number + run.parts * bundle.stride then
-      run.parts = run.parts + 1
+      run.parts = run.parts + length
     else
-      local position = bundle.stride > 0 and (number - bundle.first) / bundle.stride or 0
-      bundle.latest_run = {bundle = bundle, position = position, parts = 1, number = number, list = runs}
+      local position = bundle.left > 0 and bundle.stride > 0 and (number - bundle.first) / bundle.stride or 0
+      bundle.latest_run = {bundle = bundle, position = position, parts = length, number = number, list = runs}
       runs[#runs + 1] = bundle.latest_run
     end
   end
@@ -98,11 +117,12 @@ local function runs_of(numbers, parts)
 end
 
 -- For a reader. `parts` are those of one agent, with the numbers in the same order.
-function M.picks_of(numbers, parts)
-  local runs, fields, picks = runs_of(numbers, parts), {}, {}
+function M.picks_of(numbers, parts, lengths)
+  local runs, fields, picks = runs_of(numbers, parts, lengths), {}, {}
   for i = 1, #runs do fields[i] = 'r' .. runs[i].bundle.id end
   for i, record in ipairs(in_pieces('HMGET', M.BUNDLES, fields)) do
-    Bundles.add_pick(picks, record, runs[i].position, runs[i].parts, runs[i].number, runs[i].bundle.stride)
+    local run = runs[i]
+    Bundles.add_pick(picks, run.bundle.left > 0 and record, run.position, run.parts, run.number, run.bundle.stride)
   end
   return picks
 end
@@ -125,41 +145,44 @@ function M.steps_of(number, part)
   return tonumber(run.bundle.each_steps[run.position + 1])
 end
 
--- Frees parts. The caller takes them out of the index.
-function M.remove(numbers, parts, outcome)
-  local changed, stored, deleted = {}, {}, {}
-  for _, run in ipairs(runs_of(numbers, parts)) do
-    changed[run.bundle], run.bundle.left = true, run.bundle.left - run.parts
-    local bytes = Bundles.bytes_of(run.bundle.sizes, run.position, run.parts)
-    Bundles.note_freed(run.bundle.sizes, bytes, run.bundle.left == 0)
-    count('bytes', -bytes)
+-- Frees parts. The caller takes them out of the index, or marks their numbers as freed if they are in a range.
+function M.remove(numbers, parts, outcome, lengths)
+  local changed, stored, deleted, ended, items, bytes, slack = {}, {}, {}, {}, 0, 0, 0
+  for _, run in ipairs(runs_of(numbers, parts, lengths)) do
+    local bundle, its_bytes = run.bundle, Bundles.bytes_of(run.bundle.sizes, run.position, run.parts)
+    changed[bundle], bundle.left, items, bytes = true, bundle.left - run.parts, items + run.parts, bytes + its_bytes
+    slack = slack + Bundles.slack_from(bundle.sizes, its_bytes, bundle.left == 0)
   end
   for bundle in pairs(changed) do
     if bundle.left > 0 then
       stored[#stored + 1], stored[#stored + 2] = bundle.id, bundle.left .. bundle.others
     else
       deleted[#deleted + 1], deleted[#deleted + 2] = bundle.id, 'r' .. bundle.id
+      ended[#ended + 1], bundle.items = bundle, Bundles.measure(bundle.sizes)
       Payloads.free(bundle.payload)
     end
   end
+  if items == 0 then return end
   in_pieces('HDEL', M.BUNDLES, deleted)
   in_pieces('HSET', M.BUNDLES, stored)
-  count('items', -#parts)
-  count(outcome, #parts)
+  Index.remove_ranges(ended)
+  Bundles.add_slack(slack)
+  count('bytes', -bytes)
+  count('items', -items)
+  count(outcome, items)
 end
 
 -- Removes the parts of a number that are one worker's (`mine`), or those that are not.
 function M.remove_parts(number, worker, mine, outcome)
-  local kept = {}
+  local kept, removed = {}, {}
   for _, part in ipairs(M.stored_parts(number)) do
-    if (part.worker == worker) == mine then
-      M.remove({number}, {part}, outcome)
-      call('SREM', M.unfinished(part.worker), number)
-    else
-      kept[#kept + 1] = part.text
-    end
+    if (part.worker == worker) == mine then removed[#removed + 1] = part else kept[#kept + 1] = part.text end
   end
-  if #kept > 0 then call('HSET', M.INDEX, number, table.concat(kept)) else call('HDEL', M.INDEX, number) end
+  if #removed > 0 then Index.set(number, table.concat(kept)) end
+  for _, part in ipairs(removed) do
+    M.remove({number}, {part}, outcome)
+    call('SREM', M.unfinished(part.worker), number)
+  end
 end
 
 M.CURSORS = OBJECT .. 'cursors' -- "worker agent" -> number

@@ -3,6 +3,7 @@
 -- on. The hash "bundles" says how many records are left in each entry that has had several.
 
 local Demand = require('episodes.demand')
+local Index = require('episodes.index')
 local Jobs = require('run.jobs')
 local Parts = require('episodes.parts')
 local Payloads = require('payload.payloads')
@@ -35,14 +36,14 @@ local function convert(number, listed)
     parts[#parts + 1] = worker .. ' ' .. agent .. ' ' .. bundle .. ';'
     spend(4 * PAGE / Payloads.records_in_a_page())
   end
-  if #parts > 0 then call('HSET', Parts.INDEX, number, table.concat(parts)) end
+  if #parts > 0 then call('HSET', Index.SINGLES, number, table.concat(parts)) end
 end
 
 function M.upgrade_step(job)
   if not job.has_converted then
     local flat
-    flat, job.has_converted = Jobs.next_of_scan(job, 'HSCAN', Parts.INDEX, 16)
-    for i = 1, #flat, 2 do convert(flat[i], call('HGET', Parts.INDEX, flat[i])) end
+    flat, job.has_converted = Jobs.next_of_scan(job, 'HSCAN', Index.SINGLES, 16)
+    for i = 1, #flat, 2 do convert(flat[i], call('HGET', Index.SINGLES, flat[i])) end
     return
   end
   local workers, is_last = Jobs.next_of_scan(job, 'SSCAN', Workers.WORKERS, PAGE / 2)

@@ -3,6 +3,7 @@
 local Budget = require('delivery.budget')
 local Current = require('episodes.current')
 local Demand = require('episodes.demand')
+local Index = require('episodes.index')
 local Jobs = require('run.jobs')
 local Launches = require('run.launches')
 local Parts = require('episodes.parts')
@@ -24,7 +25,8 @@ end
 -- When one more agent is needed, episodes that were whole no longer are. This lists them as unfinished, and drops the
 -- parts from before their worker's latest restart.
 function M.find_unfinished_step(job)
-  local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Parts.INDEX, math.ceil(Demand.numbers_in_a_page() / 2))
+  if Index.split_any_block() then return end
+  local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Index.SINGLES, math.ceil(Demand.numbers_in_a_page() / 2))
   for i = 1, #flat, 2 do
     local number, parts = flat[i], Parts.parts_of(flat[i + 1])
     for _, part in ipairs(Parts.whole(parts) and {} or parts) do
@@ -51,7 +53,7 @@ function M.update_needed()
   remember('needed', needed)
   local grew = #split(needed) > #Current.needed
   Current.needed = split(needed)
-  if grew and call('EXISTS', Parts.INDEX) == 1 then Jobs.start_job('find_unfinished', M.find_unfinished_step, {}) end
+  if grew and counter('items') > 0 then Jobs.start_job('find_unfinished', M.find_unfinished_step, {}) end
 end
 
 function M.restart_step(job)

@@ -154,7 +154,7 @@ local function take_out(bundle, first, last)
     mask = string.sub(mask, 1, position) .. string.rep('0', items) .. string.sub(mask, position + items + 1)
   end
   local bytes, has_more = Bundles.bytes_of(bundle.sizes, position, items), string.find(mask, '1', 1, true)
-  if items < size then Bundles.note_freed(bundle.sizes, bytes, not has_more) end
+  if items < size then Bundles.add_slack(Bundles.slack_from(bundle.sizes, bytes, not has_more)) end
   if has_more then
     call('HSET', M.MASKS, bundle.name, mask)
     if not state.has_masks then remember('has_masks', 1) end -- spares other queues a command
