@@ -46,7 +46,7 @@ class Signal:
         self.rings = 0
         self.waited = 0.0
         self.pages = 1
-        """How many a waiter goes through at each look. With more, it polls less often."""
+        """How many scripts one try of the latest waiter takes. It polls that much less often."""
         self._listener = listener
         self._channels = channels
         self._subscribed = False

@@ -1,12 +1,11 @@
 """How far a write must have got before it counts as confirmed."""
 
-import re
 from typing import NamedTuple
 
 from rl_transport._base.errors import ConnectionLost, Unavailable
 from rl_transport._server.connection import Connection, ErrorReply
+from rl_transport._server.topology import is_older
 
-_NUMBER = re.compile(r"\d+")
 _SLICE_MILLISECONDS = 1500  # above the pace of `appendfsync everysec`, below any socket timeout
 
 
@@ -17,8 +16,7 @@ class Durability(NamedTuple):
     disk: bool = False
 
     def check(self, info: dict[str, str]) -> None:
-        version = tuple(map(int, _NUMBER.findall(info.get("redis_version", "7.2"))[:2]))
-        if self.disk and version < (7, 2):
+        if self.disk and is_older(info, (7, 2)):
             raise Unavailable(
                 "confirm_disk needs Redis 7.2 or later; on this server, `appendfsync always` "
                 "gives the same promise without it"

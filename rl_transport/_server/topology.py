@@ -36,6 +36,12 @@ def server_info(connection: Connection, *sections: str) -> dict[str, str]:
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
+def is_older(info: dict[str, str], version: tuple[int, int]) -> bool:
+    """False for a server that does not tell its version."""
+    told = info.get("redis_version")
+    return bool(told and tuple(map(int, _NUMBER.findall(told)[:2])) < version)
+
+
 class Topology:
     """What this process last learned of the nodes. After a failure, that is `stale`."""
 
@@ -102,8 +108,8 @@ class Topology:
     def _learn_from(self, node: Node, timeout: float) -> None:
         with closing(Connection(self._address, node, timeout)) as connection:
             info = server_info(connection)
-            version = info.get("redis_version")
-            if version and tuple(map(int, _NUMBER.findall(version)[:2])) < OLDEST_SERVER:
+            if is_older(info, OLDEST_SERVER):
+                version = info["redis_version"]
                 raise Unavailable(f"{node} runs Redis {version}; 7.0 or later is needed")
             if info.get("redis_mode", info.get("server_mode")) == "sentinel":
                 raise Unavailable(f"{node} is a Sentinel; use redis+sentinel://{node}/service")

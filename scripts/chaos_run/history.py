@@ -104,7 +104,7 @@ class Journal(logging.Handler):
         """If another exception is on its way out of a block, a failure to close is only logged.
         That exception leaves the block's writes in doubt, so a fault may explain the failure."""
         text = self.format(record)
-        is_explained = text.startswith("while closing") and any(
+        is_explained = text.startswith("while closing a writer") and any(
             isinstance(each, rt.Unavailable | rt.Full | rt.Timeout) for each in record.args or ()
         )
         self.note("WARNING" if is_explained else record.levelname, text)

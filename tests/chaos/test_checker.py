@@ -148,6 +148,7 @@ def test_a_kill_or_a_rejoin_explains_items_that_were_never_sampled():
         ("while closing a writer: %s", rt.Unavailable("cannot reach Redis"), set()),
         ("while closing a writer: %s", rt.Full("Redis has reached its maxmemory"), set()),
         ("while closing a writer: %s", rt.Unavailable(f"the server {ROLLED_BACK}"), {"error"}),
+        ("while closing queue 'items': %s", rt.Unavailable("cannot reach Redis"), {"error"}),
         ("while closing a writer: %s", rt.Gone("it has been deleted"), {"error"}),
         ("the upkeep has failed: %s", rt.Unavailable("cannot reach Redis"), {"error"}),
     ],

@@ -44,7 +44,7 @@ class Allowance:
         return self.budget / (step_bytes + 64) if self.budget else math.inf
 
     def steps_sealed_together(self, step_bytes: int) -> float:
-        """The most that may be.
+        """How many of a vector writer's steps may be sealed in one go.
 
         Sealing puts one environment's steps after another's, and eviction follows that order. So it
         would take whole environments and not the oldest steps, if these were much of the buffer.

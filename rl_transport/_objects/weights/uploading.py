@@ -165,7 +165,7 @@ class Draft:
         in_parallel(self._send_through_host, itertools.filterfalse(self._send_on_gpu, cuts))
 
     def _send_on_gpu(self, cut: Cut) -> bool:
-        """Returns whether it has."""
+        """Put a piece with GPU tensors in a cuda slot. False if it must go through the host."""
         via = self._uploader.via
         may = via == "cuda" or (via == "auto" and self._stays_here)
         return may and bool(cut.frame.gpu_parts) and self._send_to_slot(cut, "cuda")

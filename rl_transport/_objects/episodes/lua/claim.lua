@@ -17,10 +17,12 @@ for i, number in ipairs(numbers) do
     busy[number] = true
   end
 end
-local is_finished = args.takes == 1 and Ending.is_finished(args.opened)
-if is_finished or args.is_unseen == 1 then call('HDEL', PREFIX .. 'seat:' .. ME, 'playing') end
-if is_finished then return {'finished'} end
+if args.is_unseen == 1 then Claiming.stop_playing() end
 if args.takes == 0 then return {'nothing'} end
+if Ending.is_finished(args.opened) then
+  Claiming.stop_playing()
+  return {'finished'}
+end
 Demand.note_helper()
 
 -- A claim belongs to the whole worker. If another of its agents has claimed a number, this agent plays that one too.

@@ -27,10 +27,12 @@ function M.claim_lowest(busy, passed, most)
   return best, state.has_failures and Demand.failures_of(best) + 1 or 1
 end
 
+function M.stop_playing() call('HDEL', SEAT, 'playing') end
+
 -- Notes in the caller's seat the number that it now plays, or else that it waits. `...` are more fields for the seat.
 local function note_claim(number, ...)
   if number then return call('HSET', SEAT, 'playing', number, 'round', Current.round, ...) end
-  call('HDEL', SEAT, 'playing')
+  M.stop_playing()
   Seats.note_wait('request', ...)
 end
 
