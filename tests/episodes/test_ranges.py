@@ -66,6 +66,8 @@ def test_a_range_whose_bundle_is_gone_is_requested_again(server, run, field):
     assert publisher.wanted() == list(range(10, 100))
     store_together(publisher, range(10, 100), value=hex)
     assert fetcher.fetch(range(10, 100), timeout=0).values == list(map(hex, range(10, 100)))
+    fetcher.discard(range(100))
+    assert not server.client.exists(KEYS + "index", KEYS + "blocks")
 
 
 def test_a_range_that_lacks_a_new_agent_is_dropped_when_its_worker_restarts(run):
@@ -79,14 +81,36 @@ def test_a_range_that_lacks_a_new_agent_is_dropped_when_its_worker_restarts(run)
     assert counters(fetcher, "items", "dropped_discarded") == (20, 190)
 
 
-def test_one_call_may_split_more_ranges_than_one_script_can(run):
+def test_numbers_in_a_range_can_gain_a_part(run):
     fetcher = rt.TrainerFetcher(run, agents=["cat"])
     cat, mouse = (rt.RolloutPublisher(run, 0, 1, agent=name) for name in ("cat", "mouse"))
-    store_together(cat, range(10_000))
-    store_together(mouse, scattered := [number**2 for number in range(100)], value=hex)
+    store_together(cat, range(1000))
+    store_together(mouse, scattered := [number**2 for number in range(30)], value=hex)
     both = rt.TrainerFetcher(run, agents=["cat", "mouse"]).fetch(scattered, timeout=0)
     assert both.values == [{"cat": str(number), "mouse": hex(number)} for number in scattered]
-    assert counters(fetcher, "items") == (10_100,)
+    assert counters(fetcher, "items") == (1030,)
+
+
+def test_a_block_can_be_refilled_more_often_than_it_has_letters(server, run):
+    fetcher, publisher = rt.TrainerFetcher(run), rt.RolloutPublisher(run, 0, 1)
+    store_together(publisher, range(40, 64))
+    kept = set(server.client.hkeys(KEYS + "sent"))
+    for _ in range(70):
+        store_together(publisher, range(30))
+        assert fetcher.fetch(range(30), timeout=0).values == list(map(str, range(30)))
+        records = [name for name in server.client.hkeys(KEYS + "sent") if name.startswith(b"r")]
+        server.client.hdel(KEYS + "sent", *set(records) - kept)
+        assert len(fetcher.fetch(range(64), at_least=0)) == 24
+
+
+def test_peek_finds_the_lowest_among_ranges_that_are_nearly_freed(server, run):
+    fetcher = rt.TrainerFetcher(run)
+    store_together(rt.RolloutPublisher(run, 0, 1), range(20_000))
+    fetcher.discard(number for number in range(20_000) if number % 200)
+    with rt.Observer(server.url) as observer:
+        for lowest in range(0, 2000, 200):
+            assert observer.peek("run", "episodes")["key"] == lowest
+            fetcher.discard([lowest])
 
 
 class Trial:
@@ -103,7 +127,7 @@ class Trial:
 
     def numbers(self, stride):
         first = self.choose.randrange(600)
-        return range(first, first + stride * self.choose.choice([1, 7, 8, 20, 70, 130]), stride)
+        return range(first, first + stride * self.choose.choice([1, 3, 4, 20, 70, 130]), stride)
 
     def selection(self):
         numbers = list(self.numbers(self.choose.choice([1, 1, 1, 2])))

@@ -128,7 +128,7 @@ def play_weights(run, via, choose):
     [
         (play_queue, {"put", "take"}),
         (play_queue_of_one_group, {"put", "take", "end_lease"}),
-        (play_episodes, {"store"}),
+        (play_episodes, {"store", "free"}),
         (play_requests, {"store", "claim", "fetch", "free"}),
         (play_batches, {"store", "fetch", "free"}),
         (play_requests_one_by_one, {"store", "claim"}),

@@ -16,7 +16,14 @@ function M.freed_until(number)
   return number >= M.range_first and M.range_last
 end
 
-function M.has_freed(first, last) return M.freed_until(first) or M.range_first <= last end
+-- Whether any of some evenly spaced numbers is freed.
+function M.has_freed(first, last, stride)
+  for number = first, last, stride do
+    if M.freed_until(number) then return true end
+    if M.range_first > last then break end
+  end
+  return false
+end
 
 function M.mark_freed(first, last)
   local after, joined = int(first - 1), {}

@@ -3,9 +3,14 @@
 local Current = require('episodes.current')
 local Freeing = require('episodes.freeing')
 local Gate = require('run.gate')
+local Index = require('episodes.index')
+local Parts = require('episodes.parts')
 
-if not args.first or args.last - args.first >= PAGE or args.round ~= Current.round then return end
+if not args.first or args.last - args.first >= PAGE
+  or (args.round ~= '' and args.round ~= Current.round) then return end
+local found = Index.between(args.first, args.last)
+if not Parts.sole_parts(found) then return end
 Gate.allow_over_maxmemory()
-if not Freeing.free_between(args.first, args.last, args.outcome) then return end
+Freeing.free_between(args.first, args.last, found, args.outcome)
 Freeing.wake_waiters()
 return 'ok'

@@ -1,14 +1,18 @@
--- One episode, with a part for each agent. Without a key, the lowest of the first thousand or so that are found.
+-- One episode, with a part for each agent. Without a key, the lowest of the first thousand found.
 
 local Index = require('episodes.index')
 local Parts = require('episodes.parts')
 local Upgrading = require('episodes.upgrading')
 
 local number = args.key ~= '' and pad(args.key)
-for _, cursor in ipairs(number and {} or Index.FIRST_CURSORS) do
-  for _, found in ipairs((select(2, Index.scan(cursor)))) do
-    if not number or found < number then number = found end
+local cursor, seen = not number and '0', 0
+while cursor do
+  local following, found = Index.scan(cursor)
+  for _, each in ipairs(found) do
+    if not number or each < number then number = each end
   end
+  seen = seen + #found
+  cursor = seen < 1000 and following ~= '0' and following
 end
 local listed = number and Index.listed_at(number) or ''
 local parts = Upgrading.peek(listed)

@@ -1,8 +1,8 @@
 -- Stores bundles of episodes in order, for as long as the budget or a waiting fetch lets them in. Each bundle's
 -- arguments are its first number (none: the worker's next), the stride of its numbers, its origin and its steps. The
 -- origin is empty, or c (claimed) or n (counted by the writer) and the numbering it was under.
--- "again" means that this script has done enough, as in a long search for the worker's next number. With `claims`, the
--- caller has stored the only number that it was playing, and the reply has the next, or -1 if there is none.
+-- "again" means that the search for the worker's next number needs another call. With `claims`, the caller has stored
+-- the only number that it was playing, and the reply has the next, or -1 if there is none.
 
 local Budget = require('delivery.budget')
 local Bundles = require('payload.bundles')
@@ -30,6 +30,7 @@ local function listed(number)
   return known[number]
 end
 
+-- This comes before each range, so it also forgets what is known: the range may change that.
 local function write_singles()
   in_pieces('HSET', Index.SINGLES, written)
   known, written = {}, {}
@@ -110,7 +111,7 @@ local function keep_singles(numbers, part, is_named)
 end
 
 local function keep_range(bundle, part, is_named)
-  Index.add_range(bundle.first, bundle.last, part)
+  Index.add_range(bundle.first, bundle.last, bundle.stride, part)
   if is_named then note_named(pad(bundle.last)) end
   if call('EXISTS', Demand.WANTED) == 0 then return end
   Demand.note_arrivals(Index.numbers(bundle.first, bundle.last, bundle.stride))
@@ -138,7 +139,8 @@ end
 local function bundle_at(number, stride, items)
   local bundle = {number = number, first = number + 0, last = number + (items - 1) * stride, stride = stride + 0,
     items = items}
-  if is_sole_agent and Index.is_range(bundle.stride, items) then
+  if is_sole_agent and Index.makes_a_range(bundle.stride, items)
+    and not Ranges.has_freed(bundle.first, bundle.last, bundle.stride) then
     write_singles()
     if Index.has_place_for(bundle.first, bundle.last, bundle.stride) then return bundle end
   end
@@ -187,7 +189,6 @@ local status, fitting = Payloads.staging_fault(), nil
 if not status and args.counts_itself == 1 and not own_next() then status = 'again' end
 for i = REST, status and 0 or #ARGV, 7 do
   status, fitting = store(unpack(ARGV, i, i + 6))
-  if not status and work_left <= -PAGE and i + 7 <= #ARGV then status = 'again' end
   if status then break end
 end
 status = status or 'ok'

@@ -1,210 +1,220 @@
 -- Which bundles hold each number. What is `listed` for a number is its parts, each as "worker agent bundle;".
 --
--- A bundle of one worker's consecutive numbers is listed as a range. Freeing some of it changes nothing here: a freed
--- number is no longer listed, and the range goes with the bundle. If anything else happens to one of its numbers, the
--- ranges around that are split into singles. No number is in a range and a single at once.
+-- A bundle of one worker's consecutive numbers is listed once, as a range. Any other number is a single. So is one that
+-- has gained or lost a part while it was in a range. No number is both.
 
 local Current = require('episodes.current')
-local Ranges = require('delivery.ranges')
 local M = ...
 
 M.SINGLES = OBJECT .. 'index' -- padded number -> listed
--- All ranges have the same stride, `state.stride`. A block is BLOCK numbers at that distance, so a number's block is
--- found by arithmetic. A block's first number -> the ranges in it, each "first last listed" and cut off at its ends.
+-- All ranges have the same stride. They lie in blocks of BLOCK numbers at that distance, so that a number's place is
+-- found by arithmetic. A block's first number -> a cell for each of its numbers, a semicolon, and for each range its
+-- letter and what is listed. A cell is its range's letter, or a dot: "..AAAABBB;A0 cat 7;B0 cat 9;".
 M.BLOCKS = OBJECT .. 'blocks'
-local BLOCK = 64
--- Shorter bundles are listed as singles, which keeps a block quick to read.
-local SHORTEST = 8
+local BLOCK, LETTERS = 64, 26
+local EMPTY = string.rep('.', BLOCK) .. ';'
+-- Shorter bundles are listed as singles, or a block would soon run out of letters.
+local SHORTEST = 4
 
-function M.numbers(first, last, stride)
+local stride = recall('stride') -- 0 if there has been no range
+local blocks, changed = {}, {} -- by first number
+
+function M.numbers(first, last, step)
   local numbers, format = {}, string.format
-  for i = 1, (last - first) / stride + 1 do numbers[i] = format('%015d', first + (i - 1) * stride) end
+  for i = 1, (last - first) / step + 1 do numbers[i] = format('%015d', first + (i - 1) * step) end
   return numbers
 end
 
-local blocks = {} -- first number -> ranges
-
-local function block_of(number) return number - math.floor(number / state.stride) % BLOCK * state.stride end
-
-local function note_block(start, text)
-  local ranges = {}
-  for first, last, listed in string.gmatch(text or '', '(%d+) (%d+) ([^;]+;)') do
-    ranges[#ranges + 1] = {first = first + 0, last = last + 0, listed = listed}
-  end
-  blocks[start] = ranges
-  return ranges
+-- The first number of its block, and its cell.
+local function place_of(number)
+  local before = math.floor(number / stride) % BLOCK
+  return number - before * stride, before + 1
 end
 
-local function load_blocks(starts)
-  local unknown, fields = {}, {}
-  for _, start in ipairs(starts) do
-    if not blocks[start] then unknown[#unknown + 1], fields[#fields + 1], blocks[start] = start, int(start), true end
+-- The cells of the numbers from `first`, by the stride, up to `last`. Adds a piece for each block.
+local function add_pieces(pieces, first, last)
+  while first <= last do
+    local start, cell = place_of(first)
+    local last_cell = math.min(BLOCK, cell + math.floor((last - first) / stride))
+    pieces[#pieces + 1], first = {start = start, cell = cell, last_cell = last_cell}, start + BLOCK * stride
   end
-  for i, text in ipairs(in_pieces('HMGET', M.BLOCKS, fields)) do note_block(unknown[i], text) end
-  return starts
+  return pieces
 end
 
-local function save_blocks(starts)
+local function load_blocks(pieces)
+  local starts, fields = {}, {}
+  for _, piece in ipairs(pieces) do
+    local start = piece.start
+    if not blocks[start] then starts[#starts + 1], fields[#fields + 1], blocks[start] = start, int(start), EMPTY end
+  end
+  for i, block in ipairs(in_pieces('HMGET', M.BLOCKS, fields)) do blocks[starts[i]] = block or EMPTY end
+  return pieces
+end
+
+local function fill_cells(start, cell, last_cell, letter)
+  local block, cells = blocks[start], string.rep(letter, last_cell - cell + 1)
+  blocks[start], changed[start] = string.sub(block, 1, cell - 1) .. cells .. string.sub(block, last_cell + 1), true
+end
+
+local function save_blocks()
   local stored, deleted = {}, {}
-  for _, start in ipairs(starts) do
-    local text = ''
-    for _, range in ipairs(blocks[start]) do
-      text = text .. string.format('%d %d ', range.first, range.last) .. range.listed
-    end
-    if text == '' then
-      deleted[#deleted + 1] = int(start)
+  for start in pairs(changed) do
+    if string.sub(blocks[start], 1, #EMPTY) == EMPTY then
+      deleted[#deleted + 1], blocks[start] = int(start), EMPTY
     else
-      stored[#stored + 1], stored[#stored + 2] = int(start), text
+      stored[#stored + 1], stored[#stored + 2] = int(start), blocks[start]
     end
   end
+  changed = {}
   in_pieces('HSET', M.BLOCKS, stored)
   in_pieces('HDEL', M.BLOCKS, deleted)
 end
 
--- Adds to `starts` those of the blocks that a range would lie in.
-local function add_blocks(starts, first, last)
-  for start = block_of(first), last, BLOCK * state.stride do starts[#starts + 1] = start end
-  return starts
+local function listed_in(block, cell)
+  local letter = string.sub(block, cell, cell)
+  return letter ~= '.' and string.match(block, ';' .. letter .. '([^;]+;)')
 end
 
 local function listed_in_range(number)
-  local start = block_of(number)
-  for _, range in ipairs(blocks[start] or note_block(start, call('HGET', M.BLOCKS, int(start)))) do
-    if number >= range.first and number <= range.last then return not Ranges.freed_until(number) and range.listed end
-  end
-  return false
+  if stride == 0 then return false end
+  local start, cell = place_of(number + 0)
+  blocks[start] = blocks[start] or call('HGET', M.BLOCKS, int(start)) or EMPTY
+  return listed_in(blocks[start], cell)
 end
 
 -- For a padded number. False if nothing is stored.
-function M.listed_at(number) return call('HGET', M.SINGLES, number) or state.stride and listed_in_range(number + 0) end
+function M.listed_at(number) return call('HGET', M.SINGLES, number) or listed_in_range(number) end
 
 -- The same for each of several.
 function M.listed(numbers)
-  local listed = in_pieces('HMGET', M.SINGLES, numbers)
-  if not state.stride then return listed end
-  local starts = {}
+  local listed, pieces = in_pieces('HMGET', M.SINGLES, numbers), {}
+  if stride == 0 then return listed end
   for i = 1, #numbers do
-    if not listed[i] then starts[#starts + 1] = block_of(numbers[i] + 0) end
+    local start = not listed[i] and place_of(numbers[i] + 0)
+    if start and not (#pieces > 0 and pieces[#pieces].start == start) then pieces[#pieces + 1] = {start = start} end
   end
-  load_blocks(starts)
-  for i = 1, #numbers do listed[i] = listed[i] or listed_in_range(numbers[i] + 0) end
+  load_blocks(pieces)
+  for i = 1, #numbers do listed[i] = listed[i] or listed_in_range(numbers[i]) end
   return listed
 end
 
--- What is stored from `first` to `last`, of which none may be freed. Returns three lists: numbers, what is listed for
--- each and, where a range begins, its length. Then follows how many numbers that makes.
+-- A stretch is a single, or a number in a range with those that follow it in that range and block. Stretches come as
+-- three lists: their first `numbers`, what is `listed` for them, and their `lengths`. `total` adds up the lengths.
+local function no_stretches() return {numbers = {}, listed = {}, lengths = {}, total = 0} end
+
+local function add_stretch(found, number, listed, length)
+  local at = #found.numbers + 1
+  found.numbers[at], found.listed[at], found.lengths[at], found.total = number, listed, length, found.total + length
+end
+
+local function add_each(found, numbers, listed)
+  for i = 1, #numbers do
+    if listed[i] then add_stretch(found, numbers[i], listed[i], 1) end
+  end
+  return found
+end
+
+-- What is stored of some padded numbers, as stretches.
+function M.among(numbers) return add_each(no_stretches(), numbers, M.listed(numbers)) end
+
+-- What is stored from `first` to `last`, as stretches in no order.
 function M.between(first, last)
-  local numbers, listed, lengths, total, stride, starts = {}, {}, {}, 0, recall('stride'), {}
-  for number = first, math.min(last, first + stride - 1) do add_blocks(starts, number, last) end
-  for _, start in ipairs(load_blocks(starts)) do
-    for _, range in ipairs(blocks[start]) do
-      local from = math.max(range.first, first + (start - first) % stride)
-      local length, at = math.floor((math.min(range.last, last) - from) / stride) + 1, #numbers + 1
-      if length > 0 then numbers[at], listed[at], lengths[at], total = from, range.listed, length, total + length end
+  local found, pieces = no_stretches(), {}
+  for number = first, math.min(last, first + stride - 1) do add_pieces(pieces, number, last) end
+  for _, piece in ipairs(load_blocks(pieces)) do
+    local block, cell = blocks[piece.start], piece.cell
+    while cell <= piece.last_cell do
+      local listed, another = listed_in(block, cell), '[^' .. string.sub(block, cell, cell) .. ']'
+      local beyond = math.min((string.find(block, another, cell)), piece.last_cell + 1)
+      if listed then add_stretch(found, piece.start + (cell - 1) * stride, listed, beyond - cell) end
+      cell = beyond
     end
   end
-  local asked = total <= last - first and M.numbers(first, last, 1) or {}
-  for i, text in ipairs(in_pieces('HMGET', M.SINGLES, asked)) do
-    local at = #numbers + 1
-    if text then numbers[at], listed[at], total = asked[i], text, total + 1 end
-  end
-  return numbers, listed, lengths, total
+  local numbers = found.total <= last - first and M.numbers(first, last, 1) or {}
+  return add_each(found, numbers, in_pieces('HMGET', M.SINGLES, numbers))
 end
 
-function M.is_range(stride, items) return stride == Current.num_workers and items >= SHORTEST end
-
--- Whether a range can be listed. None of its numbers may be listed or freed.
-function M.has_place_for(first, last, stride)
-  if stride ~= recall('stride') then
-    if call('EXISTS', M.BLOCKS) == 1 then return false end
-    blocks = {}
-    remember('stride', stride)
-  end
-  for number = first, Ranges.has_freed(first, last) and last or -1, stride do
-    if Ranges.freed_until(number) then return false end
-  end
-  for _, start in ipairs(load_blocks(add_blocks({}, first, last))) do
-    for _, range in ipairs(blocks[start]) do
-      if range.first <= last and range.last >= first then return false end
-    end
-  end
-  local singles = call('EXISTS', M.SINGLES) == 1 and M.numbers(first, last, stride) or {}
-  for _, text in ipairs(in_pieces('HMGET', M.SINGLES, singles)) do
-    if text then return false end
-  end
-  return true
-end
-
-function M.add_range(first, last, listed)
-  local starts = load_blocks(add_blocks({}, first, last))
-  for _, start in ipairs(starts) do
-    local block_last = start + (BLOCK - 1) * state.stride
-    table.insert(blocks[start], {first = math.max(first, start), last = math.min(last, block_last), listed = listed})
-  end
-  save_blocks(starts)
-end
-
--- For bundles that have lost their last part. Each has its `first` number, `stride`, `items` and what was `listed`.
-function M.remove_ranges(bundles)
-  local starts, ended = {}, {}
-  for _, bundle in ipairs(bundles) do
-    if bundle.items >= SHORTEST and bundle.stride == recall('stride') then
-      ended[bundle.listed] = add_blocks(starts, bundle.first, bundle.first + (bundle.items - 1) * bundle.stride)
-    end
-  end
-  for _, start in ipairs(load_blocks(starts)) do
-    local ranges = blocks[start]
-    for i = #ranges, 1, -1 do
-      if ended[ranges[i].listed] then table.remove(ranges, i) end
-    end
-  end
-  save_blocks(starts)
-end
-
--- The numbers in a block that are not freed, each followed by what is listed for it.
-local function singles_of(ranges)
+-- Takes out stretches that this script has found.
+function M.remove(found)
   local singles = {}
-  for _, range in ipairs(ranges) do
-    for number = range.first, range.last, recall('stride') do
-      local at = #singles
-      if not Ranges.freed_until(number) then singles[at + 1], singles[at + 2] = pad(number), range.listed end
+  for i, number in ipairs(found.numbers) do
+    local start, cell
+    if stride > 0 then start, cell = place_of(number + 0) end
+    if start and blocks[start] and string.sub(blocks[start], cell, cell) ~= '.' then
+      fill_cells(start, cell, cell + found.lengths[i] - 1, '.')
+    else
+      singles[#singles + 1] = number
     end
   end
-  spend(#singles / 2)
-  return singles
-end
-
-local function split_block(start)
-  load_blocks({start})
-  in_pieces('HSET', M.SINGLES, singles_of(blocks[start]))
-  blocks[start] = {}
-  save_blocks({start})
-end
-
--- Returns whether there was a block to split.
-function M.split_any_block()
-  local start = call('HRANDFIELD', M.BLOCKS)
-  if start then split_block(start + 0) end
-  return start
+  save_blocks()
+  in_pieces('HDEL', M.SINGLES, singles)
 end
 
 -- Changes what is listed for one padded number. With '', nothing is.
 function M.set(number, listed)
-  if state.stride and listed_in_range(number + 0) then split_block(block_of(number + 0)) end
-  if listed == '' then call('HDEL', M.SINGLES, number) else call('HSET', M.SINGLES, number, listed) end
+  if listed == '' or listed_in_range(number) then M.remove(M.among({number})) end
+  if listed ~= '' then call('HSET', M.SINGLES, number, listed) end
+end
+
+function M.makes_a_range(step, items) return step == Current.num_workers and items >= SHORTEST end
+
+local function ranges_in(block) return select(2, string.gsub(block, ';', '')) - 1 end
+
+-- Whether none of a range's numbers is listed, and the blocks can take it.
+function M.has_place_for(first, last, step)
+  if step ~= stride and call('EXISTS', M.BLOCKS) == 1 then return false end
+  for _, piece in ipairs(step == stride and load_blocks(add_pieces({}, first, last)) or {}) do
+    local block = blocks[piece.start]
+    if string.find(block, '[^.]', piece.cell) <= piece.last_cell or ranges_in(block) == LETTERS then return false end
+  end
+  local singles = call('EXISTS', M.SINGLES) == 1 and M.numbers(first, last, step) or {}
+  for _, listed in ipairs(in_pieces('HMGET', M.SINGLES, singles)) do
+    if listed then return false end
+  end
+  return true
+end
+
+function M.add_range(first, last, step, listed)
+  stride = step
+  remember('stride', step)
+  for _, piece in ipairs(load_blocks(add_pieces({}, first, last))) do
+    local letter = string.char(string.byte('A') + ranges_in(blocks[piece.start]))
+    blocks[piece.start] = blocks[piece.start] .. letter .. listed
+    fill_cells(piece.start, piece.cell, piece.last_cell, letter)
+  end
+  save_blocks()
+end
+
+-- Adds the padded numbers that a block has.
+local function add_numbers(numbers, start, block)
+  for cell in string.gmatch(string.sub(block, 1, BLOCK), '()%u') do
+    numbers[#numbers + 1] = pad(start + (cell - 1) * stride)
+  end
+  return numbers
+end
+
+-- Lists the numbers of some block as singles. Returns false if there is no block.
+function M.split_a_block()
+  local start, singles = call('HRANDFIELD', M.BLOCKS), {}
+  if not start then return false end
+  local found = M.among(add_numbers({}, start + 0, call('HGET', M.BLOCKS, start)))
+  for i, number in ipairs(found.numbers) do singles[2 * i - 1], singles[2 * i] = number, found.listed[i] end
+  M.remove(found)
+  in_pieces('HSET', M.SINGLES, singles)
+  spend(BLOCK)
+  return true
 end
 
 -- The next cursor and a page of stored numbers, as SCAN gives them. A number can only go from a range to the singles,
 -- so those come last, under cursors that start with "s".
-M.FIRST_CURSORS = {'0', 's0'}
 function M.scan(cursor)
   local numbers, of_singles = {}, string.match(cursor, '^s(%d+)')
-  local page = call('HSCAN', of_singles and M.SINGLES or M.BLOCKS, of_singles or cursor, 'COUNT',
-    of_singles and PAGE or PAGE / BLOCK)
-  for i = 1, #page[2], 2 do
-    local singles = of_singles and {page[2][i]} or singles_of(note_block(page[2][i] + 0, page[2][i + 1]))
-    for at = 1, #singles, 2 do numbers[#numbers + 1] = singles[at] end
+  if of_singles then
+    local page = call('HSCAN', M.SINGLES, of_singles, 'COUNT', PAGE)
+    for i = 1, #page[2] / 2 do numbers[i] = page[2][2 * i - 1] end
+    return page[1] == '0' and '0' or 's' .. page[1], numbers
   end
-  if of_singles then return page[1] == '0' and '0' or 's' .. page[1], numbers end
+  local page = call('HSCAN', M.BLOCKS, cursor, 'COUNT', math.ceil(PAGE / BLOCK))
+  for i = 1, #page[2], 2 do add_numbers(numbers, page[2][i] + 0, page[2][i + 1]) end
   return page[1] == '0' and 's0' or page[1], numbers
 end

@@ -50,21 +50,15 @@ end
 
 function M.stored_parts(number) return M.parts_of(Index.listed_at(number)) end
 
--- The part, if it is all that is listed, and a whole episode.
-function M.sole_part(listed)
-  local parts = M.parts_of(listed)
-  return #parts == 1 and #Current.needed == 1 and parts[1].agent == Current.needed[1] and parts[1]
-end
-
--- As `Index.between`, with parts for what is listed. Nothing unless all are sole parts, and no number is freed.
-function M.sole_parts_between(first, last)
-  if Ranges.has_freed(first, last) then return end
-  local numbers, parts, lengths, total = Index.between(first, last)
-  for i = 1, #parts do
-    parts[i] = M.sole_part(parts[i])
-    if not parts[i] then return end
+-- The part of each of the index's stretches, if each has just one, which is a whole episode.
+function M.sole_parts(found)
+  local sole, agent = {}, #Current.needed == 1 and Current.needed[1]
+  for i, listed in ipairs(found.listed) do
+    local parts = M.parts_of(listed)
+    if #parts ~= 1 or parts[1].agent ~= agent then return end
+    sole[i] = parts[1]
   end
-  return numbers, parts, lengths, total
+  return sole
 end
 
 -- Stores a bundle of the `publisher`, which is "worker agent". Returns the index's text for its parts.
@@ -82,23 +76,22 @@ end
 local loaded = {} -- id -> bundle
 
 local function load_bundles(parts)
-  local ids, listed = {}, {}
+  local ids = {}
   for i = 1, #parts do
     local id = parts[i].bundle
-    if loaded[id] == nil then ids[#ids + 1], listed[id], loaded[id] = id, parts[i].text, false end
+    if loaded[id] == nil then ids[#ids + 1], loaded[id] = id, false end
   end
   for i, facts in ipairs(in_pieces('HMGET', M.BUNDLES, ids)) do
-    -- If somebody has deleted a bundle, its parts count as missing their record.
+    -- If somebody has deleted a bundle, its parts count as missing their record. Only ranges then need a stride.
     local left, others, first, stride, payload, sizes, steps =
       string.match(facts or '0 0 0 - 0 -', '^(%d+)( (%d+) (%d+) (%S+) (%d+) (%S+))$')
-    loaded[ids[i]] = {id = ids[i], listed = listed[ids[i]], left = tonumber(left), first = tonumber(first),
-      stride = facts and tonumber(stride) or recall('stride'), payload = payload, sizes = sizes, steps = steps,
-      others = others}
+    loaded[ids[i]] = {id = ids[i], left = tonumber(left), first = tonumber(first), payload = payload, sizes = sizes,
+      stride = facts and tonumber(stride) or recall('stride'), steps = steps, others = others, is_missing = not facts}
   end
 end
 
--- Joins parts into runs, each a bundle, a position in it, how many parts, and the first one's number. Where `lengths`
--- has an entry, so many parts of a bundle begin at that number.
+-- Joins parts into runs, each a bundle, a position in it, how many parts, and the first one's number. With `lengths`,
+-- each part stands for a stretch of so many.
 local function runs_of(numbers, parts, lengths)
   load_bundles(parts)
   local runs = {}
@@ -108,7 +101,7 @@ local function runs_of(numbers, parts, lengths)
     if run and run.list == runs and number == run.number + run.parts * bundle.stride then
       run.parts = run.parts + length
     else
-      local position = bundle.left > 0 and bundle.stride > 0 and (number - bundle.first) / bundle.stride or 0
+      local position = bundle.stride > 0 and not bundle.is_missing and (number - bundle.first) / bundle.stride or 0
       bundle.latest_run = {bundle = bundle, position = position, parts = length, number = number, list = runs}
       runs[#runs + 1] = bundle.latest_run
     end
@@ -121,8 +114,8 @@ function M.picks_of(numbers, parts, lengths)
   local runs, fields, picks = runs_of(numbers, parts, lengths), {}, {}
   for i = 1, #runs do fields[i] = 'r' .. runs[i].bundle.id end
   for i, record in ipairs(in_pieces('HMGET', M.BUNDLES, fields)) do
-    local run = runs[i]
-    Bundles.add_pick(picks, run.bundle.left > 0 and record, run.position, run.parts, run.number, run.bundle.stride)
+    local run, bundle = runs[i], runs[i].bundle
+    Bundles.add_pick(picks, not bundle.is_missing and record, run.position, run.parts, run.number, bundle.stride)
   end
   return picks
 end
@@ -145,9 +138,9 @@ function M.steps_of(number, part)
   return tonumber(run.bundle.each_steps[run.position + 1])
 end
 
--- Frees parts. The caller takes them out of the index, or marks their numbers as freed if they are in a range.
+-- Frees parts. The caller takes them out of the index.
 function M.remove(numbers, parts, outcome, lengths)
-  local changed, stored, deleted, ended, items, bytes, slack = {}, {}, {}, {}, 0, 0, 0
+  local changed, stored, deleted, items, bytes, slack = {}, {}, {}, 0, 0, 0
   for _, run in ipairs(runs_of(numbers, parts, lengths)) do
     local bundle, its_bytes = run.bundle, Bundles.bytes_of(run.bundle.sizes, run.position, run.parts)
     changed[bundle], bundle.left, items, bytes = true, bundle.left - run.parts, items + run.parts, bytes + its_bytes
@@ -158,14 +151,12 @@ function M.remove(numbers, parts, outcome, lengths)
       stored[#stored + 1], stored[#stored + 2] = bundle.id, bundle.left .. bundle.others
     else
       deleted[#deleted + 1], deleted[#deleted + 2] = bundle.id, 'r' .. bundle.id
-      ended[#ended + 1], bundle.items = bundle, Bundles.measure(bundle.sizes)
       Payloads.free(bundle.payload)
     end
   end
   if items == 0 then return end
   in_pieces('HDEL', M.BUNDLES, deleted)
   in_pieces('HSET', M.BUNDLES, stored)
-  Index.remove_ranges(ended)
   Bundles.add_slack(slack)
   count('bytes', -bytes)
   count('items', -items)

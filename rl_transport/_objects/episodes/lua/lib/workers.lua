@@ -25,7 +25,7 @@ end
 -- When one more agent is needed, episodes that were whole no longer are. This lists them as unfinished, and drops the
 -- parts from before their worker's latest restart.
 function M.find_unfinished_step(job)
-  if Index.split_any_block() then return end
+  if Index.split_a_block() then return end
   local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Index.SINGLES, math.ceil(Demand.numbers_in_a_page() / 2))
   for i = 1, #flat, 2 do
     local number, parts = flat[i], Parts.parts_of(flat[i + 1])
