@@ -7,14 +7,15 @@ from itertools import accumulate
 from typing import Any, TypeAlias, TypeVar
 
 from rl_transport._payload.arena import Arena, Held
+from rl_transport._payload.chunks import CHUNK_BYTES
 from rl_transport._payload.record import Labels, Location, pack_bundle, pack_record
 from rl_transport._values.codec import Frame
 
 LARGE_BYTES = 2**20
 PIPELINED_BYTES = 32 * 2**20
 BUNDLE_ITEMS = 256
-BUNDLE_BYTES = 2**20 - 128
-"""One chunk in Redis. A bundle's bytes are freed with its last item, so it is kept small."""
+BUNDLE_BYTES = CHUNK_BYTES
+"""Readers rely on its being one chunk. It is freed with its last item, so it is kept small."""
 PADDING = [bytes(count) for count in range(64)]
 """Each frame in a bundle starts at a multiple of 64, as it would by itself."""
 COMMIT_ENTRIES = 560  # of up to 7 arguments each; some services refuse 4,000 in a request
