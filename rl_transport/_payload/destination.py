@@ -26,6 +26,8 @@ class Destination(NamedTuple):
     """Gets the reply to a commit that has run, if the call has failed all the same."""
     room_topics: Callable[[], tuple[str, ...]] = lambda: ("room",)
     """The topics on which the server says that there may be room again."""
+    patience: float = 0.02
+    """For how many seconds a bundle that fits in part waits for more room before it is split."""
     describe_wait: Callable[[Entry, str], str] | None = None
     """Says why an entry has had no room for so long, if the usual words do not fit."""
     is_atomic: bool = False

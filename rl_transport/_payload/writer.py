@@ -35,12 +35,11 @@ from rl_transport._payload.sender import Losses
 from rl_transport._run.client import ObjectClient, Part, Seat
 from rl_transport._run.member import UNKNOWN
 from rl_transport._run.replies import Written
-from rl_transport._run.waiting import Signal, rounds
+from rl_transport._run.waiting import Signal, rounds, sleep_on, stop_if_cancelled
 from rl_transport._values.codec import Frame, encode
 from rl_transport._values.codec.compression import packed
 
 _CAUTIOUS_WRITES = 8
-_PATIENCE_SECONDS = 0.02
 _EntryT = TypeVar("_EntryT", bound=Entry)
 
 ALONE = object()
@@ -279,10 +278,11 @@ class Writer(Part):
 
     def _waits_a_moment(self, entry: Entry, rings: int) -> bool:
         """Only the sender does, since a caller's thread may be the one that is to make room."""
-        entry.splits_at = entry.splits_at or time.monotonic() + _PATIENCE_SECONDS
+        entry.splits_at = entry.splits_at or time.monotonic() + self._destination.patience
         if entry.author is None or not self._room or time.monotonic() > entry.splits_at:
             return False
-        self._room.wait(rings, entry.splits_at - time.monotonic())
+        sleep_on(self._room, rings, entry.splits_at)
+        stop_if_cancelled()
         return True
 
     def _split(self, pending: deque[Entry], fitting: int) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import rl_transport as rt
 from tests.episodes.support import MOMENT, PATIENCE, counters, crash, episode, is_episode, serve
-from tests.support import eventually
+from tests.support import eventually, sender_held_up
 
 ROOM_FOR_THREE = 3900
 
@@ -125,3 +125,17 @@ def test_a_counting_worker_that_waits_for_room_does_not_hide_a_failure(
     with pytest.raises(rt.WorkerFailed, match="bad reward"):
         fetcher.fetch([6], timeout=PATIENCE / 4)
     fetcher.finish()
+
+
+def test_a_fetch_ends_the_wait_of_a_bundle_that_fits_in_part(join, publisher, monkeypatch):
+    monkeypatch.setattr("rl_transport._run.waiting.POLL_SECONDS", 1000)
+    fetcher, handle = rt.TrainerFetcher(join(), max_bytes=70_000), publisher()
+    handle._writer._destination = handle._writer._destination._replace(patience=1000)
+    for number in range(50):
+        handle.store(episode(number))
+    with sender_held_up():
+        for number in range(50, 70):
+            handle.store(episode(number), number=number, confirm=False)
+    blocked(fetcher)
+    assert counters(fetcher, "items") < (60,)  # there is room for 64
+    assert all(map(is_episode, fetcher.fetch(range(70), timeout=PATIENCE)))

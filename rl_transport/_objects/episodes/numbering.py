@@ -84,6 +84,7 @@ class Numbering:
             self._note_reply,
             self._note_failure,
             room_topics=lambda: topics,
+            patience=0.25,  # workers take turns, and a fetch that needs this one wakes it at once
         )
 
     def store_next(self, writer: Writer, entry: EpisodeEntry) -> None:

@@ -72,7 +72,7 @@ end
 function M.hold_back(waiter, sizes)
   local fitting, items, bytes = fitting_of(sizes), Bundles.measure(sizes)
   if fitting == 0 then return M.block(waiter, Bundles.bytes_of(sizes, 0, 1)), 0 end
-  M.block(waiter, bytes)
+  M.block(waiter, bytes + M.bookkeeping(Items.stored(), items - 1))
   return counter('items') >= 2 * items and 'tight' or 'split', fitting
 end
 
