@@ -111,6 +111,22 @@ def play_batches(run, via, choose):
         batches = fetcher.batches(choose.choice([1, 3]), ahead=choose.choice([0, 1]), timeout=0)
 
 
+def play_bundles(run, via, choose):
+    fetcher = rt.TrainerFetcher(run)
+    publishers = [rt.RolloutPublisher(run, worker, 2, via=via) for worker in range(2)]
+    for publisher in publishers:
+        publisher._writer.backlog._linger_seconds = 1000  # only a flush sends
+    for _ in range(100):
+        publisher, count = choose.choice(publishers), choose.choice([1, 1, 3, 4, 9, 70])
+        yield (stored := [publisher.store([0] * 50, steps=3, confirm=False) for _ in range(count)])
+        if choose.random() < 0.2:
+            near = [stored[-1] + choose.choice([0, 2, 4])]
+            choose.choice([fetcher.request, fetcher.request, fetcher.discard])(near)
+        publisher.flush()
+        with contextlib.suppress(rt.Gone), fetcher.fetch(stored[:1], timeout=0) as batch:
+            yield batch.keys
+
+
 def play_weights(run, via, choose):
     trainer, reader = rt.Weights(run, via=via), rt.Weights(run)
     for step in range(200):
@@ -132,6 +148,7 @@ def play_weights(run, via, choose):
         (play_requests, {"store", "claim", "fetch", "free"}),
         (play_batches, {"store", "fetch", "free"}),
         (play_requests_one_by_one, {"store", "claim"}),
+        (play_bundles, {"store", "fetch", "free"}),
         (play_weights, {"pin"}),
     ],
 )

@@ -144,3 +144,16 @@ def test_a_fetch_of_eight_pages_polls_an_eighth_as_often(join, scripts, monkeypa
         rt.TrainerFetcher(join()).fetch(range(8 * 1024), timeout=1.5)
     # It also looks when it begins, when its subscription has begun, and when its time is up.
     assert 1 <= scripts.count("episodes.fetch") / 8 <= 1 + 3
+
+
+@pytest.mark.parametrize("count", [1, 128])
+def test_unconfirmed_episodes_need_only_common_scripts(join, scripts, count):
+    pair = Episodes(join)
+    pair.writer._writer.backlog._linger_seconds = 1000  # only a flush sends
+    for _ in range(10):
+        scripts.clear()
+        for _ in range(count):
+            pair.write(EPISODE, confirm=False)
+        pair.writer.flush()
+        pair.read(count).ack()
+    assert scripts == [f"episodes.{name}_common" for name in ("store", "fetch", "free")]

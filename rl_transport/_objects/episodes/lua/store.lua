@@ -113,8 +113,7 @@ end
 local function keep_range(bundle, part, is_named)
   Index.add_range(bundle.first, bundle.last, bundle.stride, part)
   if is_named then note_named(pad(bundle.last)) end
-  if call('EXISTS', Demand.WANTED) == 0 then return end
-  Demand.note_arrivals(Index.numbers(bundle.first, bundle.last, bundle.stride))
+  Demand.note_arrivals_between(bundle.first, bundle.last, bundle.stride)
   owed = {}
 end
 
@@ -215,7 +214,8 @@ end
 if args.helps == 0 and args.is_first == 1 and (taken > 0 or status == 'blocked') then
   call('SREM', Demand.HELPERS, publisher)
 end
--- A writer that counts by itself must ask before each number up to this one, which may be taken.
+-- A writer that counts by itself must ask before each number up to this one, which may be taken. It learns that from a
+-- store of nothing.
 local last_doubtful = args.counts_itself == 1 and int(math.max(call('ZSCORE', Parts.NAMED, args.worker) or -1,
   call('ZRANGE', Ranges.FREED, -1, -1, 'WITHSCORES')[2] or -1)) or '-1'
 return {status, taken, fitting or 0, last, cursor and int(cursor) or '-', current, stale, finished and 1 or 0,

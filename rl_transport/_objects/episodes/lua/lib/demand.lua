@@ -109,6 +109,10 @@ function M.note_arrivals(numbers)
   end
 end
 
+function M.note_arrivals_between(first, last, stride)
+  if call('EXISTS', M.WANTED) == 1 then M.note_arrivals(Index.numbers(first, last, stride)) end
+end
+
 -- Ends a worker's claim on a number, unless this agent has already stored its part.
 function M.give_back(number, worker, agent)
   if tonumber(call('ZSCORE', M.WANTED, number) or 0) == M.claimed_by(worker)
