@@ -158,11 +158,12 @@ class Child:
 
 
 @contextlib.contextmanager
-def sender_held_up():
-    """The sender cannot run until the block ends, as when its process is busy."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1000)
+def sender_held_up(handle):
+    """Until the block ends, only a flush sends its unconfirmed writes, so those share bundles."""
+    backlog = handle._writer.backlog
+    backlog._linger_seconds = 1000
     try:
         yield
     finally:
-        sys.setswitchinterval(usual)
+        del backlog._linger_seconds
+        backlog.hurry()

@@ -133,9 +133,9 @@ def test_a_fetch_ends_the_wait_of_a_bundle_that_fits_in_part(join, publisher, mo
     handle._writer._destination = handle._writer._destination._replace(patience=1000)
     for number in range(50):
         handle.store(episode(number))
-    with sender_held_up():
+    with sender_held_up(handle):
         for number in range(50, 70):
             handle.store(episode(number), number=number, confirm=False)
     blocked(fetcher)
-    assert counters(fetcher, "items") < (60,)  # there is room for 64
+    assert counters(fetcher, "items") == (50,)  # though there is room for 64
     assert all(map(is_episode, fetcher.fetch(range(70), timeout=PATIENCE)))

@@ -13,7 +13,7 @@ COUNTED = "items", "produced", "consumed", "dropped_duplicate", "dropped_discard
 
 
 def store_together(publisher, numbers, value=str):
-    with sender_held_up():
+    with sender_held_up(publisher):
         for number in numbers:
             publisher.store(value(number), number=number, steps=1 + number % 3, confirm=False)
     publisher.flush()
@@ -36,7 +36,6 @@ def test_a_bundle_has_no_entry_for_each_number_and_leaves_none(server, run, work
     publishers = [rt.RolloutPublisher(run, worker, workers) for worker in range(workers)]
     for worker, publisher in enumerate(publishers):
         store_together(publisher, range(worker, 1024 * workers, workers))
-    # The first episodes of a publisher may be sent before the others are there.
     entries = server.client.hlen(KEYS + "index") + server.client.hlen(KEYS + "blocks")
     assert entries <= 32 * workers
     for first in range(0, 1024 * workers, 128):
@@ -104,8 +103,9 @@ def test_a_block_can_be_refilled_more_often_than_it_has_letters(server, run):
 
 
 def test_peek_finds_the_lowest_among_ranges_that_are_nearly_freed(server, run):
-    fetcher = rt.TrainerFetcher(run)
-    store_together(rt.RolloutPublisher(run, 0, 1), range(20_000))
+    fetcher, publisher = rt.TrainerFetcher(run), rt.RolloutPublisher(run, 0, 1)
+    for first in range(0, 20_000, 4000):  # a backlog holds no more
+        store_together(publisher, range(first, first + 4000))
     fetcher.discard(number for number in range(20_000) if number % 200)
     with rt.Observer(server.url) as observer:
         for lowest in range(0, 2000, 200):

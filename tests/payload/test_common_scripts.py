@@ -10,6 +10,7 @@ import pytest
 import rl_transport as rt
 from rl_transport._server.server import Server
 from scripts.benchmarks.long_calls.catalogue import all_scripts
+from tests.support import sender_held_up
 
 _VARYING = re.compile(rb"[0-9a-f]{16,20}|\d{16}")  # members, tokens and times
 
@@ -114,14 +115,14 @@ def play_batches(run, via, choose):
 def play_bundles(run, via, choose):
     fetcher = rt.TrainerFetcher(run)
     publishers = [rt.RolloutPublisher(run, worker, 2, via=via) for worker in range(2)]
-    for publisher in publishers:
-        publisher._writer.backlog._linger_seconds = 1000  # only a flush sends
     for _ in range(100):
         publisher, count = choose.choice(publishers), choose.choice([1, 1, 3, 4, 9, 70])
-        yield (stored := [publisher.store([0] * 50, steps=3, confirm=False) for _ in range(count)])
-        if choose.random() < 0.2:
-            near = [stored[-1] + choose.choice([0, 2, 4])]
-            choose.choice([fetcher.request, fetcher.request, fetcher.discard])(near)
+        with sender_held_up(publisher):
+            stored = [publisher.store([0] * 50, steps=3, confirm=False) for _ in range(count)]
+            yield stored
+            if choose.random() < 0.2:
+                near = [stored[-1] + choose.choice([0, 2, 4])]
+                choose.choice([fetcher.request, fetcher.request, fetcher.discard])(near)
         publisher.flush()
         with contextlib.suppress(rt.Gone), fetcher.fetch(stored[:1], timeout=0) as batch:
             yield batch.keys

@@ -68,7 +68,7 @@ def test_128_items_take_at_most_twice_the_commands_of_one(server, pair, scripts)
 
     def cycle(count):
         commands()
-        with sender_held_up():
+        with sender_held_up(pair.writer):
             for _ in range(count):
                 pair.write(EPISODE, confirm=False)
         pair.writer.flush()
@@ -104,7 +104,7 @@ def python_calls(action):
 
 def test_an_unconfirmed_write_makes_8_python_calls_and_a_read_3_for_each_item(pair):
     def write():
-        with sender_held_up():
+        with sender_held_up(pair.writer):
             for _ in range(1024):
                 pair.write(EPISODE, confirm=False)
 
@@ -149,11 +149,11 @@ def test_a_fetch_of_eight_pages_polls_an_eighth_as_often(join, scripts, monkeypa
 @pytest.mark.parametrize("count", [1, 128])
 def test_unconfirmed_episodes_need_only_common_scripts(join, scripts, count):
     pair = Episodes(join)
-    pair.writer._writer.backlog._linger_seconds = 1000  # only a flush sends
     for _ in range(10):
         scripts.clear()
-        for _ in range(count):
-            pair.write(EPISODE, confirm=False)
+        with sender_held_up(pair.writer):
+            for _ in range(count):
+                pair.write(EPISODE, confirm=False)
         pair.writer.flush()
         pair.read(count).ack()
     assert scripts == [f"episodes.{name}_common" for name in ("store", "fetch", "free")]
