@@ -44,6 +44,8 @@ class Entry:
     """For an unconfirmed write, the thread or task that is to be told if it fails."""
     values_before: int = field(default=0, init=False)
     """In a backlog, a running count of the values ahead of it."""
+    backlog_bytes: int = field(default=0, init=False)
+    """When it is offered first: how many bytes its sender has yet to store, with its own."""
     items: list[Bundled] | None = field(default=None, init=False)
     pieces: list[Any] | None = field(default=None, init=False)
     """The entries that have taken its place, once it has been split."""
@@ -87,6 +89,18 @@ class Entry:
 
     def as_item(self) -> Bundled:
         return self.frame.size, self.frame.size, self.labels, self.number, self.author
+
+    @property
+    def is_at_home(self) -> bool:
+        """Whether what is staged is its home."""
+        return bool(self.staged and self.home and self.staged.id == self.home[1].location.id)
+
+    def let_go(self) -> None:
+        """What it has staged is no longer its writer's to free."""
+        if self.is_at_home:
+            self.home = None
+        self.staged = None
+        self.leave_home()
 
     def leave_home(self) -> None:
         if self.home is not None:

@@ -157,6 +157,11 @@ class Sender(Part, ABC, Generic[T]):
         self._added_size += size
         self._waiting.append(write)
 
+    @property
+    def waiting_size(self) -> int:
+        """Of the writes that are in no batch yet."""
+        return self._added_size - self._taken_size
+
     def hurry(self) -> None:
         """Have what is waiting sent without lingering."""
         self._hurried = self._added

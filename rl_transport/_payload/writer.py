@@ -208,7 +208,7 @@ class Writer(Part):
         def describe(elapsed: str) -> str:
             return (self._destination.describe_wait or self._describe)(pending[0], elapsed)
 
-        size = sum([entry.frame.size for entry in pending]).bit_length()
+        size = _size_of(pending).bit_length()
         line = (len(pending), size) if self._destination.waits_in_line else None
         for attempt, _ in enumerate(rounds(signal, describe, line)):
             is_worth_trying = attempt > 0 or signal.rings != rings
@@ -234,6 +234,8 @@ class Writer(Part):
         if self._compress:
             _pack(carriers, pending, self._destination.is_atomic)
         first, is_atomic = pending[0], self._destination.is_atomic
+        if first.author is not None:
+            first.backlog_bytes = _size_of(pending) + self.backlog.waiting_size
         unit = list(pending) if is_atomic else [first]
         # Large payloads should wait in their writer until there is room, and not fill Redis. So a
         # writer that has lately had to wait asks first. Any other saves that round trip.
@@ -318,13 +320,13 @@ class Writer(Part):
             if reply is UNKNOWN:  # only the ledger knows whose they are
                 staged = [entry.staged for entry in group if entry.staged]
                 for entry in group:
-                    _let_go(entry)
+                    entry.let_go()
                 carriers.payloads.unstage_orphans(staged)
             elif reply is not None:
                 for entry in group[: reply.taken]:
                     entry.confirmed = True
                     if entry.staged or entry.home:
-                        _let_go(entry)
+                        entry.let_go()
                 carriers.has_stored |= reply.taken > 0
 
         def undo(reply: Written | None) -> None:
@@ -372,7 +374,7 @@ class Writer(Part):
         staged = [entry for entry in entries if entry.staged]
         if staged and self._carriers is not None:
             self._carriers.payloads.unstage(
-                [entry.staged for entry in staged if entry.staged and not _is_at_home(entry)]
+                [entry.staged for entry in staged if entry.staged and not entry.is_at_home]
             )
             for entry in staged:
                 entry.staged = None
@@ -409,18 +411,6 @@ class Writer(Part):
         self.losses.report(of_all=True)
 
 
-def _is_at_home(entry: Entry) -> bool:
-    return bool(entry.staged and entry.home and entry.staged.id == entry.home[1].location.id)
-
-
-def _let_go(entry: Entry) -> None:
-    """What it has staged is no longer this writer's to free."""
-    if _is_at_home(entry):
-        entry.home = None
-    entry.staged = None
-    entry.leave_home()
-
-
 def _pack(carriers: Carriers, pending: deque[Entry], is_atomic: bool) -> None:
     """Compress what the next commit may send through Redis. Budgets then count the smaller size."""
     size = 0
@@ -445,5 +435,9 @@ def warn_once(title: str, warned: set[str], topic: str, message: str) -> None:
         log.warning("%s: %s", title, message)
 
 
+def _size_of(entries: Iterable[Entry]) -> int:
+    return sum([entry.frame.size for entry in entries])
+
+
 def _is_large(entries: Sequence[Entry]) -> bool:
-    return sum([entry.frame.size for entry in entries if not entry.home]) > LARGE_BYTES
+    return _size_of([entry for entry in entries if not entry.home]) > LARGE_BYTES

@@ -7,20 +7,18 @@ import itertools
 import mmap
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import redis
 
 from rl_transport._values.codec import buffers, decode, encode
-from scripts.benchmarks.harness import answer, child, clean_slate, in_turn, ratio, redis_server
-from scripts.benchmarks.pipeline import WARM_UP_SECONDS, System
+from scripts.benchmarks.harness import in_turn, ratio, redis_server
+from scripts.benchmarks.pipeline import System, measure_with_cpu
 from scripts.benchmarks.throughput import Episodes, Queue
-from scripts.benchmarks.workloads import WORKLOADS, Episode, Workload, checksum
+from scripts.benchmarks.workloads import WORKLOADS, Episode, Workload
 
 PLACES = 8
 
@@ -71,49 +69,6 @@ SYSTEMS: dict[str, Callable[[str, Workload], System]] = {
 }
 
 
-def _microseconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
-
-
-def _produce(parent: Connection, system: System) -> None:
-    parent.send(os.getpid())
-    parent.recv()  # the consumer has started
-    system.produce()
-
-
-def _consume(parent: Connection, system: System, others: list[int], seconds: float) -> None:
-    batches, pids = system.consume(), [*others, os.getpid()]
-
-    def episodes_in(seconds: float) -> int:
-        count, ending = 0, time.perf_counter() + seconds
-        while time.perf_counter() < ending:
-            count += len(list(map(checksum, next(batches))))
-        return count
-
-    parent.send("ready")
-    next(batches)
-    episodes_in(WARM_UP_SECONDS)
-    started, before = time.perf_counter(), list(map(_microseconds, pids))
-    count = episodes_in(seconds)
-    rate = count / (time.perf_counter() - started)
-    spent = [(_microseconds(pid) - then) / count for pid, then in zip(pids, before, strict=True)]
-    parent.send([rate, *spent])
-    parent.recv()
-
-
-def measure(system: System, url: str, seconds: float) -> list[float]:
-    """Episodes a second, and the microseconds for one in producer, Redis and consumer."""
-    with clean_slate(url), redis.Redis.from_url(url) as client:
-        info: Any = client.info()
-        with (
-            child(_produce, system) as producer,
-            child(_consume, system, [answer(producer), info["process_id"]], seconds) as consumer,
-        ):
-            producer.send(answer(consumer))
-            return list(answer(consumer))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
@@ -122,11 +77,13 @@ def main() -> None:
     with redis_server() as url:
         for title in "control", "tokens":
             turns = {
-                name: functools.partial(measure, make(url, WORKLOADS[title]), url, options.seconds)
+                name: functools.partial(
+                    measure_with_cpu, make, url, WORKLOADS[title], options.seconds
+                )
                 for name, make in SYSTEMS.items()
             }
             found = in_turn(turns, options.rounds)
-            floor = [each[0] for each in found["floor"]]
+            floor = [each.rate for each in found["floor"]]
             columns = "episodes/s", "producer us", "Redis us", "consumer us", "x floor"
             print(f"\n{title:<10}" + "".join(f"{column:>13}" for column in columns))
             for name, rounds in found.items():

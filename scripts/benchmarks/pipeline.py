@@ -3,9 +3,13 @@
 import abc
 import contextlib
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import redis
 
 from scripts.benchmarks.harness import STALLED_SECONDS, answer, child, clean_slate
 from scripts.benchmarks.workloads import Episode, Workload, checksum
@@ -31,19 +35,46 @@ class System(abc.ABC):
         return contextlib.nullcontext()
 
 
+class Measured(NamedTuple):
+    rate: float
+    """Episodes a second."""
+    producer: float
+    """This and the next two are microseconds of CPU time for an episode."""
+    server: float
+    consumer: float
+
+
 def measure(
     make: Callable[[str, Workload], System], url: str, workload: Workload, seconds: float
 ) -> float:
-    """Episodes per second."""
+    """Episodes a second."""
+    return measure_with_cpu(make, url, workload, seconds).rate
+
+
+def measure_with_cpu(
+    make: Callable[[str, Workload], System], url: str, workload: Workload, seconds: float
+) -> Measured:
     system = make(url, workload)
+    with redis.Redis.from_url(url, protocol=2) as client:
+        info: Any = client.info()
     with clean_slate(url), system.serving(), child(_consume, system, workload, seconds) as consumer:
-        answer(consumer)
-        with child(_produce, system):
-            rate = float(answer(consumer, seconds + STALLED_SECONDS))
-    return rate
+        consumer_pid = answer(consumer)
+        with child(_produce, system) as producer:
+            pids = answer(producer), info["process_id"], consumer_pid
+            answer(consumer)  # it has warmed up
+            before = list(map(_microseconds, pids))
+            count, elapsed = answer(consumer, seconds + STALLED_SECONDS)
+            spent = [_microseconds(pid) - then for pid, then in zip(pids, before, strict=True)]
+    return Measured(count / elapsed, *(each / count for each in spent))
 
 
-def _produce(_: Connection, system: System) -> None:
+def _microseconds(pid: int) -> float:
+    """The CPU time of all a process's threads. Linux derives its clock's id from the pid."""
+    return time.clock_gettime(~pid << 3 | 2) * 1e6
+
+
+def _produce(parent: Connection, system: System) -> None:
+    parent.send(os.getpid())
     system.produce()
 
 
@@ -53,7 +84,7 @@ def _consume(parent: Connection, system: System, workload: Workload, seconds: fl
     first = started = None
     count = 0
     batches = system.consume()
-    parent.send("ready")
+    parent.send(os.getpid())
     for batch in batches:
         for episode in batch:
             found = checksum(episode)
@@ -62,9 +93,11 @@ def _consume(parent: Connection, system: System, workload: Workload, seconds: fl
         now = time.perf_counter()
         first = first or now
         if started is None:
-            started = now if now - first >= WARM_UP_SECONDS else None
+            if now - first >= WARM_UP_SECONDS:
+                parent.send("warm")
+                started = now
             continue
         count += len(batch)
         if now - started >= seconds:
-            parent.send(count / (now - started))
+            parent.send((count, now - started))
             parent.recv()

@@ -7,7 +7,7 @@ from rl_transport._base.errors import Timeout, TransportError
 from rl_transport._base.fork import reset_in_children
 from rl_transport._base.text import log
 from rl_transport._objects.episodes import scripts
-from rl_transport._objects.episodes.replies import Stored
+from rl_transport._objects.episodes.replies import OwnNext, Stored
 from rl_transport._objects.episodes.scripts import padded
 from rl_transport._payload.destination import Destination
 from rl_transport._payload.entry import Bundled, Entry
@@ -146,18 +146,12 @@ class Numbering:
             if self._has_finished or self._worker >= self._stride:
                 status = b"finished" if self._has_finished else b"no_numbers"
                 raise self._client.error(status, worker=self._worker)
-            self._next = int(reply.following)
+            self._next = reply.number
         return self._next
 
-    def _ask(self) -> Stored:
-        """A store of nothing, whose reply has the next number."""
-
-        def ask(seat: Seat) -> Stored:
-            named: dict[str, Any] = dict.fromkeys(
-                ("readers_version", "sent_along", "reclaimed", "is_first")
-            )
-            named.update(self.identity(seat), helps=self.helps, counts_itself=True, claims=False)
-            return self._client.call_from(seat, scripts.STORE, **named)
+    def _ask(self) -> OwnNext:
+        def ask(seat: Seat) -> OwnNext:
+            return self._client.call_from(seat, scripts.OWN_NEXT, **self.identity(seat))
 
         while (reply := self._client.with_seat(ask)).status == b"again":
             pass
@@ -167,8 +161,8 @@ class Numbering:
         return {
             **self.identity(seat),
             "helps": self.helps,
-            "counts_itself": first.origin[:1] == b"n",
             "claims": first.claims,
+            "backlog": first.backlog_bytes,
         }
 
     def _note_reply(self, reply: Stored, taken: list[EpisodeEntry]) -> None:

@@ -9,16 +9,22 @@ from rl_transport._server.replies import Reply
 
 class Stored(
     Written,
-    any="taken fitting last following numbering stale has_finished last_doubtful claimed attempt",
+    any="taken fitting last following numbering stale has_finished claimed attempt",
 ):
     last: bytes
     following: bytes
     numbering: bytes
     stale: int
     has_finished: bool
-    last_doubtful: int
     claimed: int | None
     attempt: int
+
+
+class OwnNext(Reply, ok="number numbering has_finished last_doubtful"):
+    number: int
+    numbering: bytes
+    has_finished: bool
+    last_doubtful: int
 
 
 class Claimed(Reply, number="number attempt numbering"):

@@ -53,9 +53,10 @@ PUBLISHER = ObjectType(
 )
 FETCHER = ObjectType(_kind, _SETTINGS, "TrainerFetcher", "episodes", refusals=_READ_REFUSALS)
 
-STORE = _kind.write("store", "worker agent #opened #helps #counts_itself #claims").replying(
+STORE = _kind.write("store", "worker agent #opened #helps #claims #backlog").replying(
     replies.Stored
 )
+OWN_NEXT = _kind.once("own_next", "worker agent #opened").replying(replies.OwnNext)
 CLAIM = _kind.once("claim", "worker agent #opened #done #takes #is_unseen").replying(
     replies.Claimed
 )

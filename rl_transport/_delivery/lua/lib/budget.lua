@@ -69,10 +69,12 @@ end
 
 -- For a bundle that does not fit whole: the writer's status, and how many of the items fit. Splitting costs a copy, so
 -- while readers have plenty left, "tight" says that it may pay to wait a moment for the rest of the room.
-function M.hold_back(waiter, sizes)
+-- The writer is not woken before there is room for the bytes of its `turn`, if it has one.
+function M.hold_back(waiter, sizes, turn)
   local fitting, items, bytes = fitting_of(sizes), Bundles.measure(sizes)
-  if fitting == 0 then return M.block(waiter, Bundles.bytes_of(sizes, 0, 1)), 0 end
-  M.block(waiter, bytes + M.bookkeeping(Items.stored(), items - 1))
+  local least = fitting == 0 and Bundles.bytes_of(sizes, 0, 1) or bytes + M.bookkeeping(Items.stored(), items - 1)
+  M.block(waiter, math.max(least, turn or 0))
+  if fitting == 0 then return 'blocked', 0 end
   return counter('items') >= 2 * items and 'tight' or 'split', fitting
 end
 

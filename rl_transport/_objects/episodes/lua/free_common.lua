@@ -9,8 +9,9 @@ local Parts = require('episodes.parts')
 if not args.first or args.last - args.first >= PAGE
   or (args.round ~= '' and args.round ~= Current.round) then return end
 local found = Index.between(args.first, args.last)
-if not Parts.sole_parts(found) then return end
+local parts = Parts.sole_parts(found)
+if not parts then return end
 Gate.allow_over_maxmemory()
-Freeing.free_between(args.first, args.last, found, args.outcome)
+Freeing.free_between(args.first, args.last, found, parts, args.outcome)
 Freeing.wake_waiters()
 return 'ok'

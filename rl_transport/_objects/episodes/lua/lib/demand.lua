@@ -91,18 +91,19 @@ function M.lacking(numbers)
   return found
 end
 
+-- Asking spares a range from listing its numbers.
+function M.has_wanted() return call('EXISTS', M.WANTED) == 1 end
+
+-- Returns how many of the numbers a fetch has awaited.
 function M.unwant(numbers)
-  if call('EXISTS', M.WANTED) == 0 then return end
-  in_pieces('ZREM', M.WANTED, numbers)
-  in_pieces('ZREM', M.AWAITED, numbers)
+  if #numbers == 0 or in_pieces('ZREM', M.WANTED, numbers) == 0 then return 0 end
   if state.has_failures then in_pieces('HDEL', M.FAILURES, numbers) end
+  return in_pieces('ZREM', M.AWAITED, numbers)
 end
 
 -- These episodes have become whole. `state.short` is how many more awaited ones must before a waiting fetch can return.
 function M.note_arrivals(numbers)
-  if in_pieces('ZREM', M.WANTED, numbers) == 0 then return end
-  local arrived = in_pieces('ZREM', M.AWAITED, numbers)
-  if state.has_failures then in_pieces('HDEL', M.FAILURES, numbers) end
+  local arrived = M.unwant(numbers)
   if arrived > 0 and state.short then
     remember('short', arrived < recall('short') and recall('short') - arrived or nil)
     if not state.short then wake('data') end
@@ -110,7 +111,7 @@ function M.note_arrivals(numbers)
 end
 
 function M.note_arrivals_between(first, last, stride)
-  if call('EXISTS', M.WANTED) == 1 then M.note_arrivals(Index.numbers(first, last, stride)) end
+  if M.has_wanted() then M.note_arrivals(Index.numbers(first, last, stride)) end
 end
 
 -- Ends a worker's claim on a number, unless this agent has already stored its part.

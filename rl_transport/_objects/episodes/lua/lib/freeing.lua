@@ -22,18 +22,18 @@ local function remove_mixed(found, outcome)
   end
 end
 
-local function remove(found, outcome)
-  local parts = Parts.sole_parts(found)
+-- `parts` are the sole parts of what was found, if it has such.
+local function remove(found, parts, outcome)
   if parts then Parts.remove(found.numbers, parts, outcome, found.lengths) end
   if not parts then remove_mixed(found, outcome) end -- not in common scripts
   Index.remove(found)
 end
 
 -- `found` is what the index has from `first` to `last`.
-function M.free_between(first, last, found, outcome)
-  remove(found, outcome)
+function M.free_between(first, last, found, parts, outcome)
+  remove(found, parts, outcome)
   Ranges.mark_freed(first, last)
-  if call('EXISTS', Demand.WANTED) == 1 then Demand.unwant(Index.numbers(first, last, 1)) end
+  if Demand.has_wanted() then Demand.unwant(Index.numbers(first, last, 1)) end
 end
 
 function M.wake_waiters()
@@ -47,12 +47,14 @@ function M.free_step(job)
   if job.first then
     local first = tonumber(job.first)
     local last = math.min(tonumber(job.last), first + Demand.numbers_in_a_page() - 1)
-    M.free_between(first, last, Index.between(first, last), job.outcome)
+    local found = Index.between(first, last)
+    M.free_between(first, last, found, Parts.sole_parts(found), job.outcome)
     job.first, freed, is_last = int(last + 1), last - first + 1, int(last) == job.last
   else
     local numbers
     numbers, is_last = Jobs.next_input(job, Demand.numbers_in_a_page())
-    remove(Index.among(numbers), job.outcome)
+    local found = Index.among(numbers)
+    remove(found, Parts.sole_parts(found), job.outcome)
     Ranges.mark_all_freed(numbers)
     Demand.unwant(numbers)
     freed = #numbers

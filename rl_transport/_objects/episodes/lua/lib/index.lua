@@ -19,9 +19,9 @@ local SHORTEST = 4
 local stride = recall('stride') -- 0 if there has been no range
 local blocks, changed = {}, {} -- by first number
 
-function M.numbers(first, last, step)
+function M.numbers(first, last, its_stride)
   local numbers, format = {}, string.format
-  for i = 1, (last - first) / step + 1 do numbers[i] = format('%015d', first + (i - 1) * step) end
+  for i = 1, (last - first) / its_stride + 1 do numbers[i] = format('%015d', first + (i - 1) * its_stride) end
   return numbers
 end
 
@@ -31,24 +31,24 @@ local function place_of(number)
   return number - before * stride, before + 1
 end
 
--- The cells of the numbers from `first`, by the stride, up to `last`. Adds a piece for each block.
-local function add_pieces(pieces, first, last)
+-- The cells of the numbers from `first`, by the stride, up to `last`. Adds a span of cells for each block.
+local function add_spans(spans, first, last)
   while first <= last do
     local start, cell = place_of(first)
     local last_cell = math.min(BLOCK, cell + math.floor((last - first) / stride))
-    pieces[#pieces + 1], first = {start = start, cell = cell, last_cell = last_cell}, start + BLOCK * stride
+    spans[#spans + 1], first = {start = start, cell = cell, last_cell = last_cell}, start + BLOCK * stride
   end
-  return pieces
+  return spans
 end
 
-local function load_blocks(pieces)
+local function load_blocks(spans)
   local starts, fields = {}, {}
-  for _, piece in ipairs(pieces) do
-    local start = piece.start
+  for _, span in ipairs(spans) do
+    local start = span.start
     if not blocks[start] then starts[#starts + 1], fields[#fields + 1], blocks[start] = start, int(start), EMPTY end
   end
   for i, block in ipairs(in_pieces('HMGET', M.BLOCKS, fields)) do blocks[starts[i]] = block or EMPTY end
-  return pieces
+  return spans
 end
 
 local function fill_cells(start, cell, last_cell, letter)
@@ -87,13 +87,13 @@ function M.listed_at(number) return call('HGET', M.SINGLES, number) or listed_in
 
 -- The same for each of several.
 function M.listed(numbers)
-  local listed, pieces = in_pieces('HMGET', M.SINGLES, numbers), {}
+  local listed, spans = in_pieces('HMGET', M.SINGLES, numbers), {}
   if stride == 0 then return listed end
   for i = 1, #numbers do
     local start = not listed[i] and place_of(numbers[i] + 0)
-    if start and not (#pieces > 0 and pieces[#pieces].start == start) then pieces[#pieces + 1] = {start = start} end
+    if start and not (#spans > 0 and spans[#spans].start == start) then spans[#spans + 1] = {start = start} end
   end
-  load_blocks(pieces)
+  load_blocks(spans)
   for i = 1, #numbers do listed[i] = listed[i] or listed_in_range(numbers[i]) end
   return listed
 end
@@ -119,14 +119,14 @@ function M.among(numbers) return add_each(no_stretches(), numbers, M.listed(numb
 
 -- What is stored from `first` to `last`, as stretches in no order.
 function M.between(first, last)
-  local found, pieces = no_stretches(), {}
-  for number = first, math.min(last, first + stride - 1) do add_pieces(pieces, number, last) end
-  for _, piece in ipairs(load_blocks(pieces)) do
-    local block, cell = blocks[piece.start], piece.cell
-    while cell <= piece.last_cell do
+  local found, spans = no_stretches(), {}
+  for number = first, math.min(last, first + stride - 1) do add_spans(spans, number, last) end
+  for _, span in ipairs(load_blocks(spans)) do
+    local block, cell = blocks[span.start], span.cell
+    while cell <= span.last_cell do
       local listed, another = listed_in(block, cell), '[^' .. string.sub(block, cell, cell) .. ']'
-      local beyond = math.min((string.find(block, another, cell)), piece.last_cell + 1)
-      if listed then add_stretch(found, piece.start + (cell - 1) * stride, listed, beyond - cell) end
+      local beyond = math.min((string.find(block, another, cell)), span.last_cell + 1)
+      if listed then add_stretch(found, span.start + (cell - 1) * stride, listed, beyond - cell) end
       cell = beyond
     end
   end
@@ -152,35 +152,42 @@ end
 
 -- Changes what is listed for one padded number. With '', nothing is.
 function M.set(number, listed)
-  if listed == '' or listed_in_range(number) then M.remove(M.among({number})) end
+  if listed_in_range(number) or listed == '' then M.remove({numbers = {number}, lengths = {1}}) end
   if listed ~= '' then call('HSET', M.SINGLES, number, listed) end
 end
 
-function M.makes_a_range(step, items) return step == Current.num_workers and items >= SHORTEST end
+-- For padded numbers of which none is listed.
+function M.add_singles(numbers, listed)
+  local fields = {}
+  for i = 1, #numbers do fields[2 * i - 1], fields[2 * i] = numbers[i], listed end
+  in_pieces('HSET', M.SINGLES, fields)
+end
+
+function M.makes_a_range(its_stride, items) return its_stride == Current.num_workers and items >= SHORTEST end
 
 local function ranges_in(block) return select(2, string.gsub(block, ';', '')) - 1 end
 
 -- Whether none of a range's numbers is listed, and the blocks can take it.
-function M.has_place_for(first, last, step)
-  if step ~= stride and call('EXISTS', M.BLOCKS) == 1 then return false end
-  for _, piece in ipairs(step == stride and load_blocks(add_pieces({}, first, last)) or {}) do
-    local block = blocks[piece.start]
-    if string.find(block, '[^.]', piece.cell) <= piece.last_cell or ranges_in(block) == LETTERS then return false end
+function M.has_place_for(first, last, its_stride)
+  if its_stride ~= stride and call('EXISTS', M.BLOCKS) == 1 then return false end
+  for _, span in ipairs(its_stride == stride and load_blocks(add_spans({}, first, last)) or {}) do
+    local block = blocks[span.start]
+    if string.find(block, '[^.]', span.cell) <= span.last_cell or ranges_in(block) == LETTERS then return false end
   end
-  local singles = call('EXISTS', M.SINGLES) == 1 and M.numbers(first, last, step) or {}
+  local singles = call('EXISTS', M.SINGLES) == 1 and M.numbers(first, last, its_stride) or {}
   for _, listed in ipairs(in_pieces('HMGET', M.SINGLES, singles)) do
     if listed then return false end
   end
   return true
 end
 
-function M.add_range(first, last, step, listed)
-  stride = step
-  remember('stride', step)
-  for _, piece in ipairs(load_blocks(add_pieces({}, first, last))) do
-    local letter = string.char(string.byte('A') + ranges_in(blocks[piece.start]))
-    blocks[piece.start] = blocks[piece.start] .. letter .. listed
-    fill_cells(piece.start, piece.cell, piece.last_cell, letter)
+function M.add_range(first, last, its_stride, listed)
+  if its_stride ~= stride then remember('stride', its_stride) end
+  stride = its_stride
+  for _, span in ipairs(load_blocks(add_spans({}, first, last))) do
+    local letter = string.char(string.byte('A') + ranges_in(blocks[span.start]))
+    blocks[span.start] = blocks[span.start] .. letter .. listed
+    fill_cells(span.start, span.cell, span.last_cell, letter)
   end
   save_blocks()
 end

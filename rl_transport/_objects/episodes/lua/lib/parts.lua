@@ -5,7 +5,6 @@ local Bundles = require('payload.bundles')
 local Current = require('episodes.current')
 local Index = require('episodes.index')
 local Payloads = require('payload.payloads')
-local Ranges = require('delivery.ranges')
 local M = ...
 
 -- A bundle's id -> "left first stride payload sizes steps", where `left` of its parts are still stored, and `steps` has
@@ -46,6 +45,12 @@ function M.whole(parts)
       if set then return set end
     end
   end
+end
+
+-- Whether a number for which this is `listed` needs no more from a worker's agent.
+function M.is_played(listed, worker, agent)
+  local parts = M.parts_of(listed)
+  return M.part_of(parts, worker, agent) or M.whole(parts)
 end
 
 function M.stored_parts(number) return M.parts_of(Index.listed_at(number)) end
@@ -178,20 +183,3 @@ end
 
 M.CURSORS = OBJECT .. 'cursors' -- "worker agent" -> number
 M.NAMED = OBJECT .. 'named' -- owner -> the highest of its numbers that a store has named
-
-function M.own_number_from(worker, from) return from + (worker - from) % Current.num_workers end
-
--- A worker's lowest own number that is neither freed nor stored, from `from` on, and true. If this script has done
--- enough before it is found: the number to go on from, and false. `listed` gives a padded number's text in the index.
-function M.next_number(worker, agent, from, listed)
-  local number = from
-  while true do
-    number = M.own_number_from(worker, number)
-    local last = Ranges.freed_until(number)
-    local parts = not last and M.parts_of(listed(pad(number)))
-    if parts and not (M.part_of(parts, worker, agent) or M.whole(parts)) then return number, true end
-    number = (last or number) + 1
-    spend(1)
-    if work_left <= -PAGE then return number, false end
-  end
-end
