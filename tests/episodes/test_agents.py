@@ -105,6 +105,28 @@ def test_a_part_stored_before_the_other_agent_was_known_is_not_completed(join, t
     assert fetcher.fetch([0], timeout=MOMENT).values == [both("new")]
 
 
+def test_an_episode_that_needs_no_more_agents_outlasts_its_workers_restart(join, fetcher, team):
+    left, _ = team()
+    left.store("whole without the other")
+    alone = rt.TrainerFetcher(join(), agents=[LEFT])
+    crash(left)
+    assert team()[0].store("next") == 1
+    assert alone.fetch([0], timeout=0).values == [{LEFT: "whole without the other"}]
+
+
+def test_a_part_from_before_a_restart_is_not_completed_by_an_agent_that_replaces_another(
+    join, fetcher, team
+):
+    for handle in team():
+        handle.store("old")
+        crash(handle)
+    left, other = team()[0], rt.RolloutPublisher(join(), 0, 1, agent="other")
+    fetcher = rt.TrainerFetcher(join(), agents=[LEFT, "other"])
+    for handle in left, other:
+        handle.store("new", number=0)
+    assert fetcher.fetch([0], timeout=0).values == [{LEFT: "new", "other": "new"}]
+
+
 def test_a_number_given_back_half_stored_is_played_afresh(fetcher, team):
     left, right = team()
     fetcher.request([0])

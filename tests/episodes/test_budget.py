@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -139,3 +140,28 @@ def test_a_fetch_ends_the_wait_of_a_bundle_that_fits_in_part(join, publisher, mo
     blocked(fetcher)
     assert counters(fetcher, "items") == (50,)  # though there is room for 64
     assert all(map(is_episode, fetcher.fetch(range(70), timeout=PATIENCE)))
+
+
+def test_room_for_one_turn_wakes_one_of_the_workers_with_a_backlog(
+    server, run_name, join, publisher
+):
+    fetcher = rt.TrainerFetcher(join(), max_bytes=64 * len(rt.dumps(episode(0))))
+    filler, *handles = (publisher(worker, 8) for worker in range(5))
+    for number in range(64):
+        filler.store(episode(number), number=8 * number)
+    for handle in handles:
+        with sender_held_up(handle):
+            for _ in range(8):  # its share of the budget
+                handle.store(episode(0), confirm=False)
+    eventually(lambda: counters(fetcher, "blocked_workers") == (4,))
+    topics = [f"rlt:{{{run_name}}}:episodes:episodes:room:{worker}" for worker in range(5)]
+    with server.client.pubsub() as listener:
+        listener.ssubscribe(*topics)
+        heard = (listener.get_message(timeout=PATIENCE) for _ in itertools.count())
+        assert [next(heard)["type"] for _ in topics] == ["ssubscribe"] * 5
+        fetcher.discard(range(0, 8 * 12, 8))
+        server.client.spublish(topics[0], "end")
+        assert [next(heard)["data"] for _ in range(2)] == [b"", b"end"]
+    fetcher.discard(range(0, 8 * 64, 8))
+    for handle in handles:
+        handle.flush(PATIENCE)

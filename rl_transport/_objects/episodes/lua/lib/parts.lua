@@ -67,12 +67,12 @@ function M.sole_parts(found)
 end
 
 -- Stores a bundle of the `publisher`, which is "worker agent". Returns the index's text for its parts.
-function M.add_bundle(publisher, first, stride, sizes, location, record, steps)
-  local items, bytes = Bundles.measure(sizes)
+function M.add_bundle(publisher, bundle, location, record, steps)
+  local items, bytes = bundle.items, bundle.bytes
   remember('entry', recall('entry') + 1)
   local payload = Payloads.adopt(location, bytes, items)
-  local facts = string.format('%d %s %s %s ', items, first, stride, payload) .. sizes .. ' ' .. steps
-  call('HSET', M.BUNDLES, state.entry, facts, 'r' .. state.entry, record)
+  local facts = string.format('%d %s %d %s ', items, bundle.number, bundle.stride, payload)
+  call('HSET', M.BUNDLES, state.entry, facts .. bundle.sizes .. ' ' .. steps, 'r' .. state.entry, record)
   count('items', items)
   count('bytes', bytes)
   return publisher .. ' ' .. state.entry .. ';'

@@ -61,28 +61,35 @@ function M.bundle_of(sizes, number, stride, origin)
   if not is_named and not M.own_next() then return end
   has_counted = has_counted or not (is_named or number == '')
   number = number == '' and pad(cursor) or number
-  local items, bytes = Bundles.measure(sizes)
-  local bundle = {sizes = sizes, items = items, bytes = bytes, number = number, stride = stride + 0, first = number + 0,
-    last = number + (items - 1) * stride, is_named = is_named, is_new = true, is_at_cursor = number + 0 == cursor}
-  if has_place_for_range(bundle) then return bundle end
-  bundle.singles = items == 1 and {number} or Index.numbers(bundle.first, bundle.last, bundle.stride)
-  for i, listed in ipairs(items == 1 and {M.listed(number)} or Index.listed(bundle.singles)) do
-    known[bundle.singles[i]] = listed or ''
-    bundle.is_new = bundle.is_new and known[bundle.singles[i]] == '' and not Ranges.freed_until(bundle.singles[i] + 0)
+  local first, items, bytes = number + 0, Bundles.measure(sizes)
+  local bundle = {sizes = sizes, items = items, bytes = bytes, number = number, stride = stride + 0, first = first,
+    last = first + (items - 1) * stride, is_named = is_named, is_new = true, is_at_cursor = first == cursor}
+  if items == 1 then
+    bundle.singles, bundle.is_new = {number}, M.listed(number) == '' and not Ranges.freed_until(first)
+  elseif not has_place_for_range(bundle) then
+    bundle.singles = Index.numbers(first, bundle.last, bundle.stride)
+    for i, listed in ipairs(Index.listed(bundle.singles)) do
+      known[bundle.singles[i]] = listed or ''
+      bundle.is_new = bundle.is_new and not listed and not Ranges.freed_until(first + (i - 1) * bundle.stride)
+    end
   end
   return bundle
 end
 
+-- Its numbers ascend, so the last few include the highest of each owner.
+local function note_named(bundle)
+  local workers, scored = Current.num_workers, {}
+  for i = 1, bundle.stride % workers == 0 and 1 or math.min(bundle.items, workers) do
+    local number = bundle.last - (i - 1) * bundle.stride
+    scored[2 * i - 1], scored[2 * i] = int(number), int(number % workers)
+  end
+  call('ZADD', Parts.NAMED, 'GT', unpack(scored))
+end
+
 -- Stores a bundle's record. Returns the index's text for its parts.
 function M.keep(bundle, location, record, steps)
-  if bundle.is_named then
-    local scored = {}
-    for i, number in ipairs(bundle.singles or {pad(bundle.last)}) do
-      scored[2 * i - 1], scored[2 * i] = number, number % Current.num_workers
-    end
-    call('ZADD', Parts.NAMED, 'GT', unpack(scored))
-  end
-  return Parts.add_bundle(M.publisher, bundle.number, bundle.stride, bundle.sizes, location, record, steps)
+  if bundle.is_named then note_named(bundle) end
+  return Parts.add_bundle(M.publisher, bundle, location, record, steps)
 end
 
 -- Lists a new bundle of the only agent, whose episodes are whole at once.

@@ -22,8 +22,8 @@ local function give_up_parts(number, worker)
   for _, agent in ipairs(call('SMEMBERS', M.AGENTS)) do call('HDEL', Parts.CURSORS, worker .. ' ' .. agent) end
 end
 
--- When one more agent is needed, episodes that were whole no longer are. This lists them as unfinished, and drops the
--- parts from before their worker's latest restart.
+-- When another agent is needed too, episodes that were whole no longer are. This lists them as unfinished, and drops
+-- the parts from before their worker's latest restart.
 function M.find_unfinished_step(job)
   if Index.split_a_block() then return end
   local flat, is_last = Jobs.next_of_scan(job, 'HSCAN', Index.SINGLES, math.ceil(Demand.numbers_in_a_page() / 2))
@@ -51,9 +51,14 @@ function M.update_needed()
     needed = table.concat(seen, ' ')
   end
   remember('needed', needed)
-  local grew = #split(needed) > #Current.needed
+  local before, has_another = ' ' .. table.concat(Current.needed, ' ') .. ' ', false
   Current.needed = split(needed)
-  if grew and counter('items') > 0 then Jobs.start_job('find_unfinished', M.find_unfinished_step, {}) end
+  for _, agent in ipairs(Current.needed) do
+    has_another = has_another or not string.find(before, ' ' .. agent .. ' ', 1, true)
+  end
+  if has_another and #Current.needed > 1 and counter('items') > 0 then
+    Jobs.start_job('find_unfinished', M.find_unfinished_step, {})
+  end
 end
 
 function M.restart_step(job)
@@ -163,7 +168,8 @@ end
 function M.give_up_unfinished_step(job)
   local number = call('SPOP', Parts.unfinished(job.worker))
   if not number then return true end
-  give_up_parts(number, job.worker)
+  local whole = Parts.whole(Parts.stored_parts(number)) -- fewer agents may be needed by now
+  if not (whole and whole[1].worker == job.worker) then give_up_parts(number, job.worker) end
   spend(#Current.needed)
 end
 
