@@ -1,17 +1,18 @@
-"""Unconfirmed episodes through each way of writing and reading, beside the plain calls."""
+"""Episodes through each way of writing and reading, beside the plain calls."""
 
 import argparse
 import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import rl_transport as rt
 from rl_transport import aio
+from scripts.benchmarks.adapters import DeepRacer, Trinity
 from scripts.benchmarks.harness import child, in_turn, redis_server, report
-from scripts.benchmarks.pipeline import measure
+from scripts.benchmarks.pipeline import System, measure
 from scripts.benchmarks.throughput import Episodes, Queue
 from scripts.benchmarks.workloads import ARRAYS, Episode, Workload
 
@@ -104,7 +105,7 @@ def _produce_as(_: Connection, system: EightWriters, worker: int) -> None:
     system.produce(worker)
 
 
-SYSTEMS = {
+UNCONFIRMED = {
     "queue": Queue,
     "episodes": Episodes,
     "tensors": Tensors,
@@ -112,6 +113,12 @@ SYSTEMS = {
     "RolloutDataset": Dataset,
     "2 ranks": Ranks,
     "episodes, 8 writers": EightWriters,
+}
+SYSTEMS: dict[str, Callable[[str, Workload], System]] = {
+    **{name: functools.partial(each, confirm=False) for name, each in UNCONFIRMED.items()},
+    "queue, confirmed": Queue,
+    "DeepRacer": DeepRacer,
+    "Trinity-RFT": Trinity,
 }
 
 
@@ -125,13 +132,7 @@ def main() -> None:
     with redis_server() as url:
         for size in options.sizes:
             turns = {
-                name: functools.partial(
-                    measure,
-                    functools.partial(SYSTEMS[name], confirm=False),
-                    url,
-                    SIZES[size],
-                    options.seconds,
-                )
+                name: functools.partial(measure, SYSTEMS[name], url, SIZES[size], options.seconds)
                 for name in options.systems
             }
             report(size, "episodes/s", in_turn(turns, options.rounds), ["queue"])

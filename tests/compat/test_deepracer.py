@@ -94,6 +94,12 @@ def remote_worker(pipe, url, run, index, workers, count):
         pipe.send("stored")
 
 
+def test_stored_episodes_are_fetched_without_asking_how_their_worker_is(monkeypatch):
+    play(worker(count=5), *"abcde")
+    monkeypatch.setattr(rt.Run, "status", lambda run: pytest.fail("that lists the whole run"))
+    assert labels(trainer(), 5) == list("abcde")
+
+
 def test_the_parameters_have_the_hosts_order_and_defaults():
     defaults = dataclasses.asdict(Parameters())
     assert defaults.pop("channel") == Parameters().channel
