@@ -1,5 +1,6 @@
 """A signal handler that interrupts chosen calls, and checks what reaches their caller."""
 
+import itertools
 import os
 import sys
 import traceback
@@ -22,6 +23,28 @@ def own_work():
     """Stands for the user's code in the body of a `with` block, which may be interrupted too."""
     for _ in range(3000):
         pass
+
+
+def interrupted_at(point, function):
+    """Calls it with a Ctrl-C at the nth point of the library where Python looks for signals.
+
+    Those are a function's start and the return from a built-in. False if the call has ended first.
+    """
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        is_point = event in ("call", "c_return") and frame.f_code.co_filename.startswith(_LIBRARY)
+        if is_point and next(points) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
 
 
 class Interrupter:

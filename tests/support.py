@@ -160,6 +160,10 @@ class Child:
 @contextlib.contextmanager
 def sender_held_up(handle):
     """Until the block ends, only a flush sends its unconfirmed writes, so those share bundles."""
+    if numbering := getattr(handle, "_numbering", None):  # its first ring would end a bundle
+        renumbered = numbering._client.signal("numbering")
+        renumbered.subscribe()
+        eventually(lambda: renumbered.rings)
     backlog = handle._writer.backlog
     backlog._linger_seconds = 1000
     try:

@@ -234,7 +234,7 @@ class Writer(Part):
         if self._compress:
             _pack(carriers, pending, self._destination.is_atomic)
         first, is_atomic = pending[0], self._destination.is_atomic
-        if first.author is not None:
+        if first.author is not None and not self._compress:  # compressed sizes are not known yet
             first.backlog_bytes = _size_of(pending) + self.backlog.waiting_size
         unit = list(pending) if is_atomic else [first]
         # Large payloads should wait in their writer until there is room, and not fill Redis. So a

@@ -5,7 +5,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from rl_transport._base.errors import ConnectionLost, TransportError
 from rl_transport._base.interrupts import start_thread
@@ -60,11 +60,12 @@ class Listener:
         """How many listen to it in this member."""
         return len(self._callbacks.get(channel, ()))
 
-    def add(self, channels: Iterable[bytes], callback: Callable[[], None]) -> None:
+    def add(self, channels: Collection[bytes], callback: Callable[[], None]) -> None:
         """Adding the same callback again changes nothing."""
         with self._lock:
             if self._closed:
                 return
+            starts_none = all(channel in self._callbacks for channel in channels)
             for channel in channels:
                 if callback not in (others := self._callbacks.get(channel, ())):
                     self._callbacks[channel] = (*others, callback)
@@ -74,6 +75,8 @@ class Listener:
                 self._thread = start_thread("listener", lambda: self._run(bell))
                 self._bell = bell
             self._ring()
+        if starts_none:  # it may have missed a message all the same
+            callback()
 
     def remove(self, channels: Iterable[bytes], callback: Callable[[], None]) -> None:
         with self._lock:

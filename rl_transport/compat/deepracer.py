@@ -31,7 +31,6 @@ __all__ = [
 
 _SHALLOW_NETWORK = "DEEP_CONVOLUTIONAL_NETWORK_SHALLOW"
 _MAX_EPISODES = 100_000
-_MOMENT_SECONDS = 0.02
 _CHECK_SECONDS = 1.0
 _REPORT_SECONDS = 30.0
 
@@ -222,19 +221,20 @@ class DeepRacerTrainerBackEnd(_BackEnd):
         """Does nothing: an episode's memory is freed when it is read, and serves the next."""
 
     def _wait_for(self, number: int, worker: int, timeout: float | None) -> rt.Batch:
+        if batch := self._fetcher.fetch([number], at_least=0):  # far quicker than `_has_ended`
+            return batch
         # The fetcher would go on waiting for another worker to step in, which none of these does.
         start = reported = time.monotonic()
         patience = _CHECK_SECONDS if timeout is None else min(_CHECK_SECONDS, timeout)
         while True:
-            # Asking how a worker is takes far longer than a fetch, so it is done only after a wait.
-            with contextlib.suppress(rt.Timeout):
-                return self._fetcher.fetch([number], timeout=min(_MOMENT_SECONDS, patience))
             ended = self._has_ended(worker)  # asked first: it may store an episode and then end
             try:
-                return self._fetcher.fetch([number], timeout=0 if ended else patience)
-            except rt.Timeout as error:
+                if batch := self._fetcher.fetch([number], at_least=0):
+                    return batch
                 if ended:
-                    raise rt.WorkerFailed(f"worker {worker} has ended") from None
+                    raise rt.WorkerFailed(f"worker {worker} has ended")
+                return self._fetcher.fetch([number], timeout=patience)
+            except rt.Timeout as error:
                 now = time.monotonic()
                 text = f"worker {worker} has sent nothing for {now - start:.0f} s. Lately: {error}"
                 if timeout is not None and now - start >= timeout:

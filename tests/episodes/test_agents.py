@@ -105,13 +105,20 @@ def test_a_part_stored_before_the_other_agent_was_known_is_not_completed(join, t
     assert fetcher.fetch([0], timeout=MOMENT).values == [both("new")]
 
 
-def test_an_episode_that_needs_no_more_agents_outlasts_its_workers_restart(join, fetcher, team):
-    left, _ = team()
-    left.store("whole without the other")
-    alone = rt.TrainerFetcher(join(), agents=[LEFT])
-    crash(left)
-    assert team()[0].store("next") == 1
-    assert alone.fetch([0], timeout=0).values == [{LEFT: "whole without the other"}]
+@pytest.mark.parametrize("needed_meanwhile", AGENTS)
+def test_an_agent_that_is_not_needed_yet_does_not_complete_a_part_from_before_a_restart(
+    join, team, needed_meanwhile
+):
+    rt.TrainerFetcher(join(), agents=[LEFT])
+    team()[0].store("old")
+    rt.TrainerFetcher(join(), agents=[needed_meanwhile])
+    left, right = team()
+    for handle in right, left:
+        handle.store("new", number=0)
+    fetcher = rt.TrainerFetcher(join(), agents=AGENTS)
+    for handle in right, left:
+        handle.store("new", number=0)
+    assert fetcher.fetch([0], timeout=0).values == [both("new")]
 
 
 def test_a_part_from_before_a_restart_is_not_completed_by_an_agent_that_replaces_another(

@@ -165,3 +165,19 @@ def test_room_for_one_turn_wakes_one_of_the_workers_with_a_backlog(
     fetcher.discard(range(0, 8 * 64, 8))
     for handle in handles:
         handle.flush(PATIENCE)
+
+
+def test_a_wanted_episode_waits_for_no_turn(join, publisher, monkeypatch):
+    monkeypatch.setattr("rl_transport._run.waiting.POLL_SECONDS", 1000)
+    fetcher = rt.TrainerFetcher(join(), max_bytes=64 * len(rt.dumps(episode(0))))
+    filler, handle = publisher(0, 2), publisher(1, 2)
+    for number in range(64):
+        filler.store(episode(number), number=2 * number)
+    fetcher.request([1])
+    with sender_held_up(handle):
+        for number in range(8):
+            handle.store(episode(number), confirm=False)
+    blocked(fetcher)
+    fetcher.discard([0])
+    eventually(lambda: fetcher.fetch([1], at_least=0))
+    fetcher.finish()

@@ -3,7 +3,7 @@ import pytest
 
 import rl_transport as rt
 from tests.episodes.support import MOMENT, PATIENCE, counters, episode
-from tests.support import eventually
+from tests.support import eventually, sender_held_up
 
 both_ways = pytest.mark.parametrize("confirm", [True, False])
 
@@ -160,3 +160,16 @@ def test_a_trainers_own_restart_is_no_news(join, publisher, caplog):
     assert [rank.fetch(numbers, timeout=PATIENCE).values for rank in ranks] == [[0], [1]]
     assert second_handle.fetch(numbers, timeout=PATIENCE).values == [0, 1]
     assert caplog.messages == []
+
+
+def test_a_stale_episode_does_not_use_up_a_counted_number(fetcher, publisher):
+    worker = publisher()
+    fetcher.request([1])
+    requests = worker.requests(timeout=0)
+    claimed = next(requests)
+    fetcher.restart()
+    with sender_held_up(worker):
+        assert worker.store("counted", confirm=False) == 0
+        worker.store("stale", number=claimed, confirm=False)
+        worker.store("far", number=100, confirm=False)
+    assert worker.store("next") == claimed

@@ -11,6 +11,7 @@ from rl_transport._base.interrupts import Wakeup, undisturbed
 from rl_transport._objects.weights.parallel import in_parallel
 from rl_transport.compat.ml_starter import AsyncWorkerPool, SyncEnvironmentWorker
 from tests.compat.test_ml_starter import StandInEnvironment
+from tests.support import eventually
 
 TIMEOUT = 1.0
 
@@ -81,3 +82,11 @@ def test_wakes_that_come_before_a_sleep_end_only_that_one():
     wakeup.wake()
     wakeup.wake()
     assert [wakeup.sleep(60), wakeup.sleep(0)] == [True, False]
+
+
+def test_each_handle_that_starts_to_listen_looks_again_for_what_it_has_missed(join):
+    run = join()
+    for queue in [rt.Queue(run, "queue") for _ in range(2)]:
+        signal = queue._client.signal("topic")
+        signal.subscribe()
+        eventually(lambda signal=signal: signal.rings)

@@ -28,6 +28,8 @@ class Claim:
     stored: bool = False
     next: int | None = None
     """The number that storing it has claimed, which saves `requests()` a round trip."""
+    following: "Claim | None" = None
+    """The claim on that number."""
     rings: int = 0
     """What the signal for requests had counted before it was stored."""
     was_last: bool = False
@@ -47,7 +49,8 @@ class Claims:
             claim.was_last = reply is not None and reply.claimed == _NOTHING
             if reply is not None and reply.claimed is not None and not claim.was_last:
                 following = Claim(b"c" + reply.numbering, reply.attempt, time.monotonic())
-                self.held.here[reply.claimed], claim.next = following, reply.claimed
+                self.held.here[reply.claimed] = claim.following = following
+                claim.next = reply.claimed
             claim.stored = True
 
     def undo_store(self, reply: Stored) -> None:
@@ -64,15 +67,12 @@ class Claims:
             give_back = functools.partial(self._give_back, unplayed, claim.stored)
             self._client.upkeep.do_or_defer(give_back)
 
-    def following(self, claim: Claim) -> Claim | None:
-        return None if claim.next is None else self.held.here.get(claim.next)
-
     def move_on(self, number: int, claim: Claim) -> int | None:
         """The number that storing this one has claimed, if there is one and it is fresh.
 
         After a while the trainer may have finished, or be served better by another number.
         """
-        following = self.following(claim)
+        following = None if claim.next is None else self.held.here.get(claim.next)
         if following is None or time.monotonic() - following.made_at > _FRESH_SECONDS:
             return None
         assert claim.next is not None

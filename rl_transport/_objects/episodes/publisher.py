@@ -155,9 +155,10 @@ class RolloutPublisher(Handle):
                 self._claims.leave(number, claim)
                 raise
             finally:
+                # No call may come here. An interrupt in it would leave a number claimed for ever.
                 claim.playing = False
-                if (following := self._claims.following(claim)) is not None:
-                    following.playing = False
+                if claim.following is not None:
+                    claim.following.playing = False
             limit_time(timeout)
             if claim.was_last:
                 sleep_on(self._requested, claim.rings, this_operation().wait_deadline)

@@ -25,12 +25,15 @@ local function is_stale(bundle, origin)
   return not bundle.is_at_cursor
 end
 
+-- A whole episode takes no more parts from another worker, or from a later attempt of its own.
 local function has_duplicate(bundle)
   for _, number in ipairs(not bundle.is_new and bundle.singles or {}) do
     local parts = Parts.parts_of(Storing.listed(number))
     local winner = Parts.whole(parts)
     if Ranges.freed_until(number + 0) or Parts.part_of(parts, args.worker, args.agent)
-      or (winner and winner[1].worker ~= args.worker) then return true end
+      or (winner and (winner[1].worker ~= args.worker or Workers.is_from_before_restart(winner[1]))) then
+      return true
+    end
   end
 end
 
@@ -53,8 +56,10 @@ local function add_parts(numbers, part)
 end
 
 -- A worker with a backlog takes all the room that it finds. If each were woken as soon as one episode fits, all but the
--- first would call in vain. So each waits for the room of a whole turn, which is at most its share of the budget.
-local function turn()
+-- first would call in vain. So each waits for the room of a whole turn, which is at most its share of the budget. A
+-- wanted episode waits for no turn, since the trainer may poll for it before it frees any more.
+local function turn(bundle)
+  if args.backlog == 0 or call('ZSCORE', Demand.WANTED, bundle.number) then return 0 end
   return math.min(args.backlog, math.floor(limit('max_bytes') / math.max(8, Current.num_workers)))
 end
 
@@ -71,7 +76,7 @@ local function over_budget(bundle, may_help)
     return needed < bundle.items and 'split' or nil, needed
   end
   if Storing.is_finished then return bundle.items == 1 and 'discard' or 'split', 0 end -- nobody will make room any more
-  return Budget.hold_back(args.worker, bundle.sizes, turn())
+  return Budget.hold_back(args.worker, bundle.sizes, turn(bundle))
 end
 
 -- Returns a status if the bundle is not taken.

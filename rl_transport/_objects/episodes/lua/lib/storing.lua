@@ -89,6 +89,9 @@ end
 -- Stores a bundle's record. Returns the index's text for its parts.
 function M.keep(bundle, location, record, steps)
   if bundle.is_named then note_named(bundle) end
+  if bundle.is_at_cursor then
+    cursor = cursor + Current.num_workers * (bundle.stride == Current.num_workers and bundle.items or 1)
+  end
   return Parts.add_bundle(M.publisher, bundle, location, record, steps)
 end
 
@@ -105,9 +108,6 @@ end
 
 -- The bundle has been kept or dropped.
 function M.note_taken(bundle)
-  if bundle.is_at_cursor then
-    cursor = cursor + Current.num_workers * (bundle.stride == Current.num_workers and bundle.items or 1)
-  end
   last, taken, produced = bundle.items == 1 and bundle.number or pad(bundle.last), taken + 1, produced + bundle.items
 end
 

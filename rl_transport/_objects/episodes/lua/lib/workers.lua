@@ -16,13 +16,18 @@ M.AGENTS = OBJECT .. 'agents' -- every agent name seen since the last restart
 -- `earlier`, the last bundle from before the latest of them.
 function M.worker_key(worker) return OBJECT .. 'worker:' .. worker end
 
+function M.is_from_before_restart(part)
+  local earlier = call('HGET', M.worker_key(part.worker), 'earlier')
+  return earlier and tonumber(string.match(part.bundle, '^%d+')) <= tonumber(string.match(earlier, '^%d+'))
+end
+
 -- Parts from before a worker's restart must not be completed by parts from after it.
 local function give_up_parts(number, worker)
   Parts.remove_parts(number, worker, true, 'dropped_discarded')
   for _, agent in ipairs(call('SMEMBERS', M.AGENTS)) do call('HDEL', Parts.CURSORS, worker .. ' ' .. agent) end
 end
 
--- When another agent is needed too, episodes that were whole no longer are. This lists them as unfinished, and drops
+-- When another agent is needed, episodes that were whole no longer are. This lists them as unfinished, and drops
 -- the parts from before their worker's latest restart.
 function M.find_unfinished_step(job)
   if Index.split_a_block() then return end
@@ -31,8 +36,7 @@ function M.find_unfinished_step(job)
     local number, parts = flat[i], Parts.parts_of(flat[i + 1])
     for _, part in ipairs(Parts.whole(parts) and {} or parts) do
       call('SADD', Parts.unfinished(part.worker), number)
-      local earlier = call('HGET', M.worker_key(part.worker), 'earlier')
-      if earlier and tonumber(string.match(part.bundle, '^%d+')) <= tonumber(string.match(earlier, '^%d+')) then
+      if M.is_from_before_restart(part) then
         give_up_parts(number, part.worker)
         spend(2)
       end
@@ -56,9 +60,7 @@ function M.update_needed()
   for _, agent in ipairs(Current.needed) do
     has_another = has_another or not string.find(before, ' ' .. agent .. ' ', 1, true)
   end
-  if has_another and #Current.needed > 1 and counter('items') > 0 then
-    Jobs.start_job('find_unfinished', M.find_unfinished_step, {})
-  end
+  if has_another and counter('items') > 0 then Jobs.start_job('find_unfinished', M.find_unfinished_step, {}) end
 end
 
 function M.restart_step(job)
@@ -168,8 +170,7 @@ end
 function M.give_up_unfinished_step(job)
   local number = call('SPOP', Parts.unfinished(job.worker))
   if not number then return true end
-  local whole = Parts.whole(Parts.stored_parts(number)) -- fewer agents may be needed by now
-  if not (whole and whole[1].worker == job.worker) then give_up_parts(number, job.worker) end
+  give_up_parts(number, job.worker)
   spend(#Current.needed)
 end
 
