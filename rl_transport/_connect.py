@@ -84,9 +84,14 @@ def connect(
         server.retrying(lambda timeout: None, patience=patience)
         durability.check(server.topology.info)
         membership.member()
+        _warn_of_eviction(server)
+        return Run(membership)
     except BaseException:
         membership.close_unasked(None)
         raise
+
+
+def _warn_of_eviction(server: Server) -> None:
     policy = server.topology.info.get("maxmemory_policy", "")
     if policy.startswith("allkeys") and server.topology.info.get("maxmemory") != "0":
         log.warning(
@@ -95,4 +100,3 @@ def connect(
             server.address,
             policy,
         )
-    return Run(membership)

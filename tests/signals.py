@@ -1,5 +1,6 @@
 """A signal handler that interrupts chosen calls, and checks what reaches their caller."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -25,25 +26,37 @@ def own_work():
         pass
 
 
-def interrupted_at(point, function):
-    """Calls it with a Ctrl-C at the nth point of the library where Python looks for signals.
+@contextlib.contextmanager
+def at_each_point(action):
+    """Runs it wherever Python looks for signals in the library, apart from the ends of loops.
 
-    Those are a function's start and the return from a built-in. False if the call has ended first.
+    That is at a function's start, and on the return from a built-in.
     """
-    points = itertools.count()
 
     def profile(frame, event, _):
-        is_point = event in ("call", "c_return") and frame.f_code.co_filename.startswith(_LIBRARY)
-        if is_point and next(points) == point:
-            raise KeyboardInterrupt
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(_LIBRARY):
+            action()
 
     sys.setprofile(profile)
     try:
-        function()
-    except KeyboardInterrupt:
-        return True
+        yield
     finally:
         sys.setprofile(None)
+
+
+def interrupted_at(point, function):
+    """Calls it with a Ctrl-C at the nth such point. False if the call has ended first."""
+    points = itertools.count()
+
+    def strike():
+        if next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        with at_each_point(strike):
+            function()
+    except KeyboardInterrupt:
+        return True
     return False
 
 

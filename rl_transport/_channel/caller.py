@@ -176,12 +176,12 @@ class Caller(End):
 
     def _take_back(self, call: Call) -> Link | None:
         if (link := call.link) is not None:
+            if link.slots:  # first, since a repeat after an interrupt needs `call.link`
+                link.free_slot(call.number)
             call.link = None
             del link.calls[call.number]
             self._sent_calls -= 1
             self._sent_bytes -= call.frame.size
-            if link.slots:
-                link.free_slot(call.number)
         return link
 
     def finish(self, call: Call) -> None:

@@ -337,11 +337,16 @@ class End(ABC):
                 self._flush()
 
     def _drop_inbox(self, inbox: Inbox | None) -> None:
+        """It is repeated after an interrupt, or reads would spin on a socket that stays ready."""
+        if inbox is None:
+            return
+        on_failure(inbox, functools.partial(self._drop_inbox, inbox))
         with self._lock:
-            if inbox is not None and self._inbox is inbox:
+            if self._inbox is inbox:
                 self._inbox = None
-                self.pump.unwatch(inbox.connection)
-                self._server.discard(inbox.connection)
+            self.pump.unwatch(inbox.connection)
+            self._server.discard(inbox.connection)
+        dismiss(inbox)
 
     @abstractmethod
     def part(self) -> None:

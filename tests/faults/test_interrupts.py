@@ -9,12 +9,14 @@ from functools import partial
 
 import pytest
 
+import rl_transport as rt
 from tests.faults.interrupts import (
     envs,
     episodes,
     opening,
     queues,
     replay,
+    services,
     tables,
     trajectories,
     weights,
@@ -52,6 +54,7 @@ WORKLOADS = (
     replay.ReplayPriorities,
     replay.ReplayLarge,
     trajectories.Trajectories,
+    services.Calls,
     envs.Pool,
     envs.VectorEnv,
     opening.OpenHandles,
@@ -83,10 +86,28 @@ def test_handles_carry_on_after_ctrl_c(strike, workload):
     strike(workload, 60, *CTRL_C)
 
 
+def test_an_interrupt_at_the_end_of_connect_leaves_no_member(server, run_name, join, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    watcher = join()
+    monkeypatch.setattr(rt.Run, "__init__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rt.connect(server.url, run_name)
+    assert [member["state"] for member in watcher.status()["members"]].count("alive") == 1
+
+
 @pytest.mark.parametrize("workload", ONE_OF_EACH_OBJECT)
 @pytest.mark.slow
 def test_an_alarms_error_reaches_the_caller_as_itself(strike, workload):
     strike(workload, 50, *ALARM)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_an_interrupt_may_fall_on_any_point(strike, workload):
+    strike(workload, 600, None, [KeyboardInterrupt])
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 
 import rl_transport as rt
 from rl_transport import aio
+from rl_transport._base.operations import operation
 from rl_transport._channel.caller import Caller
 from rl_transport._channel.links import SocketLink
 from rl_transport._payload.arena import Arena
@@ -59,6 +60,30 @@ def test_a_caller_that_is_interrupted_as_its_server_goes_leaves_it(join, interru
         with pytest.raises(KeyboardInterrupt):
             client.call(1, timeout=PATIENCE)
         assert client.call(2, timeout=PATIENCE).value == 2
+
+
+def test_a_caller_that_is_interrupted_as_it_drops_its_inbox_reads_on(join, interrupt_once):
+    server, client = (rt.Service(join(), "echo", via="redis") for _ in range(2))
+    with serving(server):
+        client.call(0, timeout=PATIENCE)
+        (end,) = client._ends._ends.values()
+        inbox = end._inbox
+        interrupt_once(end.pump, "unwatch")
+        with pytest.raises(KeyboardInterrupt):
+            operation(end._drop_inbox)(inbox)
+        assert inbox.connection.fileno() == -1
+        assert client.call(1, timeout=PATIENCE).value == 1
+
+
+def test_a_caller_that_is_interrupted_as_it_frees_its_slot_frees_it(join, interrupt_once):
+    server, client = rt.Service(join(), "echo"), rt.Service(join(), "echo")
+    with serving(server, answer=len):
+        client.call("first", timeout=PATIENCE)
+        (end,) = client._ends._ends.values()
+        interrupt_once(end._arena, "give_back")
+        with pytest.raises(KeyboardInterrupt):
+            client.call(np.ones(10**5), timeout=PATIENCE)
+        assert not end._arena.held
 
 
 def test_a_reply_that_is_given_again_leaves_no_slot(join, background, interrupt_once, shm):

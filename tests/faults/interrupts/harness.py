@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import itertools
 import os
 import random
 import re
@@ -13,12 +14,12 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 
 import rl_transport as rt
 from rl_transport._payload.segment import Segment
 from tests.payload.tools import files, segments
-from tests.signals import Interrupted, Interrupter
+from tests.signals import Interrupted, Interrupter, at_each_point
 
 PATIENCE = 10.0
 """How long the library may take over a call that has no reason to wait, or over cleaning up."""
@@ -63,6 +64,32 @@ class Caller(Interrupter):
         while True:
             with contextlib.suppress(Interrupted):
                 return self.call(function, *arguments, **keywords)
+
+
+class PointCaller(Caller):
+    """Interrupts every other call by itself, at any point alike.
+
+    A signal mostly falls where time is spent, so it seldom finds a gap of a few instructions.
+    """
+
+    def __init__(self, pipe, errors):
+        super().__init__(pipe, errors)
+        self._most_points = defaultdict(lambda: 50)
+
+    def call(self, function, /, *arguments, **keywords):
+        name = getattr(getattr(function, "func", function), "__qualname__", "")
+        strikes = self.raised < self.wanted and random.random() < 0.5
+        chosen, points = random.randrange(self._most_points[name]), itertools.count()
+
+        def on_point():
+            if next(points) == chosen and strikes:
+                self.handle(None, None)
+
+        try:
+            with at_each_point(on_point):
+                return Interrupter.call(self, function, *arguments, **keywords)
+        finally:
+            self._most_points[name] = max(self._most_points[name], min(next(points), 6000))
 
 
 class Workload:
@@ -148,8 +175,9 @@ def _child(pipe, kind, url, name, number, errors, interrupts):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, chain=False)
-    caller = Caller(pipe, errors)
-    signal.signal(number, caller.handle)
+    caller = (Caller if number else PointCaller)(pipe, errors)
+    if number:
+        signal.signal(number, caller.handle)
     sys.unraisablehook = caller.handle_unraisable
     try:
         _work(pipe, caller, kind, url, name, interrupts)
@@ -186,7 +214,10 @@ def _busy_slots(shm):
 
 
 def interrupt(spawn, server, shm, name, kind, interrupts, number, errors):
-    """Have that many signals raise `errors` in a workload. Returns how many landed where."""
+    """Have that many signals raise `errors` in a workload. Returns how many landed where.
+
+    Without a signal's `number`, a `PointCaller` raises them.
+    """
 
     def keys():
         return [key.decode() for key in server.client.keys(f"rlt:*{name}[:}}]*")]
