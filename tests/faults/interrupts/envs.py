@@ -52,9 +52,11 @@ class Stepping(Workload):
             expected = seed + np.arange(SIZE)
             self.compare(self.reset(seed), expected)
         actions = np.random.randint(1, 10, SIZE)
-        started = time.monotonic()
+        started, raised = time.monotonic(), self.caller.raised
         self.compare(self.step(actions), expected + actions)
         self.expected = expected + actions
+        if self.caller.raised > raised:  # an interrupt may cost a reply, which is asked for again
+            return
         # A pool that no longer hears of replies finds each one only when it polls.
         is_slow = time.monotonic() - started > 0.9 * POLL_SECONDS
         self.slow_in_a_row = self.slow_in_a_row + 1 if is_slow else 0

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 
 import rl_transport as rt
 from rl_transport._payload.segment import Segment
@@ -74,22 +74,22 @@ class PointCaller(Caller):
 
     def __init__(self, pipe, errors):
         super().__init__(pipe, errors)
-        self._most_points = defaultdict(lambda: 50)
+        self._points = {}
+        """By function, how many its last whole call had."""
 
     def call(self, function, /, *arguments, **keywords):
         name = getattr(getattr(function, "func", function), "__qualname__", "")
         strikes = self.raised < self.wanted and random.random() < 0.5
-        chosen, points = random.randrange(self._most_points[name]), itertools.count()
+        chosen, points = random.randint(0, self._points.get(name, 50)), itertools.count()
 
         def on_point():
             if next(points) == chosen and strikes:
                 self.handle(None, None)
 
-        try:
-            with at_each_point(on_point):
-                return Interrupter.call(self, function, *arguments, **keywords)
-        finally:
-            self._most_points[name] = max(self._most_points[name], min(next(points), 6000))
+        with at_each_point(on_point):
+            result = Interrupter.call(self, function, *arguments, **keywords)
+        self._points[name] = next(points)
+        return result
 
 
 class Workload:
@@ -100,7 +100,7 @@ class Workload:
     """Scales the number of interrupts, for workloads whose calls take long."""
 
     def __init__(self, caller, run, url, via):
-        self.call, self.insist = caller.call, caller.insist
+        self.caller, self.call, self.insist = caller, caller.call, caller.insist
         self.run, self.url, self.via = run, url, via
         self.open()
 
