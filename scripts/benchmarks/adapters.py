@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -59,6 +60,7 @@ class Trinity(System):
     workload: Workload
 
     def _queue(self) -> trinity.QueueWrapper:
+        logging.getLogger(trinity.__name__).setLevel(logging.ERROR)  # it says that it has no mirror
         trinity.install(self.url, max_bytes=self.workload.budget)
         storage = SimpleNamespace(
             name="episodes",

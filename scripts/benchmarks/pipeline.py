@@ -48,24 +48,36 @@ def measure(
     make: Callable[[str, Workload], System], url: str, workload: Workload, seconds: float
 ) -> float:
     """Episodes a second."""
-    return measure_with_cpu(make, url, workload, seconds).rate
+    with _warmed_up(make(url, workload), url, workload, seconds) as (consumer, _):
+        count, elapsed = answer(consumer, seconds + STALLED_SECONDS)
+    return float(count / elapsed)
 
 
 def measure_with_cpu(
     make: Callable[[str, Workload], System], url: str, workload: Workload, seconds: float
 ) -> Measured:
-    system = make(url, workload)
+    """For a system that does all its work in the two processes and in Redis."""
     with redis.Redis.from_url(url, protocol=2) as client:
         info: Any = client.info()
+    with _warmed_up(make(url, workload), url, workload, seconds) as (consumer, pids):
+        pids.insert(1, info["process_id"])
+        before = list(map(_microseconds, pids))
+        count, elapsed = answer(consumer, seconds + STALLED_SECONDS)
+        spent = [_microseconds(pid) - then for pid, then in zip(pids, before, strict=True)]
+    return Measured(count / elapsed, *(each / count for each in spent))
+
+
+@contextlib.contextmanager
+def _warmed_up(
+    system: System, url: str, workload: Workload, seconds: float
+) -> Iterator[tuple[Connection, list[int]]]:
+    """Yields the consumer, which has just begun to count, and the two processes' ids."""
     with clean_slate(url), system.serving(), child(_consume, system, workload, seconds) as consumer:
         consumer_pid = answer(consumer)
         with child(_produce, system) as producer:
-            pids = answer(producer), info["process_id"], consumer_pid
-            answer(consumer)  # it has warmed up
-            before = list(map(_microseconds, pids))
-            count, elapsed = answer(consumer, seconds + STALLED_SECONDS)
-            spent = [_microseconds(pid) - then for pid, then in zip(pids, before, strict=True)]
-    return Measured(count / elapsed, *(each / count for each in spent))
+            pids = [answer(producer), consumer_pid]
+            answer(consumer)
+            yield consumer, pids
 
 
 def _microseconds(pid: int) -> float:
