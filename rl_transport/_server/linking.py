@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from rl_transport._server.flattening import defined_by, flattened
+
 _ALIAS = re.compile(r"^local (\w+) = require\('([\w.]+)'\)\n|^local M = \.\.\.\n", re.MULTILINE)
 _COMMENT = re.compile(r"(?:^|\s)--.*", re.MULTILINE)
 _STATEMENT_START = re.compile(r"^(?!end\b|else|until\b|[\s}])", re.MULTILINE)
-_DEFINED = re.compile(r"(?:local )?function (\w+)\(|local ([\w, ]+)|((?:\w+__\w+(?:, )?)+) =")
 _NAME = re.compile(r"'[^']*'|(?<![\w.])(\w+)")
 _WORD = re.compile(r"\w+")
 _QUALIFIER = re.compile(r"(?<![\w.])(\w+)\.")
@@ -54,8 +55,7 @@ def _parsed(name: str, text: str) -> _Module:
     for each in filter(str.strip, _STATEMENT_START.split(_ALIAS.sub("", text))):
         flat = _QUALIFIER.sub(lambda match: prefixes.get(match[1], match[0]), each)
         module.statements.append(_Statement(name, each, flat, frozenset(_NAME.findall(flat))))
-        defined = _DEFINED.match(flat)
-        for key in _WORD.findall("".join(defined.groups(""))) if defined else [""]:
+        for key in defined_by(flat) or [""]:
             module.definitions.setdefault(key, []).append(module.statements[-1])
     return module
 
@@ -122,26 +122,11 @@ class Linked:
         return "".join(f"local {alias} = require('{module}')\n" for alias, module in used) + text
 
     def flat(self) -> str:
-        """All is defined at once, as local variables. That costs less for a small script."""
+        """All is defined at once, in one scope. That costs less for a small script."""
         order: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
         for name, kept in self._kept.items():
             eager = "".join(s.flat for s in kept if not s.flat.startswith(_FUNCTION))
             order.add(name, *(its for its in self._kept if its != name and _prefix(its) in eager))
-        texts = {name: "".join(each.flat for each in kept) for name, kept in self._kept.items()}
-        blocks = [
-            f"do\n{self._declared_in(name)}{texts[name]}end\n"
-            for name in order.static_order()
-            if name != _PRELUDE
-        ]
-        body = "".join(each.flat for each in self._body.statements)
-        return f"{texts[_PRELUDE]}{self._declared_in('script')}{''.join(blocks)}{body}"
-
-    def _declared_in(self, module: str) -> str:
-        """Lua allows 200 variables at once, so a name that one module uses stays in its block."""
-        scopes: dict[str, str] = {}
-        for each in self._needed:
-            for name in each.names:
-                if "__" in name and scopes.setdefault(name, each.module) != each.module:
-                    scopes[name] = "script"
-        names = sorted(name for name, scope in scopes.items() if scope == module)
-        return f"local {', '.join(names)}\n" if names else ""
+        modules = [_PRELUDE, *(name for name in order.static_order() if name != _PRELUDE)]
+        statements = [each.flat for name in modules for each in self._kept[name]]
+        return flattened(statements, "".join(each.flat for each in self._body.statements))
