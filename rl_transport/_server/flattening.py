@@ -2,7 +2,8 @@
 
 At every call Lua makes an object for each function, and one for each variable that functions
 share, and later collects them. So the functions become the branches of one, which is called with
-a branch's number, and the constants are written out where they are used.
+a branch's number, and the constants are written out where they are used. Lua lets that function
+use 60 variables from outside, and refuses to load a script that needs more.
 """
 
 import re
@@ -10,6 +11,7 @@ from collections import Counter
 
 _FUNCTION = re.compile(r"(?:local )?function (\w+)\(([\w, ]*)\)(.*)end\s*", re.DOTALL)
 _LITERAL = re.compile(r"-?\d+|(?:(?:OBJECT|PREFIX) \.\. )?'[^']*'")
+_DECLARATION = re.compile(r"local [\w, ]+\s*")
 _DEFINED = re.compile(r"(?:local )?function (\w+)\(|local ([\w, ]+)|((?:\w+__\w+(?:, )?)+) =")
 _USE = re.compile(r"'[^']*'|(?<![\w.:])(function )?(\w+)(\(\)?)?")
 _WORD = re.compile(r"\w+")
@@ -35,7 +37,7 @@ def flattened(statements: list[str], body: str) -> str:
             functions.append(found)
         elif its_constants := _constants_of(each):
             constants |= its_constants
-        elif "=" in each or "(" in each:  # or else it only declares
+        elif not _DECLARATION.fullmatch(each):
             others.append(each.removeprefix("local "))
     numbers = {found[1]: number for number, found in enumerate(functions)}
 
@@ -44,7 +46,7 @@ def flattened(statements: list[str], body: str) -> str:
             return f"_call({numbers[use[2]]}{')' if use[3] == '()' else ', '}"
         return constants.get(use[2], use[0])
 
-    # An interface that a kind leaves out is nil, so names that nobody defines are declared too.
+    # What a kind leaves out of an optional interface must be nil, so such names are declared too.
     variables = {*names, *(name for _, name, _ in uses if "__" in name)} - {*numbers, *constants}
     slots = [f"_{at}" for at in range(max(found[2].count(",") + 1 for found in functions))]
     text = (
