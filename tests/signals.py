@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import traceback
+from unittest import mock
 
 import rl_transport
 
@@ -34,6 +35,8 @@ def at_each_point(action):
     """
 
     def profile(frame, event, _):
+        if event == "call" and frame.f_lasti >= 0 and sys.version_info < (3, 11):
+            return  # unlike a signal's, our error would skip a resumed generator's handlers
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(_LIBRARY):
             action()
 
@@ -46,18 +49,26 @@ def at_each_point(action):
 
 def interrupted_at(point, function):
     """Calls it with a Ctrl-C at the nth such point. False if the call has ended first."""
-    points = itertools.count()
+    points, interrupt = itertools.count(), KeyboardInterrupt()
+    report = sys.unraisablehook
 
     def strike():
         if next(points) == point:
-            raise KeyboardInterrupt
+            raise interrupt
 
-    try:
-        with at_each_point(strike):
-            function()
-    except KeyboardInterrupt:
-        return True
-    return False
+    def report_others(unraisable):
+        """Python discards an interrupt that strikes a finalizer, and the call goes on."""
+        if unraisable.exc_value is not interrupt:
+            report(unraisable)
+
+    with (
+        mock.patch("sys.unraisablehook", report_others),
+        contextlib.suppress(KeyboardInterrupt),
+        at_each_point(strike),
+    ):
+        function()
+    interrupt.__traceback__ = None  # it would keep the call's generators open
+    return next(points) > point
 
 
 class Interrupter:
