@@ -49,14 +49,15 @@ def trajectories_many_priorities(site: Site) -> None:
 
 @workload
 def trajectories_widened_and_loaded(site: Site) -> None:
-    buffer = filled(site, site.stored, 1000)
+    # At full size, one step more than `stored` would pass the default max_steps and evict one.
+    buffer = filled(site, site.stored - 1, 1000)
     with buffer.writer() as writer:
         writer.append({"obs": np.full(4, 1j), "reward": 0.0})
     copy = rt.TrajectoryBuffer(site.run, "copy")
     with tempfile.TemporaryDirectory() as folder:
         rt.archive(buffer, f"{folder}/steps.parquet")
         rt.load(f"{folder}/steps.parquet", copy)
-    check_stats(copy, items=site.stored + 1)
+    check_stats(copy, items=site.stored, dropped=0)
 
 
 @workload
