@@ -40,7 +40,9 @@ def measure(queue: rt.Queue, depth: int, count: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", nargs="+", type=int, default=[1000, 1_000_000])
+    # Each depth must outlast all rounds. A shorter queue runs out of the bundles that filled it,
+    # and then hands out single items, which cost less.
+    parser.add_argument("--depths", nargs="+", type=int, default=[10_000, 1_000_000])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--operations", type=int, default=500, help="of each kind in each round")
     options = parser.parse_args()
